@@ -1,0 +1,81 @@
+"""The training suite: forward and backward through `tilestep.torch`, against PyTorch."""
+
+import ctypes
+import multiprocessing
+import platform
+import re
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from tilestep.bench import interfaces, limits, peers, torch_calls, workloads
+from tilestep.bench.problem import Problem
+from tilestep.bench.race import Contestant, race
+from tilestep.bench.rows import Result, Row, Settings
+from tilestep.bench.workloads import Recurrent
+
+TOLERANCE = 1e-4  # a gradient sums over every step and row
+
+
+def _contestants(problem: Problem, threads: int, in_loop: bool = False) -> list[Contestant]:
+    """Us, and then the peers."""
+    prepare = partial(torch_calls.training, in_loop=in_loop)
+    ours = interfaces.contestant("", threads, partial(prepare, problem, threads, interfaces.TORCH_ADAPTER))
+    return [ours, *peers.contestants(list(peers.pytorch_ways(problem, prepare)), threads)]
+
+
+def _resident_bytes(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0])
+
+
+def peak_growth(call: Callable[[], object]) -> int:
+    """How far `call` raises resident memory, whoever allocates it. Needs Linux with glibc."""
+    ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse freed pages unseen
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    before = _resident_bytes("VmRSS")
+    call()
+    return _resident_bytes("VmHWM") - before
+
+
+def _step_memory(shape: Recurrent, settings: Settings, index: int) -> int:
+    """Runs in a fresh process, so that workspaces which a library keeps between calls count too."""
+    # A two-step run loads the code and starts the threads first.
+    short = replace(shape, steps=2, shortest=shape.shortest and 1)
+    warm_up, step = (
+        _contestants(Problem.draw(each, settings.seed), settings.threads)[index].prepare() for each in (short, shape)
+    )
+    with step.setting():
+        warm_up.call()
+        return peak_growth(step.call)
+
+
+def _measure(shape: Recurrent, in_loop: bool, settings: Settings) -> Result:
+    problem = Problem.draw(shape, settings.seed)
+    judge = torch_calls.training(problem.astype(np.float64), settings.threads, in_loop=in_loop)
+    with judge.setting():
+        expected = judge.answer(judge.call())
+    ours, *rivals = _contestants(problem, settings.threads, in_loop)
+    scores = race([ours], rivals, expected, TOLERANCE, settings.budget)
+    # Backward has two products for each one of forward.
+    result = Result(scores[0], scores[1:], 3 * limits.recurrent_time(problem, settings.threads), 3 * problem.flops)
+    if not in_loop and platform.libc_ver()[0] == "glibc":
+        for index, score in enumerate(scores):
+            if score.rounds and (score is result.ours or score is result.rival):
+                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+                    score.peak_bytes = fresh.submit(_step_memory, shape, settings, index).result()
+    return result
+
+
+def training(settings: Settings) -> Iterator[Row]:
+    if not peers.is_installed("pytorch"):
+        raise ValueError("the training suite needs torch installed")
+    for in_loop, suffix in ((False, "train"), (True, "loop")):
+        for shape in workloads.recurrent(settings.sweep, settings.seed):
+            if shape.steps > 1:
+                yield Row(
+                    f"{shape.group}-{suffix}", shape.name, str(shape), partial(_measure, shape, in_loop, settings)
+                )

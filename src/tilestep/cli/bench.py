@@ -1,0 +1,60 @@
+"""Time tilestep against the installed peers, and check every answer."""
+
+import argparse
+from contextlib import ExitStack
+
+import tilestep as ts
+from tilestep.bench import report, suites
+from tilestep.bench.interfaces import INTERFACES
+from tilestep.bench.rows import Settings
+from tilestep.cli.arguments import names, positive_int, seconds
+from tilestep.files import replacing
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--suite",
+        type=names,
+        default="inference,repeat",
+        metavar="NAME,...",
+        help=f"any of {', '.join(suites.SUITES)} (default: %(default)s)",
+    )
+    add("--interface", choices=INTERFACES, default=Settings.interface, help="how to call us (default: %(default)s)")
+    add("--threads", type=positive_int, metavar="N", help="the most threads any contestant may use (default: all)")
+    add("--only", type=names, default=(), metavar="NAME,...", help="run only the rows or classes with these names")
+    add("--sweep", type=positive_int, metavar="N", help="draw N fresh shapes per class instead of the named ones")
+    add("--seed", type=int, default=Settings.seed, metavar="S", help="seeds shapes and data (default: %(default)s)")
+    add(
+        "--budget",
+        type=seconds,
+        default=Settings.budget,
+        metavar="SECONDS",
+        help="time spent timing each row (default: %(default)s)",
+    )
+    add("--json", metavar="FILE", help="write every contestant's figures")
+    add("--plot", metavar="FILE", help="draw the ratios, in the format of the suffix (needs matplotlib)")
+
+
+def run(args: argparse.Namespace) -> int:
+    from tqdm import tqdm
+
+    settings = Settings(args.threads or ts.get_num_threads(), args.interface, args.budget, args.sweep, args.seed)
+    rows = suites.select(args.suite, args.only, settings)
+    if args.plot:
+        report.check_plot_format(args.plot)
+    with ExitStack() as outputs:
+        # Opened first, so that a bad path costs no measurements.
+        json_path = args.json and outputs.enter_context(replacing(args.json))
+        plot_path = args.plot and outputs.enter_context(replacing(args.plot))
+        results = []
+        with tqdm(rows, unit="row", leave=False, disable=None) as progress:
+            for row in progress:
+                progress.set_description(row.name)
+                results.append((row, row.measure()))
+        print(report.table(results, settings))
+        if json_path:
+            report.write_json(results, settings, json_path)
+        if plot_path:
+            report.plot(results, plot_path)
+    return int(any(result.ours.failure for _, result in results))

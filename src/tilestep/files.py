@@ -1,5 +1,6 @@
 """Atomic file output."""
 
+import errno
 import os
 import secrets
 from collections.abc import Iterator
@@ -15,6 +16,8 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     of `path`, for writers that choose a format by it.
     """
     target = Path(path)
+    if target.is_dir():
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(target))
     temporary = target.with_name(f".{secrets.token_hex(8)}{target.suffix}")
     try:
         temporary.touch(exist_ok=False)

@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 FINAL_ROUNDS = 5
-FINALISTS = 3
-QUALIFYING_RATIO = 1.5  # a peer further than this behind the best leaves after the heat
+QUALIFYING = 1.5  # a peer that takes more than this times the best's time leaves after the heat
 PEER_LENIENCY = 10  # peers may err this many times more than we may before they are ruled out
 SHORTEST_SAMPLE = 1e-4  # seconds; shorter calls are timed in groups, so that reading the clock does not count
 
@@ -114,8 +113,8 @@ def race(
 ) -> list[Score]:
     """Score `ours` and then `peers`. A contestant that raises or answers wrongly gets a failure and no time.
 
-    Everyone runs a heat. Ours, the fastest peers and the fastest of the `host` library then alternate for several
-    rounds, so that a slow spell of the machine falls on all alike.
+    Everyone runs a heat. Ours, the two fastest peers and each library's fastest then alternate for several rounds,
+    so that a slow spell of the machine falls on all alike. The `host` library stays in however far behind it is.
     """
     contestants = [*ours, *peers]
     scores = [Score(entry.library, entry.way, entry.threads) for entry in contestants]
@@ -142,9 +141,9 @@ def race(
     # Peers qualify on their best sample, so that one disturbance cannot knock out the strongest.
     best = {index: run_round(index, budget / 3 / len(ready)) for index in ready}
     ranking = sorted((index for index in ready if index >= len(ours)), key=best.__getitem__)
-    finalists = {index for index in ready if index < len(ours)}
-    finalists.update(index for index in ranking[:FINALISTS] if best[index] <= QUALIFYING_RATIO * best[ranking[0]])
-    finalists.update([index for index in ranking if scores[index].library == host][:1])
+    leaders = {scores[index].library: index for index in reversed(ranking)}
+    finalists = {index for index in ready if index < len(ours) or index == leaders.get(host or "")}
+    finalists |= {index for index in (*ranking[:2], *leaders.values()) if best[index] <= QUALIFYING * best[ranking[0]]}
     for _ in range(FINAL_ROUNDS):
         for index in sorted(finalists):
             if len(scores[index].rounds) < 3 or sum(scores[index].rounds) < budget:

@@ -86,7 +86,7 @@ def table(results: Results, settings: Settings) -> str:
     about = ", ".join(f"{name} {value}" for name, value in machine().items())
     cells = [_cells(row, result) for row, result in results]
     parts = [
-        f"{about}\n{settings.interface} interface, threads up to {settings.threads}, seed {settings.seed}",
+        f"{about}\n--interface {settings.interface} --threads {settings.threads} --seed {settings.seed}",
         columns([list(cells[0]), *(list(line.values()) for line in cells)], left=range(4)),
     ]
     if means := class_means(results):
@@ -153,7 +153,7 @@ def plot(results: Results, path: Path) -> None:
     axes.set_yticks(range(len(rated)), [row.name for row, _ in rated])
     axes.invert_yaxis()
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.xaxis.set(major_locator=LogLocator(2), minor_locator=NullLocator(), major_formatter="{x:g}x")
+    axes.xaxis.set(major_locator=LogLocator(2), minor_locator=NullLocator(), major_formatter="{x:.3g}x")
     axes.set_xlabel("tilestep's speed over the fastest peer's")
     if rated:
         figure.legend(title="geometric mean", loc="outside right upper", frameon=False)

@@ -33,7 +33,7 @@ class Result:
 
     @property
     def ratio(self) -> float | None:
-        return self._speed_over(self.rival and self.rival.seconds)
+        return self._speed_over(self.rival.seconds if self.rival else None)
 
     @property
     def baseline_ratio(self) -> float | None:

@@ -61,6 +61,8 @@ def _measure(shape: Recurrent, is_cached: bool, settings: Settings) -> Result:
 
 
 def startup(settings: Settings) -> Iterator[Row]:
+    if settings.interface != "stack":
+        return
     for is_cached, group in ((False, "start-cold"), (True, "start-cached")):
         for shape in workloads.recurrent(settings.sweep, settings.seed):
             yield Row(group, shape.name, str(shape), partial(_measure, shape, is_cached, settings))

@@ -81,9 +81,11 @@ def select(suites: Sequence[str], only: Sequence[str], settings: Settings) -> li
     host = INTERFACES[settings.interface].host
     if host and not peers.is_installed(host):
         raise ValueError(f"the {settings.interface} interface needs {' and '.join(peers.MODULES[host])} installed")
-    rows = [row for name in suites for row in SUITES[name](settings)]
-    if not rows:
-        raise ValueError(f"the {settings.interface} interface runs no row of {', '.join(suites)}")
+    rows = []
+    for name in suites:
+        if not (of_suite := list(SUITES[name](settings))):
+            raise ValueError(f"the {settings.interface} interface runs no row of the {name} suite")
+        rows += of_suite
     names = dict.fromkeys([row.group for row in rows] + [row.name for row in rows])
     if unknown := [name for name in only if name not in names]:
         raise ValueError(

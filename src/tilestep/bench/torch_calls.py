@@ -25,7 +25,7 @@ def setting(threads: int, onednn: bool = True, inference: bool = True) -> Iterat
             yield
     finally:
         torch.set_num_threads(before[0])
-        torch.backends.mkldnn.enabled = before[1]  # type: ignore[assignment]
+        torch.backends.mkldnn.enabled = before[1]
 
 
 def tensor(array: np.ndarray) -> Any:

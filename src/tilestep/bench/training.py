@@ -71,6 +71,8 @@ def _measure(shape: Recurrent, in_loop: bool, settings: Settings) -> Result:
 
 
 def training(settings: Settings) -> Iterator[Row]:
+    if settings.interface not in (Settings.interface, "torch"):  # the one way to train needs no flag
+        return
     if not peers.is_installed("pytorch"):
         raise ValueError("the training suite needs torch installed")
     for in_loop, suffix in ((False, "train"), (True, "loop")):

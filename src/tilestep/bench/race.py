@@ -144,6 +144,8 @@ def race(
     leaders = {scores[index].library: index for index in reversed(ranking)}
     finalists = {index for index in ready if index < len(ours) or index == leaders.get(host or "")}
     finalists |= {index for index in (*ranking[:2], *leaders.values()) if best[index] <= QUALIFYING * best[ranking[0]]}
+    # The cost of crossing cores on a virtual machine changes between seconds, so a threaded peer shares our rounds.
+    finalists.update([index for index in ranking if scores[index].threads == ours[0].threads][:1])
     for _ in range(FINAL_ROUNDS):
         for index in sorted(finalists):
             if len(scores[index].rounds) < 3 or sum(scores[index].rounds) < budget:

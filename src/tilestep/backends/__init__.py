@@ -1,0 +1,1 @@
+"""Each back end runs or lowers the same IR."""

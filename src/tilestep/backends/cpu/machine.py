@@ -1,0 +1,68 @@
+"""From LLVM IR to machine code, and from machine code into this process. Callers hold `LOCK`."""
+
+from __future__ import annotations
+
+import os
+import threading
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from tilestep.backends.cpu.target import Target, host
+
+LOCK = threading.RLock()
+if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of a compile
+    os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
+
+
+def _new_machine(target: Target, for_this_process: bool) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        target.cpu,
+        target.features,
+        opt=2,
+        reloc="default" if for_this_process else "pic",
+        codemodel="jitdefault" if for_this_process else "default",
+        jit=for_this_process,
+    )
+
+
+_machine = cache(_new_machine)
+
+
+def _optimised(text: str, target: Target, machine: Any) -> Any:
+    module = llvm.parse_assembly(text)
+    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    module.verify()
+    # Vectors and unrolling are explicit already.
+    tuning = llvm.create_pipeline_tuning_options(speed_level=1)
+    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = tuning.loop_interleaving = False
+    builder = llvm.create_pass_builder(machine, tuning)
+    builder.getModulePassManager().run(module, builder)
+    return module
+
+
+def object_code(text: str, target: Target, for_this_process: bool = True) -> bytes:
+    machine = _machine(target, for_this_process)
+    return machine.emit_object(_optimised(text, target, machine))
+
+
+def assembly(text: str, target: Target) -> str:
+    machine = _machine(target, False)
+    return machine.emit_assembly(_optimised(text, target, machine))
+
+
+@cache
+def _engine() -> Any:
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(host(), True))
+
+
+def load(code: bytes, *symbols: str) -> list[int]:
+    """Maps an object file for good, and gives the addresses of its symbols."""
+    engine = _engine()
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return [engine.get_function_address(symbol) for symbol in symbols]

@@ -1,0 +1,164 @@
+"""Loads, stores, gathers and scatters."""
+
+from __future__ import annotations
+
+import math
+
+from tilestep.backends.cpu.elementwise import STORED
+from tilestep.backends.cpu.emit import Code, Int, Reg, Slot
+from tilestep.backends.cpu.nest import Cursor, Storage, packed, unpacked
+from tilestep.backends.cpu.tiles import STATEMENTS, VECTORS, Memo, Tiles, lowers
+from tilestep.ir.nodes import READS, Access, Op
+
+
+def _has_masks(tiles: Tiles, vector: Reg) -> bool:
+    target = tiles.target
+    return vector.lanes > 1 and (target.has("avx512bw") or (target.has("avx2") and vector.bits >= 32))
+
+
+def _copy_lanes(code: Code, source: Reg, destination: Reg, count: Reg, element: str) -> None:
+    with code.loop(0, count) as lane:
+        code.store(code.load(code.offset(source, lane, element), element), code.offset(destination, lane, element))
+
+
+def load_some(tiles: Tiles, address: Reg, element: str, lanes: int, room: Int | None) -> Reg:
+    """The first `room` lanes, and zeros after them. Memory beyond is not touched."""
+    code, zeros = tiles.code, tiles.code.constant(0, element, lanes)
+    if room is None or (isinstance(room, int) and room >= lanes):
+        return code.load(address, element, lanes)
+    if isinstance(room, int):
+        return code.widen(code.load(address, element, room), lanes) if room > 0 else zeros
+    if _has_masks(tiles, zeros):
+        mask = code.first_lanes(room, lanes)
+        return code.call(f"llvm.masked.load.{zeros.suffix}.p0", element, address, mask, zeros, lanes=lanes)
+    result = Slot(code, zeros)
+    for whole in code.either(room >= lanes):
+        if whole:
+            result.set(code.load(address, element, lanes))
+        elif lanes > 1:
+            staged = Slot(code, zeros)
+            _copy_lanes(code, address, staged.address, room, element)
+            result.set(staged.get())
+    return result.get()
+
+
+def store_some(tiles: Tiles, vector: Reg, address: Reg, room: Int | None) -> None:
+    code, lanes = tiles.code, vector.lanes
+    if room is None or isinstance(room, int):
+        if room is None or room > 0:
+            code.store(code.shuffle(vector, None, range(min(room or lanes, lanes))), address)
+    elif _has_masks(tiles, vector):
+        code.call(f"llvm.masked.store.{vector.suffix}.p0", "void", vector, address, code.first_lanes(room, lanes))
+    else:
+        for whole in code.either(room >= lanes):
+            if whole:
+                code.store(vector, address)
+            elif lanes > 1:
+                _copy_lanes(code, Slot(code, vector).address, address, room, vector.element)
+
+
+def check_bounds(tiles: Tiles, op: Op) -> None:
+    """For the axes with a scalar index. Index tiles are checked as they are used."""
+    code, access = tiles.code, Access.of(op)
+    if not tiles.function.options.checked:
+        return
+    valid = [tiles.scalars[extent] for extent in access.valid]
+    outside = code.constant(False, "i1")
+    for index, step, size in zip(access.index, access.steps, tiles.storage[access.tensor].shape, strict=True):
+        if not index.shape:
+            start = tiles.scalars[index]
+            outside |= code.compare("uge", start, size)
+            if step is not None:
+                outside |= valid[step] > size - start
+    for extent in valid:
+        outside &= extent > 0
+    tiles.fail_if(outside, op)
+
+
+def _locate(tiles: Tiles, op: Op, cursor: Cursor, memo: Memo) -> tuple[Reg, Int | None]:
+    """The address of the first lane if the lanes are adjacent, else of each; and how many of them to touch."""
+    code, access = tiles.code, Access.of(op)
+    tensor, lanes, last = tiles.storage[access.tensor], cursor.lanes, len(access.shape) - 1
+    room = tiles.nests.room(cursor, tiles.limited(access.shape, access.valid))
+    first: list[Int] = []
+    spread: list[Reg] = []
+    for index, step, size, stride in zip(access.index, access.steps, tensor.shape, tensor.strides, strict=True):
+        varies = index.shape[-1:] > (1,)
+        at = tiles.evaluate(index, Cursor(cursor.index, lanes if varies else 1), memo)
+        if index.shape and tiles.function.options.checked:
+            outside = code.compare("uge", at, code.splat(code.integer(size), at.lanes))
+            if room is not None:
+                outside = code.select(code.first_lanes(room, at.lanes), outside, False)
+            any_outside = (
+                code.call(f"llvm.vector.reduce.or.{outside.suffix}", "i1", outside) if at.lanes > 1 else outside
+            )
+            tiles.fail_if(any_outside, op)
+        if at.lanes > 1:
+            spread.append(at * code.splat(code.integer(stride), lanes))
+            first.append(0)
+            continue
+        known = at if index.constant is None else int(index.constant)
+        first.append(known if step is None else known + cursor.index[step].at)
+        if step == last and lanes > 1 and not (isinstance(stride, int) and stride == 1):
+            spread.append(code.splat(code.integer(stride), lanes) * list(range(lanes)))
+    address = tensor.address(first)
+    if spread:
+        address = code.offset(address, sum(spread[1:], spread[0]), STORED[tensor.dtype])
+    return address, room
+
+
+def _mask(code: Code, room: Int | None, lanes: int) -> Reg:
+    return code.first_lanes(lanes if room is None else room, lanes)
+
+
+@lowers(VECTORS, *READS)
+def _read(tiles: Tiles, op: Op, cursor: Cursor, memo: Memo) -> Reg:
+    code, element, lanes = tiles.code, STORED[op.result.dtype], cursor.lanes
+    address, room = _locate(tiles, op, cursor, memo)
+    if address.lanes == 1:
+        return unpacked(load_some(tiles, address, element, lanes, room), op.result.dtype)
+    zeros = code.constant(0, element, lanes)
+    name = f"llvm.masked.gather.{zeros.suffix}.{address.suffix}"
+    return unpacked(code.call(name, element, address, _mask(code, room, lanes), zeros, lanes=lanes), op.result.dtype)
+
+
+@lowers(STATEMENTS, "store", "scatter")
+def _write(tiles: Tiles, op: Op) -> None:
+    code, access = tiles.code, Access.of(op)
+
+    def sink(cursor: Cursor, memo: Memo) -> None:
+        vector = packed(tiles.evaluate(op.operands[-1], cursor, memo))
+        address, room = _locate(tiles, op, cursor, memo)
+        if address.lanes == 1:
+            store_some(tiles, vector, address, room)
+        else:
+            name = f"llvm.masked.scatter.{vector.suffix}.{address.suffix}"
+            code.call(name, "void", vector, address, _mask(code, room, cursor.lanes))
+
+    width = tiles.width(access.tensor.dtype) if op.name == "store" or access.steps[-1] is not None else tiles.nests.unit
+    tiles.run(op, tiles.limited(access.shape, access.valid), width, sink)
+
+
+@lowers(STATEMENTS, "scatter_add")
+def _scatter_add(tiles: Tiles, op: Op) -> None:
+    code, access = tiles.code, Access.of(op)
+    region = tiles.limited(access.shape, access.valid)
+    for index in tiles.nests.rows(region):
+        cursor, memo = Cursor(index, 1), Memo()
+        address, _ = _locate(tiles, op, cursor, memo)
+        value = tiles.evaluate(op.operands[-1], cursor, memo)
+        if access.tensor.made_by("scratch"):
+            code.store(code.load(address, value.element) + value, address)
+        else:
+            code.value(f"atomicrmw {'f' * value.is_float}add {address}, {value} monotonic", value.element)
+
+
+@lowers(STATEMENTS, "scratch")
+def _scratch(tiles: Tiles, op: Op) -> None:
+    dtype, shape, strides = op.result.type
+    tiles.storage[op.result] = Storage(tiles.reserve(math.prod(shape) * dtype.itemsize), dtype, shape, strides)
+
+
+@lowers(VECTORS, "extent")
+def _extent(tiles: Tiles, op: Op, cursor: Cursor, memo: Memo) -> Reg:
+    return tiles.code.integer(tiles.storage[op.operands[0]].shape[op.attrs["axis"]])

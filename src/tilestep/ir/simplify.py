@@ -1,0 +1,135 @@
+"""Target-independent clean-up: state that a loop or branch never changes, invariant work, and dead code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from tilestep.ir.builder import Builder
+from tilestep.ir.nodes import READS, Block, Function, Op, Value
+from tilestep.ir.table import OPS
+
+Rewrite = Callable[..., Value]
+
+
+def simplify(function: Function, rewrites: Mapping[str, Rewrite] | None = None) -> Function:
+    """A tidied copy. `rewrites[name](builder, *operands, **attrs)` stands in for each operation of that name."""
+    copier = Copier(Builder(), rewrites or {})
+    for arg in function.body.args:
+        copier.values[arg] = copier.builder.block.add_arg(arg.type, arg.name)
+    copier.copy(function.body)
+    body = copier.builder.block
+    _drop_dead(body, set())
+    _hoist(body, [])
+    return replace(function, body=body)
+
+
+class Copier:
+    """Replays blocks into a builder. `values` maps what the blocks use from outside, and gains their results."""
+
+    def __init__(self, builder: Builder, rewrites: Mapping[str, Rewrite]) -> None:
+        self.builder = builder
+        self.rewrites = rewrites
+        self.values: dict[Value, Any] = {}
+
+    def copy(self, block: Block) -> None:
+        for op in block.ops:
+            self.builder.where = op.where
+            operands = [self.values[value] for value in op.operands]
+            if op.name == "for":
+                self._loop(op, operands)
+            elif op.name == "if":
+                self._branch(op, operands[0])
+            else:
+                rewrite = self.rewrites.get(op.name)
+                if rewrite:
+                    result = rewrite(self.builder, *operands, **op.attrs)
+                else:
+                    result = self.builder.emit(op.name, *operands, **op.attrs)
+                self.values.update(dict.fromkeys(op.results, result))
+
+    def _loop(self, op: Op, operands: list[Value]) -> None:
+        (body,), (start, stop, *initial) = op.blocks, operands
+        index, *state = body.args
+        self.values.update(zip(state, initial, strict=True))
+        if None not in (start.constant, stop.constant):
+            passes = range(start.constant, stop.constant, op.attrs["step"])
+            if len(passes) < 2:
+                self.values[index] = start
+                if passes:
+                    self.copy(body)
+                self.values.update(
+                    zip(op.results, [self.values[v] for v in (body.yields if passes else state)], strict=True)
+                )
+                return
+        changing = [i for i, arg in enumerate(state) if _origin(body.yields[i]) is not arg]
+        block = self.builder.enter()
+        for arg in (index, *(state[i] for i in changing)):
+            self.values[arg] = block.add_arg(arg.type)
+        self.copy(body)
+        self.builder.leave([self.values[body.yields[i]] for i in changing])
+        loop = self.builder.control(
+            "for", [start, stop, *(initial[i] for i in changing)], [block], op.where, **op.attrs
+        )
+        self.values.update(zip(op.results, initial, strict=True))
+        self.values.update(zip([op.results[i] for i in changing], loop.results, strict=True))
+
+    def _branch(self, op: Op, condition: Value) -> None:
+        if condition.constant is not None:
+            taken = op.blocks[0 if condition.constant else 1]
+            self.copy(taken)
+            self.values.update(zip(op.results, [self.values[value] for value in taken.yields], strict=True))
+            return
+        changing = [i for i, result in enumerate(op.results) if _origin(result) is result]
+        blocks = []
+        for block in op.blocks:
+            self.builder.enter()
+            self.copy(block)
+            blocks.append(self.builder.leave([self.values[block.yields[i]] for i in changing]))
+        branch = self.builder.control("if", [condition], blocks, op.where)
+        self.values.update(zip(op.results, [self.values[value] for value in op.blocks[0].yields], strict=True))
+        self.values.update(zip([op.results[i] for i in changing], branch.results, strict=True))
+
+
+def _origin(value: Value) -> Value:
+    """Follows a value back through the loops and branches that pass it on unchanged."""
+    while op := value.made_by("for", "if"):
+        i = op.results.index(value)
+        if op.name == "for":
+            source, other = op.operands[2 + i], op.blocks[0].args[1 + i]
+        else:
+            source = other = _origin(op.blocks[1].yields[i])
+        if _origin(op.blocks[0].yields[i]) is not other:
+            break
+        value = source
+    return value
+
+
+def _drop_dead(block: Block, used: set[Value]) -> None:
+    used.update(block.yields)
+    kept = []
+    for op in reversed(block.ops):
+        for inner in op.blocks:
+            _drop_dead(inner, used)
+        if op.blocks:
+            has_effect = any(inner.ops for inner in op.blocks)
+        else:
+            has_effect = not OPS[op.name].pure and op.name not in (*READS, "scratch")
+        if has_effect or not used.isdisjoint(op.results):
+            used.update(op.operands)
+            kept.append(op)
+    block.ops = kept[::-1]
+
+
+def _hoist(block: Block, loops: list[Block]) -> None:
+    """Moves invariant tile arithmetic out of loops. `loops` are the blocks that directly enclose an unbroken nest."""
+    ops, block.ops = block.ops, []
+    for op in ops:
+        for inner in op.blocks:
+            _hoist(inner, [*loops, block] if op.name == "for" else [])
+        home = block
+        if OPS[op.name].pure and op.result.shape:
+            depth = max((value.block.depth for value in op.operands), default=0)
+            home = op.result.block = next((outer for outer in loops if outer.depth >= depth), block)
+        home.ops.append(op)

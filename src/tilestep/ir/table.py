@@ -1,0 +1,292 @@
+"""The op table: each row holds an operation's type rule, its NumPy meaning and its derivative.
+
+Operands of an elementwise row have one element type, and are scalars or tiles of one rank that broadcast together.
+A tile's valid region is not part of its type: the rows that depend on it take its extents as scalar operands, and
+what lies outside it is unspecified.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from tilestep.ir import types as t
+from tilestep.ir.source import KernelError
+from tilestep.ir.types import DType, Shape, TensorType, TileType
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    infer: Callable[..., Any] | None
+    """From the operands' types and the attributes to the result's type, or None if it has no result."""
+    meaning: Callable[..., Any] | None = None
+    """The same on NumPy arrays. Rows without one touch memory, the grid or control flow."""
+    derivative: Callable[..., Sequence[Any]] | None = None
+    """From (the language, the result's gradient, the result, the operands) to the leading operands' gradients."""
+    accepts: tuple[DType, ...] = ()
+    """The element types of an elementwise row."""
+    pure: bool = True
+
+
+OPS: dict[str, Row] = {}
+
+
+def _row(name: str, *columns: Any, **named: Any) -> None:
+    OPS[name] = Row(name, *columns, **named)
+
+
+def _require(holds: bool, message: str) -> None:
+    if not holds:
+        raise KernelError(message)
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    distinct = {shape for shape in shapes if shape}
+    if len(distinct) < 2:
+        return distinct.pop() if distinct else ()
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise KernelError(f"tiles of shapes {' and '.join(map(str, shapes))} do not broadcast together") from None
+
+
+# Elementwise rows
+
+REALS = (t.float32, t.float64)
+NUMBERS = t.INTEGERS + REALS
+BITS = (t.bool_, *t.INTEGERS)
+
+
+def _elementwise(
+    name: str, accepts: tuple[DType, ...], meaning: Any, derivative: Any = None, gives: DType | None = None
+) -> None:
+    def infer(first: TileType, *others: TileType) -> TileType:
+        if first.dtype not in accepts or any(other.dtype != first.dtype for other in others):
+            names = dict.fromkeys(str(operand.dtype) for operand in (first, *others))
+            raise KernelError(f"{name} is not defined for {' and '.join(names)}")
+        shape = broadcast_shapes(first.shape, *(other.shape for other in others))
+        return TileType(first.dtype if gives is None else gives, shape)
+
+    _row(name, infer, meaning, derivative, accepts)
+
+
+def _fma(a: Any, b: Any, c: Any) -> Any:
+    return (a.astype(np.longdouble) * b + c).astype(a.dtype)
+
+
+def _sigmoid(x: Any) -> Any:
+    return (1 / (1 + np.exp(-x.astype(np.float64)))).astype(x.dtype)
+
+
+def _share(ts: Any, g: Any, wins: Any, ties: Any) -> tuple[Any, Any]:
+    """The gradients of a minimum or maximum. A tie is split evenly, as in PyTorch."""
+    first = ts.where(ties, g * 0.5, ts.where(wins, g, 0))
+    return first, g - first
+
+
+def _convert(x: Any, *, dtype: DType) -> Any:
+    if not (t.is_float(x.dtype) and dtype.kind in "iu"):
+        return x.astype(t.arithmetic_type(x.dtype)).astype(dtype)
+    # NumPy leaves what does not fit undefined. Here it saturates, and NaN gives 0.
+    x, limits = x.astype(np.float64), np.iinfo(dtype)
+    fits = np.where((x > limits.min) & (x < limits.max), x, 0).astype(dtype)
+    return np.where(x >= limits.max, dtype.type(limits.max), np.where(x <= limits.min, dtype.type(limits.min), fits))
+
+
+def _bitcast_type(x: TileType, *, dtype: DType) -> TileType:
+    same_width = x.dtype.itemsize == dtype.itemsize and t.bool_ not in (x.dtype, dtype)
+    _require(same_width, f"the bits of {x.dtype} cannot be viewed as {dtype}")
+    return TileType(dtype, x.shape)
+
+
+def _select_type(condition: TileType, a: TileType, b: TileType) -> TileType:
+    _require(condition.dtype == t.bool_ and a.dtype == b.dtype, "select takes a bool and two values of one type")
+    return TileType(a.dtype, broadcast_shapes(condition.shape, a.shape, b.shape))
+
+
+_elementwise("add", NUMBERS, np.add, lambda ts, g, y, a, b: (g, g))
+_elementwise("subtract", NUMBERS, np.subtract, lambda ts, g, y, a, b: (g, -g))
+_elementwise("multiply", NUMBERS, np.multiply, lambda ts, g, y, a, b: (g * b, g * a))
+_elementwise("divide", REALS, np.divide, lambda ts, g, y, a, b: (g / b, -(g / b) * y))
+_elementwise("floor_divide", t.INTEGERS, np.floor_divide)
+_elementwise("remainder", t.INTEGERS, np.remainder)
+_elementwise("fma", REALS, _fma, lambda ts, g, y, a, b, c: (g * b, g * a, g))
+_elementwise("negative", NUMBERS, np.negative, lambda ts, g, y, x: (-g,))
+_elementwise("absolute", NUMBERS, np.absolute, lambda ts, g, y, x: (ts.where(x > 0, g, ts.where(x < 0, -g, 0)),))
+_elementwise("minimum", (t.bool_, *NUMBERS), np.minimum, lambda ts, g, y, a, b: _share(ts, g, a < b, a == b))
+_elementwise("maximum", (t.bool_, *NUMBERS), np.maximum, lambda ts, g, y, a, b: _share(ts, g, a > b, a == b))
+_elementwise("floor", REALS, np.floor, lambda ts, g, y, x: ())
+_elementwise("rint", REALS, np.rint, lambda ts, g, y, x: ())
+_elementwise("sqrt", REALS, np.sqrt, lambda ts, g, y, x: (g * 0.5 / y,))
+_elementwise("exp", REALS, np.exp, lambda ts, g, y, x: (g * y,))
+_elementwise("log", REALS, np.log, lambda ts, g, y, x: (g / x,))
+_elementwise("tanh", REALS, np.tanh, lambda ts, g, y, x: (g * (1 - y * y),))
+_elementwise("sigmoid", REALS, _sigmoid, lambda ts, g, y, x: (g * (y * (1 - y)),))
+_elementwise("bitwise_and", BITS, np.bitwise_and)
+_elementwise("bitwise_or", BITS, np.bitwise_or)
+_elementwise("bitwise_xor", BITS, np.bitwise_xor)
+_elementwise("left_shift", t.INTEGERS, np.left_shift)
+_elementwise("right_shift", t.INTEGERS, np.right_shift)
+_elementwise("equal", (t.bool_, *NUMBERS), np.equal, gives=t.bool_)
+_elementwise("not_equal", (t.bool_, *NUMBERS), np.not_equal, gives=t.bool_)
+_elementwise("less", (t.bool_, *NUMBERS), np.less, gives=t.bool_)
+_elementwise("less_equal", (t.bool_, *NUMBERS), np.less_equal, gives=t.bool_)
+_row("select", _select_type, np.where, lambda ts, g, y, c, a, b: (None, ts.where(c, g, 0), ts.where(c, 0, g)), t.DTYPES)
+_row(
+    "convert",
+    lambda x, *, dtype: TileType(dtype, x.shape),
+    _convert,
+    lambda ts, g, y, x, *, dtype: (g.astype(x.dtype),),
+    t.DTYPES,
+)
+_row("bitcast", _bitcast_type, lambda x, *, dtype: x.view(dtype), None, t.INTEGERS + t.FLOATS)
+
+
+# Rows that make or rearrange tiles
+
+
+def _broadcast_type(x: TileType, *, shape: Shape) -> TileType:
+    _require(broadcast_shapes(x.shape, shape) == shape, f"a tile of shape {x.shape} does not broadcast to {shape}")
+    return TileType(x.dtype, shape)
+
+
+def _reshape_type(x: TileType, *, shape: Shape) -> TileType:
+    _require(x.size == math.prod(shape), f"a tile of shape {x.shape} cannot be reshaped to {shape}")
+    return TileType(x.dtype, shape)
+
+
+def _transpose_type(x: TileType, *, axes: Shape) -> TileType:
+    _require(sorted(axes) == list(range(len(x.shape))), f"{axes} is not an order of the axes of {x}")
+    return TileType(x.dtype, tuple(x.shape[axis] for axis in axes))
+
+
+def _slice_type(x: TileType, *, start: Shape, shape: Shape) -> TileType:
+    inside = all(at >= 0 and 0 < n <= size - at for at, n, size in zip(start, shape, x.shape, strict=True))
+    _require(inside, f"this slice of a tile of shape {x.shape} is empty or out of range")
+    return TileType(x.dtype, shape)
+
+
+def _slice(x: Any, *, start: Shape, shape: Shape) -> Any:
+    return x[tuple(slice(at, at + n) for at, n in zip(start, shape, strict=True))]
+
+
+def region(valid: Sequence[Any]) -> tuple[slice, ...]:
+    return tuple(slice(int(extent)) for extent in valid)
+
+
+def _fill(x: Any, outside: Any, *valid: Any) -> Any:
+    result = np.array(np.broadcast_to(outside, x.shape))
+    result[region(valid)] = x[region(valid)]
+    return result
+
+
+_row("const", lambda *, value: TileType(value.dtype), lambda *, value: value)
+_row("arange", lambda *, size, dtype: TileType(dtype, (size,)), lambda *, size, dtype: np.arange(size).astype(dtype))
+_row("broadcast", _broadcast_type, lambda x, *, shape: np.broadcast_to(x, shape), lambda ts, g, y, x, *, shape: (g,))
+_row(
+    "reshape", _reshape_type, lambda x, *, shape: x.reshape(shape), lambda ts, g, y, x, *, shape: (g.reshape(x.shape),)
+)
+_row(
+    "transpose",
+    _transpose_type,
+    lambda x, *, axes: x.transpose(axes),
+    lambda ts, g, y, x, *, axes: (g.transpose(*map(axes.index, range(len(axes)))),),
+)
+_row("slice", _slice_type, _slice)
+_row("fill", lambda x, outside, *valid: x, _fill, lambda ts, g, y, x, *rest: (g,))
+
+
+# Reductions, scans and products
+
+REDUCTIONS = ("add", "minimum", "maximum")
+
+
+def identity(combine: str, dtype: DType) -> Any:
+    """What a reduction of nothing gives."""
+    if combine == "add" or dtype == t.bool_:
+        return dtype.type(combine == "minimum")
+    lowest, highest = (-np.inf, np.inf) if t.is_float(dtype) else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return dtype.type(highest if combine == "minimum" else lowest)
+
+
+def _reduce_type(x: TileType, valid: TileType, *, combine: str, axis: int) -> TileType:
+    _require(x.dtype in OPS[combine].accepts, f"{combine} is not defined for {x.dtype}")
+    return TileType(x.dtype, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
+
+
+def _reduce(x: Any, valid: Any, *, combine: str, axis: int) -> Any:
+    inside = x[(slice(None),) * axis + region([valid])]
+    ufunc = getattr(np, combine)
+    return ufunc.reduce(inside, axis, x.dtype, keepdims=True, initial=identity(combine, x.dtype))
+
+
+def _reduce_derivative(ts: Any, g: Any, y: Any, x: Any, valid: Any, *, combine: str, axis: int) -> tuple[Any]:
+    if combine == "add":
+        return (ts.broadcast_to(g, x.shape),)
+    chosen = (x == y).astype(x.dtype)
+    return (chosen * g / chosen.sum(axis, keepdims=True),)
+
+
+def _cumsum_derivative(ts: Any, g: Any, y: Any, x: Any, *, axis: int) -> tuple[Any]:
+    return (g.sum(axis, keepdims=True) - g.cumsum(axis) + g,)
+
+
+def _dot_type(a: TileType, b: TileType, *valid: TileType) -> TileType:
+    fits = len(a.shape) == len(b.shape) == 2 and a.shape[1] == b.shape[0]
+    _require(fits, f"a matrix product takes tiles of shapes (M, K) and (K, N), not {a.shape} and {b.shape}")
+    dtype = t.arithmetic_type(a.dtype)
+    _require(dtype == t.arithmetic_type(b.dtype) != t.bool_, f"dot is not defined for {a.dtype} and {b.dtype}")
+    return TileType(dtype, (a.shape[0], b.shape[1]))
+
+
+def _dot(a: Any, b: Any, rows: Any, depth: Any, columns: Any) -> Any:
+    dtype = t.arithmetic_type(a.dtype)
+    result = poison(TileType(dtype, (len(a), b.shape[1])))
+    result[:rows, :columns] = a[:rows, :depth].astype(dtype) @ b[:depth, :columns].astype(dtype)
+    return result
+
+
+def poison(type: TileType) -> Any:
+    """Stands for unspecified contents: NaN, or a large odd integer."""
+    value = np.nan if t.is_float(type.dtype) else type.dtype == t.bool_ or ml_dtypes.iinfo(type.dtype).max // 3
+    return np.full(type.shape, value, type.dtype)
+
+
+_row("reduce", _reduce_type, _reduce, _reduce_derivative)
+_row("cumsum", lambda x, *, axis: x, lambda x, *, axis: x.cumsum(axis, x.dtype), _cumsum_derivative)
+_row("dot", _dot_type, _dot, lambda ts, g, y, a, b, *valid: (g @ b.T, a.T @ g))
+
+
+# Memory (see nodes.Access), the grid and control flow
+
+
+def _read_type(tensor: TensorType, *index_and_valid: TileType, steps: Any, shape: Shape) -> TileType:
+    _require(len(index_and_valid) == len(tensor.shape) + len(shape), "one index per axis, one extent per tile axis")
+    return TileType(tensor.dtype, shape)
+
+
+def _write_type(tensor: TensorType, *rest: TileType, steps: Any, shape: Shape) -> None:
+    _require(rest[-1] == _read_type(tensor, *rest[:-1], steps=steps, shape=shape), f"{rest[-1]} does not fit {tensor}")
+
+
+_row("load", _read_type, pure=False)
+_row("gather", _read_type, pure=False)
+_row("store", _write_type, pure=False)
+_row("scatter", _write_type, pure=False)
+_row("scatter_add", _write_type, pure=False)
+_row("scratch", lambda *, shape, dtype: TensorType(dtype, shape, t.dense_strides(shape)), pure=False)
+_row("extent", lambda tensor, *, axis: TileType(t.int64))
+_row("worker", lambda *, axis: TileType(t.int64))
+_row("workers", lambda *, axis: TileType(t.int64))
+_row("barrier", lambda *, axis: None, pure=False)
+_row("check", lambda holds, *, message, error: None, pure=False)
+# for(start, stop, *initial){step}: the block takes (index, *state) and yields the next state.
+_row("for", None, pure=False)
+# if(condition): each of two blocks yields the results.
+_row("if", None, pure=False)

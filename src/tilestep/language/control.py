@@ -1,0 +1,260 @@
+"""Run-time control flow: variables, loops, branches, and the grid of workers."""
+
+from __future__ import annotations
+
+import builtins
+import operator
+import weakref
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+from tilestep.ir import types as t
+from tilestep.ir.nodes import GRID_AXES, Block, Value
+from tilestep.ir.source import KernelError, Location, author_frame, here
+from tilestep.language.tile import Tile, as_tile, extent_values, fitted
+from tilestep.language.trace import Trace, current, emit
+
+_MAX_REHEARSALS = 8
+
+
+def _in_place(combine: Callable[[Any, Any], Any]) -> Callable[[Var, Any], Var]:
+    def update(self: Var, other: Any) -> Var:
+        self.set(combine(self, other))
+        return self
+
+    return update
+
+
+class Var(Tile):
+    """A tile that can be reassigned, and so carries state through loops and out of branches."""
+
+    __slots__ = ()
+
+    def set(self, value: Any) -> None:
+        """Assigns where `value` is valid; the other elements keep what they had."""
+        new = fitted(value, self.dtype, self.shape)
+        self.value = emit("fill", new.value, self.value, *extent_values(new.extents, new.shape))
+
+    def get(self) -> Tile:
+        """The present value, which later assignments do not change."""
+        return Tile(self.value, self.extents, self.weak)
+
+    __iadd__, __isub__ = _in_place(operator.add), _in_place(operator.sub)
+    __imul__, __itruediv__ = _in_place(operator.mul), _in_place(operator.truediv)
+    __ifloordiv__, __imod__ = _in_place(operator.floordiv), _in_place(operator.mod)
+    __iand__, __ior__, __ixor__ = _in_place(operator.and_), _in_place(operator.or_), _in_place(operator.xor)
+    __ilshift__, __irshift__ = _in_place(operator.lshift), _in_place(operator.rshift)
+
+
+def var(first: Any, dtype: Any = None) -> Var:
+    """A variable with the shape, type and valid region of `first`."""
+    tile = as_tile(first, None if dtype is None else t.as_dtype(dtype))
+    variable = Var(current().see(tile.value), tile.extents, tile.weak and dtype is None)
+    current().variables.append(variable)
+    return variable
+
+
+class _Scope:
+    """Tracing the body of a loop or branch."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.where = here()
+        self.variables = list(trace.variables)
+        self.before = [variable.value for variable in self.variables]
+
+    def enter(self) -> Block:
+        self.trace.opened_at.append(self.where)
+        self.block = self.trace.builder.enter()
+        return self.block
+
+    def leave(self) -> Block:
+        refuse_unfinished(self.trace, self.block)
+        self.trace.opened_at.pop()
+        del self.trace.variables[len(self.variables) :]
+        return self.trace.builder.leave([variable.value for variable in self.variables])
+
+    def assign(self, values: Any) -> None:
+        for variable, value in zip(self.variables, values, strict=True):
+            variable.value = value
+
+
+def refuse_unfinished(trace: Trace, expected: Block) -> None:
+    if trace.builder.block is not expected:
+        raise KernelError("`break` and `return` cannot leave a ts.range loop; use ts.when", trace.opened_at[-1])
+
+
+def _refuse_rebinding(trace: Trace, frame: FrameType, before: dict[str, Any], where: Location) -> None:
+    """Python runs a body once, whatever happens at run time. A tile made inside is caught when used; these are not."""
+    for name, new in frame.f_locals.items():
+        old = before.get(name, new)
+        if old is new or not isinstance(old, Tile | int | float) or not isinstance(new, Tile | int | float):
+            continue
+        if isinstance(old, Tile) and not trace.builder.visible(old.value):
+            continue
+        if trace.builder.visible(new.value) if isinstance(new, Tile) else isinstance(old, Tile) or old != new:
+            raise KernelError(
+                f"`{name}` is assigned inside this run-time loop or branch, which would take effect whether or not "
+                f"it runs; make it `{name} = ts.var(...)` and use `{name}.set(...)`, or give it another name inside",
+                where,
+            )
+
+
+def range(start: Any, stop: Any = None, step: int = 1) -> Iterator[Tile]:
+    """A run-time loop: `for i in ts.range(n)`. The bounds may be run-time integers; the step is a Python int."""
+    trace, frame = current(), author_frame()
+    if operator.index(step) == 0:
+        raise KernelError("a loop's step cannot be 0")
+    bounds = [as_tile(bound) for bound in ((0, start) if stop is None else (start, stop))]
+    if any(bound.shape or bound.dtype.kind not in "iu" for bound in bounds):
+        raise KernelError(f"a loop's bounds are integer scalars, not {bounds[0].value.type} and {bounds[1].value.type}")
+    limits = [bound.astype(t.int64).value for bound in bounds]
+    scope, names = _Scope(trace), dict(frame.f_locals)
+
+    def begin_pass() -> Tile:
+        block = scope.enter()
+        index = Tile(block.add_arg(t.TileType(t.int64)), weak=True)
+        scope.assign([block.add_arg(value.type) for value in scope.before])
+        return index
+
+    index = begin_pass()
+    yield index
+    body = scope.leave()
+    names = {name: old for name, old in names.items() if frame.f_locals.get(name) is not index}
+    del index
+
+    # The body runs again, and is thrown away, to find anything that Python carried from one pass to the next.
+    # A delay line shows only after several passes, so go on while tiles of the first are still held.
+    if not trace.finished_passes:
+        count, made = trace.builder.count, _tiles_of(frame, body)
+        trace.finished_passes.add(body)
+        for _ in builtins.range(_MAX_REHEARSALS):
+            yield begin_pass()
+            again = scope.leave()
+            _refuse_difference(body, again, {}, scope.where)
+            trace.finished_passes.add(again)
+            trace.builder.count = count
+            if not any(reference() is not None for reference in made) or not _tiles_of(frame, body):
+                break
+        trace.finished_passes.clear()
+    _refuse_rebinding(trace, frame, names, scope.where)
+    scope.assign(trace.builder.control("for", limits + scope.before, [body], scope.where, step=int(step)).results)
+
+
+def _tiles_of(frame: FrameType, block: Block) -> list[weakref.ref[Tile]]:
+    """The tiles made in `block` that the frame holds, directly or in a list or tuple."""
+    held = [x for value in frame.f_locals.values() for x in (value if isinstance(value, list | tuple) else [value])]
+    return [weakref.ref(x) for x in held if isinstance(x, Tile) and x.value.block is block]
+
+
+def _refuse_difference(first: Block, second: Block, twins: dict[Value, Value], where: Location) -> None:
+    def same(these: Any, those: Any) -> bool:
+        return len(these) == len(those) and all(twins.get(a, a) is b for a, b in zip(these, those, strict=True))
+
+    twins.update(zip(first.args, second.args, strict=False))
+    for a, b in zip(first.ops, second.ops, strict=False):
+        if a.name != b.name or a.attrs != b.attrs or not same(a.operands, b.operands):
+            where = b.where
+            break
+        for blocks in zip(a.blocks, b.blocks, strict=True):
+            _refuse_difference(*blocks, twins, a.where)
+        twins.update(zip(a.results, b.results, strict=True))
+    else:
+        if len(first.ops) == len(second.ops) and same(first.yields, second.yields):
+            return
+    raise KernelError(
+        "this depends on something that Python changes from one pass of the loop to the next, but the body is "
+        "compiled only once; keep what changes in a ts.var",
+        where,
+    )
+
+
+class _Branch:
+    def __enter__(self) -> None:
+        self.scope, self.frame = _Scope(current()), author_frame()
+        self.names = dict(self.frame.f_locals)
+        self.begin()
+        self.scope.enter()
+
+    def __exit__(self, error: Any, *_: Any) -> None:
+        if error is None:
+            block = self.scope.leave()
+            if not block.ops and block.yields == self.scope.before:
+                _refuse_rebinding(self.scope.trace, self.frame, self.names, self.scope.where)
+                raise KernelError(
+                    "this branch does nothing at run time (`break`, `continue` and `return` act only on the trace)",
+                    self.scope.where,
+                )
+            _refuse_rebinding(self.scope.trace, self.frame, self.names, self.scope.where)
+            self.end(block)
+
+    def begin(self) -> None:
+        pass
+
+    def end(self, block: Block) -> None:
+        raise NotImplementedError
+
+
+class when(_Branch):
+    """A run-time branch: `with ts.when(i < n):`."""
+
+    def __init__(self, condition: Any) -> None:
+        tile = as_tile(condition, t.bool_)
+        if tile.shape:
+            raise KernelError(f"a branch takes a scalar, not a tile of shape {tile.shape}; use ts.where, .any or .all")
+        self.condition = current().see(tile.value)
+
+    def end(self, block: Block) -> None:
+        scope = self.scope
+        skipped = Block(block.depth, yields=scope.before)
+        scope.trace.last_branch = scope.trace.builder.control("if", [self.condition], [block, skipped], scope.where)
+        scope.assign(scope.trace.last_branch.results)
+
+
+class otherwise(_Branch):
+    """The other side of the `ts.when` that has just ended."""
+
+    def begin(self) -> None:
+        scope = self.scope
+        branch, ops = scope.trace.last_branch, [op for op in scope.trace.builder.block.ops if op.operands]
+        if not branch or not ops or ops[-1] is not branch or list(branch.results) != scope.before:
+            raise KernelError("`with ts.otherwise()` must directly follow a `with ts.when(...)` block")
+        self.branch = branch
+        scope.trace.builder.block.ops.remove(branch)  # constants that this side needs go ahead of it
+        scope.before = branch.blocks[1].yields
+        scope.assign(scope.before)
+
+    def end(self, block: Block) -> None:
+        self.branch.blocks = (self.branch.blocks[0], block)
+        self.scope.trace.builder.block.ops.append(self.branch)
+        self.scope.trace.last_branch = None
+        self.scope.assign(self.branch.results)
+
+
+def _grid_axis(axis: int) -> int:
+    if operator.index(axis) not in builtins.range(GRID_AXES):
+        raise KernelError(f"the grid has axes 0, 1 and 2, not {axis}")
+    return axis
+
+
+def worker(axis: int = 0) -> Tile:
+    """This worker's position along an axis of the grid."""
+    return Tile(emit("worker", axis=_grid_axis(axis)), weak=True)
+
+
+def workers(axis: int = 0) -> Tile:
+    """The grid's size along an axis."""
+    return Tile(emit("workers", axis=_grid_axis(axis)), weak=True)
+
+
+def barrier(axis: int | None = None) -> None:
+    """Waits for every worker, and makes their stores visible. With `axis=0`, only for those along the first axis."""
+    if axis not in (None, 0):
+        raise KernelError("a barrier joins the whole grid, or with axis=0 the workers along its first axis")
+    emit("barrier", axis=axis)
+
+
+def check(holds: Any, message: str, error: type[Exception] = KernelError) -> None:
+    """Ends the launch with `error(message)` unless `holds` is true throughout its valid region."""
+    emit("check", as_tile(holds).all().value, message=str(message), error=error)

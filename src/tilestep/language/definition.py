@@ -1,0 +1,166 @@
+"""From a Python function and the layout of its arguments to the IR."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilestep.ir import types as t
+from tilestep.ir.nodes import Function, Options
+from tilestep.ir.simplify import simplify
+from tilestep.ir.source import KernelError
+from tilestep.language.control import refuse_unfinished
+from tilestep.language.tensor import NeedsStaticExtent, Tensor
+from tilestep.language.tile import Tile
+from tilestep.language.trace import Trace, tracing
+
+_SCALARS = {bool: t.bool_, int: t.int64, float: t.float64}
+
+
+class _Scalar(NamedTuple):
+    dtype: t.DType
+    weak: bool
+
+
+def _is_sequence(tree: Any) -> bool:
+    return isinstance(tree, tuple | list) and not hasattr(tree, "strides")
+
+
+def leaves(tree: Any) -> list[Any]:
+    """The tensors and scalars of an argument, which may nest them in tuples and dicts. None holds nothing."""
+    if _is_sequence(tree):
+        return [leaf for branch in tree for leaf in leaves(branch)]
+    if isinstance(tree, dict):
+        return leaves(list(tree.values()))
+    return [] if tree is None else [tree]
+
+
+def rebuilt(tree: Any, new: Iterator[Any]) -> Any:
+    """`tree` with its leaves drawn from `new`."""
+    if _is_sequence(tree):
+        return getattr(type(tree), "_make", tuple)([rebuilt(branch, new) for branch in tree])
+    if isinstance(tree, dict):
+        return {key: rebuilt(branch, new) for key, branch in tree.items()}
+    return None if tree is None else next(new)
+
+
+def structure(tree: Any) -> Hashable:
+    if _is_sequence(tree):
+        return tuple([structure(branch) for branch in tree])
+    if isinstance(tree, dict):
+        return tuple([(key, structure(branch)) for key, branch in tree.items()])
+    return tree is not None
+
+
+def is_scalar(leaf: Any) -> bool:
+    return type(leaf) in _SCALARS or isinstance(leaf, np.generic)
+
+
+def constants_key(constants: Mapping[str, Any]) -> Hashable:
+    """Tells apart what Python holds equal but a kernel does not: 1, 1.0 and True, or 0.0 and -0.0."""
+
+    def exact(value: Any) -> Hashable:
+        if isinstance(value, tuple):
+            return tuple([exact(item) for item in value])
+        return type(value), value.hex() if isinstance(value, float) else value
+
+    key = tuple([(name, exact(value)) for name, value in constants.items()])
+    try:
+        hash(key)
+    except TypeError as error:
+        raise TypeError(f"keyword arguments are compile-time constants and must be hashable: {error}") from None
+    return key
+
+
+class Definition:
+    """A kernel's Python function, with each specialisation that has been traced.
+
+    It is specialised on its constants and, for each tensor, on the element type, the rank, whether the last axis is
+    dense, and the sizes that the body asks for as Python ints.
+    """
+
+    def __init__(self, body: Callable[..., None], options: Options) -> None:
+        self.body = body
+        self.name = getattr(body, "__name__", "kernel")
+        self.options = options
+        self.signature = inspect.signature(body)
+        self._static: dict[Hashable, set[tuple[int, int]]] = {}  # (leaf, axis)
+        self._traced: dict[Hashable, Function] = {}
+
+    def specialise(self, args: Sequence[Any], constants: Mapping[str, Any], aliased: bool = False) -> Function:
+        """A leaf of `args` is a number, or has `dtype`, `shape`, and `strides` in elements."""
+        family, flat = (structure(args), constants_key(constants), aliased), leaves(args)
+        static = self._static.setdefault(family, set())
+        while True:
+            types = tuple([_type_of(leaf, i, static) for i, leaf in enumerate(flat)])
+            if function := self._traced.get((family, types)):
+                return function
+            try:
+                function = self._trace(args, types, constants, aliased)
+            except NeedsStaticExtent as need:
+                static.add((need.tensor.block.args.index(need.tensor), need.axis))
+            else:
+                return self._traced.setdefault((family, types), function)
+
+    def _trace(
+        self, args: Sequence[Any], types: Sequence[Any], constants: Mapping[str, Any], aliased: bool
+    ) -> Function:
+        name = self.name
+        try:
+            self.signature.bind(*args, **constants)
+        except TypeError as error:
+            raise TypeError(f"{name}(): {error}") from None
+        with tracing(Trace()) as trace:
+            body = trace.builder.block
+            traced = [
+                Tile(body.add_arg(t.TileType(type.dtype), label), weak=type.weak)
+                if isinstance(type, _Scalar)
+                else Tensor(body.add_arg(type, label))
+                for type, label in zip(types, self.labels(args), strict=True)
+            ]
+            returned = self.body(*rebuilt(args, iter(traced)), **constants)
+            refuse_unfinished(trace, body)
+        if returned is not None:
+            raise KernelError(f"{name} returned a value; a kernel stores its results in a tensor argument")
+        function = simplify(Function(name, body, self.options._replace(aliased=aliased)))
+        barriers = function.ops("barrier")
+        if odd := next((op for op in barriers if op.attrs != barriers[0].attrs), None):
+            raise KernelError("all barriers of a kernel must join the same workers", odd.where)
+        return function
+
+    def labels(self, args: Sequence[Any]) -> Iterator[str]:
+        def label(name: str, tree: Any) -> Iterator[str]:
+            if _is_sequence(tree) or isinstance(tree, dict):
+                keys = tree if isinstance(tree, dict) else getattr(tree, "_fields", range(len(tree)))
+                for key, branch in zip(keys, tree.values() if isinstance(tree, dict) else tree, strict=True):
+                    yield from label(f"{name}.{key}", branch)
+            elif tree is not None:
+                yield name
+
+        try:
+            bound = self.signature.bind_partial(*args)
+        except TypeError as error:
+            raise TypeError(f"{self.name}(): {error}") from None
+        for name, tree in bound.arguments.items():
+            yield from label(name, tree)
+
+
+def _type_of(leaf: Any, position: int, static: set[tuple[int, int]]) -> _Scalar | t.TensorType:
+    if type(leaf) in _SCALARS:
+        return _Scalar(_SCALARS[type(leaf)], True)
+    if isinstance(leaf, np.generic):
+        return _Scalar(t.as_dtype(leaf.dtype), False)
+    shape = tuple([size if (position, axis) in static else None for axis, size in enumerate(leaf.shape)])
+    strides: list[int | None] = [None] * len(shape)
+    for axis in reversed(range(len(shape))):
+        dense = math.prod(leaf.shape[axis + 1 :])
+        if leaf.strides[axis] != dense and leaf.shape[axis] > 1:
+            break
+        strides[axis] = dense
+        if shape[axis] is None:
+            break
+    return t.TensorType(leaf.dtype, shape, tuple(strides))

@@ -1,0 +1,1 @@
+"""Operators, written in the public language."""

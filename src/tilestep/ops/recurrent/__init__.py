@@ -1,0 +1,1 @@
+"""Recurrent networks: cells, and the schedules that run any of them."""

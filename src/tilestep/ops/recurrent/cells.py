@@ -1,0 +1,127 @@
+"""The cells that come with tilestep. They use nothing that a user's cell cannot."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tilestep.language as ts
+from tilestep.language import Tile
+from tilestep.ops.recurrent.api import cell
+
+Gates = tuple[Tile, ...]
+
+
+def _summed(x: Gates, u: Gates) -> list[Tile]:
+    return [a + b for a, b in zip(x, u, strict=True)]
+
+
+@cell(gates=1)
+def elman(x: Gates, u: Gates, h: Tile, *, nonlinearity: str = "tanh") -> Tile:
+    total = x[0] + u[0]
+    return {"tanh": ts.tanh, "relu": relu}[nonlinearity](total)
+
+
+def relu(x: Tile) -> Tile:
+    """Passes NaN on, and has no slope at 0."""
+    return ts.where(x <= 0, 0, x)
+
+
+@cell(gates=3)
+def gru(x: Gates, u: Gates, h: Tile) -> Any:
+    r = ts.sigmoid(x[0] + u[0])
+    z = ts.sigmoid(x[1] + u[1])
+    n = ts.tanh(ts.fma(r, u[2], x[2]))
+    return ts.fma(z, h, (1 - z) * n), {"r": r, "z": z, "n": n, "n_h": u[2]}
+
+
+@cell(gates=3, hidden_gates=2, params={"weight_hn": ("H", "H")})
+def reset_before_gru(x: Gates, u: Gates, h: Tile, *, weight_hn: Tile) -> Tile:
+    """The GRU as first published: the reset gate acts on h, before the candidate's product."""
+    r = ts.sigmoid(x[0] + u[0])
+    z = ts.sigmoid(x[1] + u[1])
+    n = ts.tanh(x[2] + (r * h) @ weight_hn.T)
+    return ts.fma(z, h, (1 - z) * n)
+
+
+@cell(gates=2, hidden_gates=0)
+def min_gru(x: Gates, u: Gates, h: Tile) -> Tile:
+    z = ts.sigmoid(x[0])
+    return ts.fma(z, x[1], (1 - z) * h)
+
+
+@cell(gates=4)
+def lstm(
+    x: Gates,
+    u: Gates,
+    h: Tile,
+    c: Tile,
+    *,
+    gate_order: str = "ifgo",
+    forget_bias: float = 0.0,
+    cell_clip: float | None = None,
+) -> Any:
+    total = dict(zip(gate_order, _summed(x, u), strict=True))
+    i, g, o = ts.sigmoid(total["i"]), ts.tanh(total["g"]), ts.sigmoid(total["o"])
+    f = ts.sigmoid(total["f"] + forget_bias if forget_bias else total["f"])
+    c = ts.fma(f, c, i * g)
+    if cell_clip is not None:
+        c = ts.where(c > cell_clip, cell_clip, ts.where(c < -cell_clip, -cell_clip, c))
+    tanh_c = ts.tanh(c)
+    return o * tanh_c, c, {"i": i, "f": f, "g": g, "o": o, "tanh_c": tanh_c}
+
+
+@cell(gates=4, projected=True, params={"weight_hr": ("P", "H")})
+def projected_lstm(x: Gates, u: Gates, h: Tile, c: Tile, *, weight_hr: Tile) -> Any:
+    wide, c, _ = lstm.body(x, u, h, c)
+    return wide @ weight_hr.T, c
+
+
+@cell(gates=4, params={"peepholes": (3, "H")})
+def peephole_lstm(x: Gates, u: Gates, h: Tile, c: Tile, *, peepholes: Tile) -> Any:
+    """The rows of `peepholes` belong to the gates i, f and o."""
+    i, f, g, o = _summed(x, u)
+    c = ts.sigmoid(f + peepholes[1] * c) * c + ts.sigmoid(i + peepholes[0] * c) * ts.tanh(g)
+    return ts.sigmoid(o + peepholes[2] * c) * ts.tanh(c), c
+
+
+def _normalised(parts: Gates, gain: Tile, eps: float) -> list[Tile]:
+    """Layer normalisation over all of `parts` side by side. `gain` has a row for each."""
+    mean = sum(parts[1:], parts[0]).mean(-1, keepdims=True) / len(parts)
+    first, *rest = centred = [part - mean for part in parts]
+    variance = sum((part * part for part in rest), first * first).mean(-1, keepdims=True) / len(parts)
+    scale = 1 / ts.sqrt(variance + eps)
+    return [part * scale * gain[row] for row, part in enumerate(centred)]
+
+
+@cell(
+    gates=4, params={"gain_x": (4, "H"), "gain_u": (4, "H"), "shift": (4, "H"), "gain_c": (1, "H"), "shift_c": (1, "H")}
+)
+def layer_norm_lstm(
+    x: Gates,
+    u: Gates,
+    h: Tile,
+    c: Tile,
+    *,
+    gain_x: Tile,
+    gain_u: Tile,
+    shift: Tile,
+    gain_c: Tile,
+    shift_c: Tile,
+    eps: float = 1e-5,
+) -> Any:
+    """Normalises both gate products, and c on its way out."""
+    parts = zip(_normalised(x, gain_x, eps), _normalised(u, gain_u, eps), shift, strict=True)
+    i, f, g, o = (a + b + bias for a, b, bias in parts)
+    c = ts.sigmoid(f) * c + ts.sigmoid(i) * ts.tanh(g)
+    return ts.sigmoid(o) * ts.tanh(_normalised((c,), gain_c, eps)[0] + shift_c), c
+
+
+@cell(gates=4)
+def slstm(x: Gates, u: Gates, h: Tile, c: Tile, n: Tile, m: Tile) -> Any:
+    """Exponential input gate, with a normaliser n and a stabiliser m. Where n is 0, the sequence is just starting."""
+    i, f, z, o = _summed(x, u)
+    decayed = m + ts.where(f < 0, f, 0) - ts.log(1 + ts.exp(ts.where(f < 0, f, -f)))  # m + log(sigmoid(f))
+    m = ts.where(n == 0, i, ts.maximum(decayed, i))
+    admit, retain = ts.exp(i - m), ts.exp(ts.where(decayed > m, 0, decayed - m))
+    c, n = retain * c + admit * ts.tanh(z), retain * n + admit
+    return ts.sigmoid(o) * c / n, c, n, m

@@ -1,0 +1,202 @@
+"""The forward recurrence, for any cell: a hoisted input product, then a hidden product and the cell for each step."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import tilestep.language as ts
+from tilestep.ir.types import arithmetic_type
+from tilestep.ops.recurrent.matrices import Matrix, gates_of, multiply
+from tilestep.ops.recurrent.rows import Rows
+from tilestep.ops.recurrent.schedule import CHUNK_ROWS, Layout
+from tilestep.ops.recurrent.worker import PADDING, Extras, Units, Worker, only_where
+from tilestep.runtime.kernel import kernel
+
+
+class Weights(NamedTuple):
+    """A layer's weights, each with a leading axis of directions."""
+
+    input: Matrix
+    hidden: Matrix | None
+    params: dict[str, Any]
+
+
+class Tape(NamedTuple):
+    """What the backward pass needs of each step; every tensor is [steps, batch, directions, width]."""
+
+    x: Any  # a tensor for each gate: the input's pre-activation, or the sum of both if the cell uses only that
+    u: Any  # the hidden pre-activation, or None
+    states: Any  # before the step, and after any reset
+    fed: Any  # what the hidden product saw, if dropout makes that differ from the first state
+
+
+class Results(NamedTuple):
+    y: Any  # [steps, batch, directions, output], or None
+    states: Any  # each [directions, batch, width]
+    saved: Any = None  # by name, each shaped like y
+    tape: Tape | None = None
+
+
+@kernel(checked=False, flush_subnormals=True, elastic=True)
+def recurrence(
+    x: ts.Tensor,
+    weights: Weights,
+    initial: tuple[ts.Tensor | None, ...],
+    rows: Rows,
+    extras: Extras,
+    reverse: ts.Tile,
+    results: Results,
+    exchange: ts.Tensor | None,
+    *,
+    layout: Layout,
+    plain: bool,
+) -> None:
+    layer = _Forward(layout, rows, extras, weights.params, reverse, arithmetic_type(x.dtype))
+    layer.begin(x, weights, initial, results, plain)
+    turns = CHUNK_ROWS // layer.group.count
+    for first in ts.range(ts.cdiv(rows.steps, turns)):
+        chunk = first * turns, ts.minimum((first + 1) * turns, rows.steps)
+        layer.multiply_inputs(*chunk)
+        done = ts.var(0)
+        for turn in ts.range(*chunk):
+            step = layer.step_at(turn)
+            live = layer.group.live(step)
+            layer.multiply_hidden(turn, step, live)
+            outbox = None if exchange is None else exchange.at(layer.direction, ts.worker(1), turn & 1)
+            for slots in layer.each_slot(0, live, layout.tile_rows):
+                for units in layer.own_units():
+                    layer.apply_cell(step, slots, done, units, outbox)
+            layer.clear_padding(step, live)
+            done += live
+            if outbox is not None:
+                with ts.when(turn + 1 < rows.steps):
+                    ts.barrier(axis=0)
+                    layer.receive(outbox, live)
+    layer.end()
+
+
+class _Forward(Worker):
+    def begin(
+        self, x: ts.Tensor, weights: Weights, initial: tuple[ts.Tensor | None, ...], results: Results, plain: bool
+    ) -> None:
+        self.x, self.weights, self.results, self.plain = x, weights, results, plain
+        cell, layout = self.cell, self.layout
+        self.widths, blocks = cell.widths(self.sizes), ts.cdiv(self.sizes.hidden, layout.units)
+        self.inputs = self._scratch(CHUNK_ROWS, x.static_size(2))
+        self.states = [self._scratch(layout.capacity, width) for width in self.widths]
+        self.fed = self.states[0] if self.extras.keep is None else self._scratch(layout.capacity, self.widths[0])
+        # One block more than is used keeps the rows out of each other's cache sets.
+        self.from_input = ts.scratch((CHUNK_ROWS, blocks | 1, cell.gates * layout.units), self.dtype)
+        if cell.hidden_gates:
+            self.from_hidden = ts.scratch((layout.capacity, blocks | 1, cell.hidden_gates * layout.units), self.dtype)
+        for slots in self.each_slot(0, self.group.count):
+            for state, given, width in zip(self.states, initial, self.widths, strict=True):
+                whole = ts.span(0, width, width)
+                state[slots, whole] = 0 if given is None else given[self.direction, self.group.sequences(slots), whole]
+
+    def _scratch(self, rows: int, width: int) -> ts.Tensor:
+        return ts.scratch((rows, (ts.cdiv(width, PADDING) | 1) * PADDING), self.dtype)
+
+    def multiply_inputs(self, first: ts.Tile, end: ts.Tile) -> None:
+        """Gathers the live rows of these turns, so that padding is never read, and multiplies them all at once."""
+        depth, count = self.x.static_size(2), ts.var(0)
+        for turn in ts.range(first, end):
+            step = self.step_at(turn)
+            for slots in self.each_slot(0, self.group.live(step)):
+                self.inputs[ts.span(count, 1, 1), :depth] = self.x[self.group.at(step, slots)]
+                count += 1
+        for block in self.own_blocks(self.layout.units):
+            multiply(
+                self.weights.input,
+                self.direction,
+                block,
+                self.inputs,
+                count,
+                self.from_input,
+                depth=depth,
+                plain=self.plain,
+            )
+
+    def multiply_hidden(self, turn: ts.Tile, step: ts.Tile, live: Any) -> None:
+        depth = self.sizes.output
+        for slots in self.resets(step, live):
+            for state in self.states:
+                state[slots, :] = 0
+        if self.extras.keep is not None:
+            for slots in self.each_slot(0, live):
+                keep = self.extras.keep[self.direction, self.group.sequences(slots), ts.span(0, depth, depth)]
+                self.fed[slots, :depth] = self.states[0][slots, :depth] * keep
+        if self.weights.hidden is not None:
+            for block in self.own_blocks(self.layout.units, turn):
+                multiply(
+                    self.weights.hidden,
+                    self.direction,
+                    block,
+                    self.fed,
+                    live,
+                    self.from_hidden,
+                    depth=depth,
+                    plain=self.plain,
+                )
+
+    def apply_cell(self, step: ts.Tile, slots: Any, done: ts.Tile, units: Units, outbox: ts.Tensor | None) -> None:
+        cell, per_block = self.cell, self.layout.units
+        in_chunk = ts.span(done + slots.start, slots.size, slots.valid)
+        x = gates_of(self.from_input, in_chunk, units.first // per_block, units.count, per_block)
+        u = (
+            gates_of(self.from_hidden, slots, units.first // per_block, units.count, per_block)
+            if cell.hidden_gates
+            else []
+        )
+        columns = [self.columns(units, width) for width in self.widths]
+        old = [state[slots, part] for state, part in zip(self.states, columns, strict=True)]
+        extras, taken = self.cell_extras(step, slots, units), self.taken(step, slots, units)
+        new, exposed = cell.step(x, u, old, extras)
+        place = (*self.group.at(step, slots), self.direction)
+
+        if tape := self.results.tape:
+            summed = cell.traits(self.sizes).summed
+            values = [a + u[gate] if summed[gate] else a for gate, a in enumerate(x)] + u + old
+            for tensor, value, part in zip(
+                (*tape.x, *tape.u, *tape.states),
+                values,
+                [self.declared(units, "H")] * len(x + u) + columns,
+                strict=True,
+            ):
+                if tensor is not None:
+                    tensor[*place, part] = value
+            if tape.fed is not None:
+                tape.fed[*place, columns[0]] = self.fed[slots, columns[0]]
+        kept = [only_where(taken, after, before) for after, before in zip(new, old, strict=True)]
+        for state, part, value in zip(self.states, columns, kept, strict=True):
+            state[slots, part] = value
+        if outbox is not None:
+            outbox[slots, columns[0]] = kept[0]
+        named = exposed | dict(zip(cell.states, new, strict=True))
+        for name, tensor, width in self._outputs():
+            tensor[*place, self.columns(units, width)] = only_where(taken, named[name], 0)
+
+    def _outputs(self) -> list[tuple[str, ts.Tensor, int]]:
+        widths = self.cell.traits(self.sizes).exposed
+        tensors = [(self.cell.states[0], self.results.y), *(self.results.saved or {}).items()]
+        return [(name, tensor, widths[name]) for name, tensor in tensors if tensor is not None]
+
+    def clear_padding(self, step: ts.Tile, live: Any) -> None:
+        if self.rows.lengths is not None and self.rows.offsets is None:
+            for slots in self.each_slot(live, self.group.count):
+                for units in self.own_units():
+                    for _, tensor, width in self._outputs():
+                        tensor[*self.group.at(step, slots), self.direction, self.columns(units, width)] = 0
+
+    def receive(self, outbox: ts.Tensor, live: Any) -> None:
+        """In whole vectors, so that many cache lines cross between the cores at once."""
+        part = ts.span(0, self.sizes.output, self.sizes.output)
+        for slots in self.each_slot(0, live):
+            self.states[0][slots, part] = outbox[slots, part]
+
+    def end(self) -> None:
+        for slots in self.each_slot(0, self.group.count):
+            for units in self.own_units():
+                for final, state, width in zip(self.results.states, self.states, self.widths, strict=True):
+                    part = self.columns(units, width)
+                    final[self.direction, self.group.sequences(slots), part] = state[slots, part]

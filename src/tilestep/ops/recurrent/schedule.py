@@ -1,0 +1,168 @@
+"""How one layer's work is divided among threads, chosen by a small cost model."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from tilestep.backends.cpu.target import Target
+from tilestep.ir.types import DType, arithmetic_type
+from tilestep.language import cdiv
+from tilestep.ops.recurrent.cell import CellDefinition, Sizes
+from tilestep.ops.recurrent.matrices import PLAIN_ROWS, block_units
+from tilestep.runtime.system import Caches
+
+GROUP_ROWS = 64  # the most sequences that one worker takes through time
+CHUNK_ROWS = 96  # the input product is done for this many rows at a time
+_BRIEF_ROWS = 24  # with no more rows than this in a call, rearranging weights costs more than it gains
+
+# A typical core, in cycles. Only the ratios steer the choice.
+_HERTZ = 3.5e9
+_VECTORS_PER_CYCLE = 2  # of multiply-adds, or of loads from L1
+_L2_VECTORS_PER_CYCLE, _L3_BYTES_PER_CYCLE, _MEMORY_BYTES_PER_CYCLE = 0.8, 22, 8
+_STEP_LATENCY = 150
+_BARRIER, _BARRIER_PER_WORKER, _CYCLES_PER_SHARED_BYTE = 1100, 40, 0.15
+_TEAM_LAUNCH = 4000
+
+
+class Machine(NamedTuple):
+    target: Target
+    caches: Caches
+    threads: int
+
+
+class Problem(NamedTuple):
+    cell: CellDefinition
+    sizes: Sizes
+    inputs: int
+    dtype: DType
+    directions: int
+    steps: int
+    batch: int
+
+    @property
+    def brief(self) -> bool:
+        return self.steps * self.batch <= _BRIEF_ROWS
+
+
+class Layout(NamedTuple):
+    """What a recurrence kernel is compiled for, besides its tensors. The steps and the batch size are not here."""
+
+    cell: CellDefinition
+    sizes: Sizes
+    units: int  # in a block
+    tile_units: int  # that the cell is applied to at once; workers share the hidden units in multiples of it
+    tile_rows: int
+    capacity: int  # sequences in a group
+    shared: bool  # workers share each step's hidden units, and meet after it
+    alternate: bool  # the weights overflow a cache, so odd steps walk them backwards and find the last still there
+    brief: bool  # matrices among the cell's parameters are used where they lie
+
+
+class Schedule(NamedTuple):
+    layout: Layout
+    lanes: int  # workers that share a step
+    groups: int
+    directions: int
+    seconds: float  # estimated, on one thread
+    why: str
+
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        return self.lanes, self.groups, self.directions
+
+
+@lru_cache(maxsize=256)
+def choose(problem: Problem, machine: Machine) -> Schedule:
+    cell, (hidden, _), batch, threads = problem.cell, problem.sizes, problem.batch, machine.threads
+    traits = cell.traits(problem.sizes)
+    units = block_units(machine.target, cell.gates, hidden, problem.dtype)
+    vector = machine.target.vector_bytes // arithmetic_type(problem.dtype).itemsize
+    widest = max(units, vector * machine.target.registers // 8)
+    tile_choices = (
+        [cdiv(hidden, units) * units]
+        if traits.coupled
+        else [n for n in (widest, widest // 2, widest // 4) if n >= units]
+    )
+
+    fewest = cdiv(batch, GROUP_ROWS)
+    costs: dict[tuple[int, int, int], float] = {}
+    for lanes in range(1, 2 if traits.coupled else min(threads, cdiv(hidden, units)) + 1):
+        gangs = threads // lanes
+        balanced = cdiv(cdiv(fewest * problem.directions, gangs) * gangs, problem.directions)
+        for groups in {fewest, min(batch, balanced), min(batch, max(fewest, gangs // problem.directions))}:
+            for tile in tile_choices if lanes > 1 else tile_choices[:1]:
+                costs[lanes, groups, tile] = _cycles(problem, machine, lanes, groups, tile, units)
+    lanes, groups, tile = min(costs, key=costs.__getitem__)
+    alone = _cycles(problem, machine._replace(threads=1), 1, fewest, tile_choices[0], units)
+
+    capacity = 1 if batch == groups else GROUP_ROWS
+    tile_rows = 1 if capacity == 1 or not traits.has_product else PLAIN_ROWS if problem.brief else 12
+    hidden_bytes = cell.hidden_gates * hidden * problem.sizes.output * problem.dtype.itemsize // lanes
+    alternate = hidden_bytes > machine.caches.l1 * 3 // 4
+    layout = Layout(
+        cell,
+        problem.sizes,
+        units,
+        tile,
+        tile_rows,
+        capacity,
+        lanes > 1,
+        alternate,
+        problem.brief and traits.has_product,
+    )
+    parts = {"directions": problem.directions, "batch": groups, "hidden": lanes}
+    name = "+".join(f"split-{axis}" for axis, count in parts.items() if count > 1) or "serial"
+    why = (
+        f"{name}: {problem.directions} direction(s) x {groups} group(s) of up to {cdiv(batch, groups)} row(s) x {lanes} "
+        f"share(s) of {hidden} hidden units, on up to {threads} thread(s). Each share reads {hidden_bytes / 1024:,.0f} KiB of "
+        f"hidden weights a step (L2 holds {machine.caches.l2 // 1024:,}). Estimated {costs[lanes, groups, tile] / _HERTZ * 1e6:,.1f} us, "
+        f"the least of {len(costs)} candidate(s); one thread would take {alone / _HERTZ * 1e6:,.1f} us."
+    )
+    return Schedule(layout, lanes, groups, problem.directions, alone / _HERTZ, why)
+
+
+def _cycles(problem: Problem, machine: Machine, lanes: int, groups: int, tile: int, units: int) -> float:
+    cell, (hidden, output), steps = problem.cell, problem.sizes, problem.steps
+    traits, rows = cell.traits(problem.sizes), cdiv(problem.batch, groups)
+    vector = machine.target.vector_bytes // arithmetic_type(problem.dtype).itemsize
+    share = cdiv(hidden, units) * units
+    if lanes > 1:
+        tiles = cdiv(hidden, tile)
+        share = max(
+            min(share, (lane + 1) * tiles // lanes * tile) - lane * tiles // lanes * tile for lane in range(lanes)
+        )
+    input_weights, hidden_weights = cell.gates * share * problem.inputs, cell.hidden_gates * share * output
+    hidden_weights += sum(
+        problem.sizes.of(shape[0]) * problem.sizes.of(shape[-1])
+        for shape in cell.params.values()
+        if traits.has_product and len(shape) == 2
+    )
+    chunk = max(1, min(steps, CHUNK_ROWS // rows))
+
+    def product(weights: int, rows: int, resident: int) -> float:
+        """`resident` weights are cycled through before these are needed again."""
+        size, caches = resident * problem.dtype.itemsize, machine.caches
+        in_l1, in_l2, in_l3 = (
+            min(1.0, 0.75 * capacity / max(size, 1)) for capacity in (caches.l1, caches.l2, caches.l3 / lanes)
+        )
+        per_byte = (
+            (in_l2 - in_l1) / (_L2_VECTORS_PER_CYCLE * machine.target.vector_bytes)
+            + (max(in_l3, in_l2) - in_l2) / _L3_BYTES_PER_CYCLE
+            + (1 - max(in_l3, in_l2)) / _MEMORY_BYTES_PER_CYCLE
+        )
+        arithmetic, transfer = weights * rows / vector / _VECTORS_PER_CYCLE, weights * problem.dtype.itemsize * per_byte
+        return max(arithmetic, transfer) + 0.3 * min(arithmetic, transfer)
+
+    both = input_weights + hidden_weights
+    step = product(input_weights, rows * chunk, both) / chunk + product(
+        hidden_weights, rows, hidden_weights if chunk > 2 else both
+    )
+    step += _STEP_LATENCY + rows * cdiv(share, vector) * traits.operations / _VECTORS_PER_CYCLE
+    total = steps * (step + rows * problem.inputs / vector)
+    if lanes > 1:
+        total += max(steps - 1, 0) * (
+            _BARRIER + _BARRIER_PER_WORKER * lanes + rows * output * 4 * _CYCLES_PER_SHARED_BYTE
+        )
+    gangs = groups * problem.directions
+    return total * cdiv(gangs, machine.threads // lanes) + _TEAM_LAUNCH * (min(machine.threads, gangs * lanes) > 1)

@@ -1,0 +1,263 @@
+"""Frozen stacks for inference. They own a packed copy of their weights."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from tilestep.backends.cpu.target import Target, host
+from tilestep.ir.types import DType, Shape
+from tilestep.language.definition import leaves, rebuilt
+from tilestep.ops.recurrent import cells
+from tilestep.ops.recurrent.arguments import (
+    Batch,
+    check_weights,
+    expect,
+    explain_failure,
+    gathered,
+    initial_states,
+    packed_batch,
+    refuse_unknown,
+)
+from tilestep.ops.recurrent.cell import CellDefinition
+from tilestep.ops.recurrent.forward import Weights
+from tilestep.ops.recurrent.layer import Direction, Layer, add_packing, add_stack
+from tilestep.ops.recurrent.operators import lstm_cell
+from tilestep.runtime.arrays import Array, aligned_empty, as_array, layout
+from tilestep.runtime.memo import PlanCache
+from tilestep.runtime.plan import Plan, run_into
+from tilestep.runtime.program import Buffer, Program
+
+TORCH_NAMES = {"w_ih": "weight_ih", "w_hh": "weight_hh", "b_ih": "bias_ih", "b_hh": "bias_hh"}
+_KEY = re.compile(r"(.+)_l(0|[1-9]\d*)(_reverse)?")
+
+
+def torch_name(part: str, layer: int, direction: int) -> str:
+    return f"{TORCH_NAMES.get(part, part)}_l{layer}{'_reverse' * direction}"
+
+
+def read_layers(cell: CellDefinition, weights: Mapping[str, Any]) -> list[Layer]:
+    """Checks arrays or buffers under PyTorch's names, and sorts them into layers."""
+    parts = [*TORCH_NAMES.values(), *cell.params]
+    matches = [_KEY.fullmatch(key) if isinstance(key, str) else None for key in weights]
+    if strangers := [key for key, match in zip(weights, matches, strict=True) if not match or match[1] not in parts]:
+        raise ValueError(
+            f"weights has {strangers[0]!r}; {cell.name} takes {', '.join(f'{part}_l0' for part in parts)} and so on"
+        )
+    count = 1 + max((int(match[2]) for match in matches if match), default=0)
+    directions = 1 + any(match and match[3] for match in matches)
+    layers: list[Layer] = []
+    for number in range(count):
+        own: list[Direction] = []
+        for d in range(directions):
+            w_ih, w_hh, b_ih, b_hh, *params = (weights.get(torch_name(part, number, d)) for part in parts)
+            own.append(Direction(w_ih, w_hh, b_ih, b_hh, dict(zip(cell.params, params, strict=True))))
+            sizes = check_weights(cell, own[d], lambda part: torch_name(part, number, d))  # noqa: B023
+            first = layers[0].weights[0] if layers else own[0]
+            assert isinstance(first, Direction)
+            for part, array, model in zip(parts, own[d][:4], first[:4], strict=False):
+                name = torch_name(part, number, d)
+                if (array is None) != (model is None):
+                    raise ValueError(f"weights has one of {torch_name(part, 0, 0)} and {name} without the other")
+                if array is not None:
+                    shape = (
+                        (model.shape[0], directions * first.sizes(cell).output)
+                        if number and part == "weight_ih"
+                        else model.shape
+                    )
+                    expect(name, array, shape, f"to go with {torch_name(part, 0, 0)}", model.dtype)
+        layers.append(Layer(cell, sizes, own))
+    return layers
+
+
+def frozen(layer: Layer, target: Target | None = None) -> Layer:
+    """A layer of arrays, with a packed copy of them in their place."""
+    program, arrays = Program(target=target or host()), leaves(list(layer.weights))
+    buffers = [program.input_like("weights", array) for array in arrays]
+    packed: dict[Buffer, Array] = {}
+
+    def allocate(shape: Shape, dtype: DType) -> Buffer:
+        buffer = program.output("packed", shape, dtype)
+        packed[buffer] = aligned_empty(shape, dtype)
+        return buffer
+
+    weights = add_packing(program, layer._replace(weights=rebuilt(list(layer.weights), iter(buffers))), allocate)
+    Plan(program)(*arrays, out=list(packed.values()))
+    return layer._replace(weights=rebuilt(weights, (packed[buffer] for buffer in leaves(weights))))
+
+
+def thawed(layer: Layer) -> list[Direction]:
+    """The inverse of `frozen`."""
+    assert isinstance(layer.weights, Weights)
+    (w_ih, b_ih), (w_hh, b_hh), params = layer.weights.input, layer.weights.hidden or (None, None), layer.weights.params
+    units = w_ih.shape[3] // layer.cell.gates
+
+    def plain(packed: Array | None, d: int) -> Any:
+        if packed is None:
+            return None
+        blocks, depth, _ = packed[d].shape
+        by_gate = packed[d].reshape(blocks, depth, -1, units).transpose(2, 0, 3, 1).reshape(-1, blocks * units, depth)
+        return by_gate[:, : layer.sizes.hidden].reshape(-1, depth).copy()
+
+    def direction(d: int) -> Direction:
+        biases = [None if bias is None else plain(bias, d)[:, 0] for bias in (b_ih, b_hh)]
+        return Direction(
+            plain(w_ih, d), plain(w_hh, d), biases[0], biases[1], {k: v[d].copy() for k, v in params.items()}
+        )
+
+    return [direction(d) for d in range(layer.directions)]
+
+
+def held_by(program: Program, layer: Layer) -> Layer:
+    """A frozen layer, with its arrays as the program's constants."""
+    return layer._replace(weights=rebuilt(layer.weights, map(program.constant, leaves(layer.weights))))
+
+
+def add_call(
+    program: Program,
+    layers: Sequence[Layer],
+    buffers: Mapping[str, Buffer],
+    inputs: int,
+    dtype: DType,
+    packed: int | None,
+    batch_first: bool,
+) -> None:
+    """Checks a call with `torch.nn.LSTM`'s shapes, and adds its launches and outputs: y, then the states."""
+    cell, sizes, directions = layers[0].cell, layers[0].sizes, layers[0].directions
+    unbatched = packed is None and len(buffers["x"].shape) == 2
+    batch, depth = Batch(program, buffers, inputs, dtype, packed, batch_first, unbatched), len(layers) * directions
+    states = list(zip(cell.states, cell.widths(sizes), strict=True))
+    initial = [batch.per_sequence(f"{name}0", depth, width) for name, width in states]
+    y = batch.output("y", directions, sizes.output)
+    final = [batch.state_output(name, depth, width) for name, width in states]
+    add_stack(program, layers, batch.x, batch.rows, initial, y, final, batch.extras(cell, sizes, depth))
+
+
+class Stack:
+    """Layers of any cell: `y, state = stack(x, state)`, with the shapes of `torch.nn.LSTM`.
+
+    `weights` maps PyTorch's names (`weight_ih_l0`, `bias_hh_l1_reverse`; a cell's `gain` is `gain_l0`) to arrays.
+    """
+
+    def __init__(self, cell: CellDefinition, weights: Mapping[str, Any], *, batch_first: bool = False) -> None:
+        if not isinstance(weights, Mapping):
+            raise TypeError(f"weights has type {type(weights).__name__}; expected a mapping such as a state_dict")
+        layers = read_layers(cell, {name: as_array(value, str(name)) for name, value in weights.items()})
+        first = as_array(weights["weight_ih_l0"], "weight_ih_l0")
+        self.cell, self._batch_first = cell, bool(batch_first)
+        self.input_size, self.dtype = first.shape[1], first.dtype
+        self.hidden_size, self.output_size = layers[0].sizes
+        self.num_layers, self.bidirectional = len(layers), layers[0].directions == 2
+        self.layers = [frozen(layer) for layer in layers]
+        self._single_state = len(cell.states) == 1
+        self._plans: PlanCache[Plan] = PlanCache()
+        self._stateless: PlanCache[Plan] = PlanCache()
+
+    @property
+    def batch_first(self) -> bool:
+        return self._batch_first
+
+    def __call__(
+        self, x: Any, state: Any = None, lengths: Any = None, *, out: Any = None, **inputs: Any
+    ) -> tuple[Array, Any]:
+        """`inputs` may be `batch_sizes`, `mask`, `reset`, `keep` and the cell's own. `out` is y, or (y, state)."""
+        if lengths is None and out is None and not inputs:
+            # A stream repeats its shapes, and the last entry point checks them in far less time than Python can.
+            if state is None:
+                result = self._stateless.recent(x)
+            elif self._single_state:
+                result = self._plans.recent(x, state)
+            else:
+                result = (
+                    self._plans.recent(x, *state)
+                    if type(state) is tuple and len(state) == len(self.cell.states)
+                    else None
+                )
+            if type(result) is not tuple:
+                result = self._run(x, state, None, None, {})
+        else:
+            result = self._run(x, state, lengths, out, inputs)
+        return result if self._single_state else (result[0], result[1:])  # type: ignore[return-value]
+
+    def _run(self, x: Any, state: Any, lengths: Any, out: Any, inputs: dict[str, Any]) -> tuple[Array, ...]:
+        arrays = self._arrays(x, state, lengths, inputs)
+        plan = self._plan(arrays)
+        explain_failure(arrays, arrays["x"].shape[self.batch_first and arrays["x"].ndim == 3])
+        if lengths is None and not inputs and len(arrays) in (1, 1 + len(self.cell.states)):
+            (self._stateless if len(arrays) == 1 else self._plans).recent = plan.entry
+        return run_into(plan, list(arrays.values()), leaves(out) if isinstance(out, tuple | list) else out)
+
+    def plan(self, x: Any, state: Any = None, lengths: Any = None, **inputs: Any) -> Plan:
+        return self._plan(self._arrays(x, state, lengths, inputs))
+
+    def _arrays(self, x: Any, state: Any, lengths: Any, inputs: dict[str, Any]) -> dict[str, Array]:
+        names = ["batch_sizes", "mask", "reset", "keep", *self.cell.step_inputs, *self.cell.sequence_inputs]
+        refuse_unknown(self.cell, inputs, names)
+        given = {"x": as_array(x, "x")} | initial_states(self.cell, state) | {"lengths": lengths}
+        return gathered(given | {name: inputs.get(name) for name in names})
+
+    def _plan(self, arrays: dict[str, Array]) -> Plan:
+        def build() -> Plan:
+            program = Program()
+            self.add_to(program, {name: program.input_like(name, array) for name, array in arrays.items()}, packed)
+            return Plan(program)
+
+        packed = packed_batch(arrays)
+        return self._plans.get((packed, *arrays, *map(layout, arrays.values())), build)
+
+    def add_to(self, program: Program, buffers: Mapping[str, Buffer], packed: int | None = None) -> None:
+        """Adds a call to a program, for the program's own target. `buffers` has "x", and perhaps "h0" and the rest."""
+        layers = self.layers
+        if program.target != host():
+            layers = [frozen(layer._replace(weights=thawed(layer)), program.target) for layer in layers]
+        held = [held_by(program, layer) for layer in layers]
+        add_call(program, held, buffers, self.input_size, self.dtype, packed, self.batch_first)
+
+    def weights(self) -> dict[str, Array]:
+        """A copy of the weights, under PyTorch's names."""
+        return {
+            torch_name(part, number, d): array
+            for number, layer in enumerate(self.layers)
+            for d, direction in enumerate(thawed(layer))
+            for part, array in (dict(zip(TORCH_NAMES, direction, strict=False)) | direction.params).items()
+            if array is not None
+        }
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The packed form suits only this CPU, so the plain one is stored."""
+        return {"cell": self.cell, "weights": self.weights(), "batch_first": self.batch_first}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Stack.__init__(self, **state)
+
+    def __repr__(self) -> str:
+        sizes = (
+            f"{self.input_size}, {self.hidden_size}, num_layers={self.num_layers}, bidirectional={self.bidirectional}"
+        )
+        return f"{type(self).__name__}({self.cell}, {sizes}, batch_first={self.batch_first}, dtype={self.dtype})"
+
+
+class LSTM(Stack):
+    @classmethod
+    def from_weights(cls, weights: Mapping[str, Any], *, batch_first: bool = False, **options: Any) -> Self:
+        """`options` are the `gate_order`, `forget_bias` and `cell_clip` of `ts.lstm`."""
+        projected = isinstance(weights, Mapping) and "weight_hr_l0" in weights
+        if projected and options:
+            raise TypeError(f"an LSTM with a projection takes no {next(iter(options))}")
+        return cls(cells.projected_lstm if projected else lstm_cell(**options), weights, batch_first=batch_first)
+
+
+class GRU(Stack):
+    @classmethod
+    def from_weights(cls, weights: Mapping[str, Any], *, batch_first: bool = False) -> Self:
+        before = isinstance(weights, Mapping) and "weight_hn_l0" in weights
+        return cls(cells.reset_before_gru if before else cells.gru, weights, batch_first=batch_first)
+
+
+class RNN(Stack):
+    @classmethod
+    def from_weights(cls, weights: Mapping[str, Any], *, batch_first: bool = False, nonlinearity: str = "tanh") -> Self:
+        if nonlinearity not in ("tanh", "relu"):
+            raise ValueError(f"nonlinearity is {nonlinearity!r}; expected 'tanh' or 'relu'")
+        return cls(cells.elman.with_options(nonlinearity=nonlinearity), weights, batch_first=batch_first)

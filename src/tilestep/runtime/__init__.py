@@ -1,0 +1,1 @@
+"""Specialises, caches and launches kernels."""

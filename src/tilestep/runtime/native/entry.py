@@ -1,0 +1,225 @@
+"""The function that Python calls to run a plan, with CPython's fast calling convention.
+
+`entry(table, *inputs[, *outputs[, workspace]])` checks each array against the plan's table, allocates the outputs
+that are missing or None, and runs the launches without the GIL. It returns the outputs as a tuple; None if an array
+does not fit, before anything has run; or `launch << 32 | status` if a kernel failed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tilestep.backends.cpu.emit import Module, Reg, Slot
+from tilestep.backends.cpu.interface import INTERRUPTED
+from tilestep.backends.cpu.target import Target
+from tilestep.runtime.native.layout import ALIGNMENT, FIRST_ARRAY_BASE, Array, Launch, Table, Team
+from tilestep.runtime.native.team import Job, TeamCode
+from tilestep.runtime.native.words import Words
+
+_LARGEST_SPARE = 64 << 20
+_WRITEABLE, _C_CONTIGUOUS = 0x400, 0x1
+
+
+def runtime_text(target: Target, object_words: int) -> str:
+    """`object_words` is the size of CPython's object header."""
+    module = Module()
+    TeamCode(module, target)
+    _Entry(module, object_words)
+    return str(module)
+
+
+class _Entry:
+    def __init__(self, module: Module, object_words: int) -> None:
+        code = self.code = module.function("tilestep_entry", "i64", ["ptr", "ptr", "i64"])
+        # The type pointer ends the header; then come the fields of NumPy's PyArrayObject, which its ABI fixes.
+        self.TYPE, self.DATA, self.RANK, self.SHAPE, self.STRIDES, _, self.DTYPE, self.FLAGS = range(
+            object_words - 1, object_words + 7
+        )
+        self.table = table = Words(code.params[0]).follow(self.DATA)
+        self.args, self.given = Words(code.params[1]), code.params[2]
+        self.team = table.follow(Table.TEAM)
+        self.inputs = table[Table.INPUTS]
+        self.arrays = self.inputs + table[Table.OUTPUTS]
+        self.bases, self.lows, self.highs = (self.words(self.arrays + FIRST_ARRAY_BASE) for _ in range(3))
+        self.misfit = code.label()
+
+        code.jump_if((self.given < self.inputs) | (self.given > self.arrays + 1), self.misfit)
+        self.check_arrays()
+        self.start_threads()
+        outputs, first_launch = self.make_outputs()
+        with self.workspace(outputs):
+            outcome = self.run(first_launch)
+        with code.when(outcome.equals(0)):
+            code.give(outputs)
+        code.call("Py_DecRef", "void", outputs)
+        with code.when(code.resize(outcome, "i32").equals(INTERRUPTED)):
+            code.give(0)
+        code.give(code.call("PyLong_FromLongLong", "i64", outcome))
+        code.place(self.misfit)
+        code.give(self.new_reference(self.symbol("tilestep_None")))
+
+    def words(self, count: Reg) -> Words:
+        return Words(self.code.value(f"alloca i64, {count}, align 64", "ptr"))
+
+    def symbol(self, name: str) -> Reg:
+        self.code.module.declarations[name] = f'declare void @"{name}"()'
+        return Words(self.code.address_of(name)).word
+
+    def new_reference(self, item: Reg) -> Reg:
+        self.code.call("Py_IncRef", "void", item)
+        return item
+
+    def is_given(self, i: Reg) -> Reg:
+        found = Slot(self.code, self.code.constant(False, "i1"))
+        with self.code.when(i < self.given):
+            found.set((i < self.inputs) | self.args[i].differs(self.symbol("tilestep_None")))
+        return found.get()
+
+    @contextmanager
+    def each_array(self, cursor: Slot | None = None) -> Iterator[tuple[Reg, Words]]:
+        cursor = cursor or Slot(self.code, int(Table.SIZE))
+        with self.code.loop(0, self.arrays) as i:
+            spec = self.table.at(cursor.get())
+            cursor.set(cursor.get() + spec[Array.RANK] * 2 + int(Array.SIZE))
+            yield i, spec
+
+    def small(self, array: Words, field: int) -> Reg:
+        return self.code.resize(self.code.load(array.at(field).pointer, "i32"), "i64")
+
+    def check_arrays(self) -> None:
+        code, writes = self.code, Slot(self.code, 0)
+        with self.each_array() as (i, spec):
+            self.lows[i] = self.highs[i] = 0
+            with code.when(self.is_given(i)):
+                array, done = Words(self.args[i]), code.label()
+                with code.when(array[self.TYPE].differs(self.symbol("tilestep_ndarray")), rare=True):
+                    code.jump_if(self.table[Table.HOSTED].equals(0), self.misfit)
+                    code.jump_if(array[self.TYPE].differs(self.symbol("tilestep_int")), self.misfit)
+                    self.bases[i + FIRST_ARRAY_BASE] = code.call("PyLong_AsVoidPtr", "i64", array.word)
+                    code.jump(done)
+                self.check_layout(array, spec)
+                first = self.bases[i + FIRST_ARRAY_BASE] = array[self.DATA]
+                self.lows[i], self.highs[i] = first + spec[Array.LOW], first + spec[Array.HIGH]
+                writes.set(writes.get() | spec[Array.WRITTEN])
+                code.place(done)
+        self.lows[self.arrays] = self.highs[self.arrays] = 0
+        with code.when(self.is_given(self.arrays)):
+            self.check_workspace(Words(self.args[self.arrays]))
+            self.refuse_overlap(self.arrays)
+        overlap_matters = writes.get().differs(0) & self.table[Table.ALIASED].equals(0)
+        with code.when(overlap_matters), self.each_array() as (i, spec), code.when(spec[Array.WRITTEN].differs(0)):
+            self.refuse_overlap(i)
+
+    def check_layout(self, array: Words, spec: Words) -> None:
+        code, rank = self.code, spec[Array.RANK]
+        code.jump_if(
+            array[self.DTYPE].differs(spec[Array.DTYPE]) | self.small(array, self.RANK).differs(rank), self.misfit
+        )
+        code.jump_if(
+            spec[Array.WRITTEN].differs(0) & (self.small(array, self.FLAGS) & _WRITEABLE).equals(0), self.misfit
+        )
+        has_elements = spec[Array.HIGH] > spec[Array.LOW]
+        with code.loop(0, rank) as axis:
+            size, stride = spec[axis + int(Array.SIZE)], spec[rank + axis + int(Array.SIZE)]
+            wrong_stride = array.follow(self.STRIDES)[axis].differs(stride) & (size > 1) & has_elements
+            code.jump_if(array.follow(self.SHAPE)[axis].differs(size) | wrong_stride, self.misfit)
+
+    def check_workspace(self, array: Words) -> None:
+        """Enough bytes, in one dense row."""
+        code, wanted = self.code, _WRITEABLE | _C_CONTIGUOUS
+        code.jump_if(array[self.TYPE].differs(self.symbol("tilestep_ndarray")), self.misfit)
+        code.jump_if(array[self.DTYPE].differs(self.symbol("tilestep_uint8")), self.misfit)
+        code.jump_if(
+            self.small(array, self.RANK).differs(1) | (self.small(array, self.FLAGS) & wanted).differs(wanted),
+            self.misfit,
+        )
+        code.jump_if(array.follow(self.SHAPE)[0] < self.table[Table.WORKSPACE_BYTES], self.misfit)
+        self.lows[self.arrays] = array[self.DATA]
+        self.highs[self.arrays] = array[self.DATA] + self.table[Table.WORKSPACE_BYTES]
+
+    def refuse_overlap(self, i: Reg) -> None:
+        code = self.code
+        with code.loop(0, self.arrays) as other:
+            shared = code.minimum(self.highs[i], self.highs[other]) > code.maximum(self.lows[i], self.lows[other])
+            code.jump_if(shared & other.differs(i), self.misfit)
+
+    def start_threads(self) -> None:
+        code, needed = self.code, self.table[Table.THREADS]
+        with code.when(needed > self.team[Team.STARTED], rare=True):
+            count = code.call("PyLong_FromLongLong", "i64", needed)
+            result = code.call("PyObject_CallOneArg", "i64", self.team[Team.GROW], count)
+            code.call("Py_DecRef", "void", count)
+            with code.when(result.equals(0)):
+                code.give(0)
+            code.call("Py_DecRef", "void", result)
+
+    def make_outputs(self) -> tuple[Reg, Words]:
+        code, cursor = self.code, Slot(self.code, int(Table.SIZE))
+        outputs = code.call("PyTuple_New", "i64", self.table[Table.OUTPUTS])
+        with code.when(outputs.equals(0), rare=True):
+            code.give(0)
+        with self.each_array(cursor) as (i, spec), code.when(i >= self.inputs):
+            for given in code.either(self.is_given(i)):
+                if given:
+                    array = self.new_reference(self.args[i])
+                else:
+                    dtype, rank = self.new_reference(spec[Array.DTYPE]), code.resize(spec[Array.RANK], "i32")
+                    layout = (dtype, rank, spec.at(Array.SIZE).pointer, 0, 0, code.constant(0, "i32"), 0)
+                    array = code.call("PyArray_NewFromDescr", "i64", self.symbol("tilestep_ndarray"), *layout)
+                    self.give_up_if(array.equals(0), outputs)
+                    self.bases[i + FIRST_ARRAY_BASE] = Words(array)[self.DATA]
+                code.call("PyTuple_SetItem", "i32", outputs, i - self.inputs, array)
+        return outputs, self.table.at(cursor.get())
+
+    def give_up_if(self, failed: Reg, outputs: Reg) -> None:
+        with self.code.when(failed, rare=True):
+            self.code.call("Py_DecRef", "void", outputs)
+            self.code.give(self.code.call("PyErr_NoMemory", "i64"))
+
+    @contextmanager
+    def workspace(self, outputs: Reg) -> Iterator[None]:
+        """The caller's, or a block that starts with its size. One block is kept, as fresh pages are slow to touch."""
+        code, size = self.code, self.table[Table.WORKSPACE_BYTES]
+        block, start = Slot(code, 0), Slot(code, self.lows[self.arrays])
+        with code.when(start.get().equals(0) & (size > 0)):
+            enough = code.label()
+            block.set(self.team.update("xchg", Team.SPARE, 0))
+            with code.when(block.get().differs(0)):
+                code.jump_if(Words(block.get())[0] >= size, enough)
+                code.call("PyMem_RawFree", "void", block.get())
+            block.set(code.call("PyMem_RawMalloc", "i64", size + 8))
+            self.give_up_if(block.get().equals(0), outputs)
+            Words(block.get())[0] = size
+            code.place(enough)
+            start.set(block.get() + 8)
+        self.bases[0], self.bases[1] = 0, start.get() + (ALIGNMENT - 1) & -ALIGNMENT
+        yield
+        with code.when(block.get().differs(0)):
+            with code.when(Words(block.get())[0] <= _LARGEST_SPARE):
+                block.set(self.team.update("xchg", Team.SPARE, block.get()))
+            with code.when(block.get().differs(0)):
+                code.call("PyMem_RawFree", "void", block.get())
+
+    def run(self, first_launch: Words) -> Reg:
+        code, table = self.code, self.table
+        job, arguments = Words(code.allocate(f"[{Job.SIZE} x i64]")), self.words(table[Table.MOST_WORDS])
+        job[Job.TEAM], job[Job.ARGUMENTS], job[Job.HOSTED] = self.team.word, arguments.word, table[Table.HOSTED]
+        job[Job.ARENAS] = self.bases[1] + table[Table.ARENAS_AT]
+        job[Job.STATUS] = job[Job.NEXT_SIGNAL_CHECK] = 0
+        python_thread = job[Job.PYTHON_THREAD] = code.call("PyEval_SaveThread", "i64")
+        cursor, outcome, done = Slot(code, first_launch.word), Slot(code, 0), code.label()
+        with code.loop(0, table[Table.LAUNCHES]) as number:
+            launch = Words(cursor.get())
+            pairs = launch.at(Launch.SIZE)
+            with code.loop(0, launch[Launch.WORDS]) as i:
+                arguments[i] = self.bases[pairs[i * 2]] + pairs[i * 2 + 1]
+            cursor.set(pairs.at(launch[Launch.WORDS] * 2).word)
+            job[Job.LAUNCH] = launch.word
+            code.call("launch", "void", job.pointer)
+            with code.when(job[Job.STATUS].differs(0), rare=True):
+                outcome.set(number << 32 | job[Job.STATUS] & 0xFFFFFFFF)
+                code.jump(done)
+        code.place(done)
+        code.call("PyEval_RestoreThread", "void", python_thread)
+        return outcome.get()

@@ -1,0 +1,81 @@
+"""Records that Python and the native runtime share. Each field is one 64-bit word."""
+
+from enum import IntEnum, auto
+
+LINE = 16  # words that keep two threads' fields off one cache line, and off its prefetched neighbour
+MAX_THREADS = 1024
+ALIGNMENT = 128
+
+
+class _Record(IntEnum):
+    @staticmethod
+    def _generate_next_value_(name: str, start: int, count: int, last_values: list[int]) -> int:
+        return last_values[-1] + 1 if last_values else 0
+
+
+class Team(_Record):
+    BUSY = auto()  # a launch is using the threads
+    STARTED = auto()  # threads that exist, the caller's included
+    LIMIT = auto()
+    GROW = auto()  # a Python callable that starts threads
+    ALONE_UNTIL = auto()  # the machine was busy; avoid barriers until this time
+    LAST_LAUNCH = auto()  # when the latest ended
+    SPARE = auto()  # a workspace to use again
+    OMP_PARALLEL = auto()  # three functions of the host framework's OpenMP, if plans may borrow its threads
+    OMP_THREAD = auto()
+    OMP_THREADS = auto()
+    SEATS = LINE
+
+
+class Seat(_Record):
+    """One for each thread."""
+
+    STATE = auto()
+    JOB = auto()
+    DOORBELL = auto()  # a lock that a sleeping thread waits for
+    ARRIVALS = LINE  # barriers reached in this launch
+    SIZE = 2 * LINE
+
+
+class Table(_Record):
+    """The head of a plan. Its arrays follow, inputs first, and then its launches."""
+
+    TEAM = auto()
+    INPUTS = auto()
+    OUTPUTS = auto()
+    LAUNCHES = auto()
+    THREADS = auto()  # the most that any launch uses
+    WORKSPACE_BYTES = auto()
+    ARENAS_AT = auto()  # in the workspace
+    MOST_WORDS = auto()  # of any launch
+    ALIASED = auto()  # arrays may overlap
+    HOSTED = auto()  # called by a framework adapter: an int is an address, and OpenMP's threads may be borrowed
+    SIZE = auto()
+
+
+class Array(_Record):
+    """The shape and then the strides in bytes follow."""
+
+    DTYPE = auto()
+    RANK = auto()
+    WRITTEN = auto()
+    LOW = auto()  # the bytes that it spans, from its first element
+    HIGH = auto()
+    SIZE = auto()
+
+
+class Launch(_Record):
+    """Each argument word follows as a pair: a base (0 for none, 1 for the workspace, then each array) and an addend."""
+
+    KERNEL = auto()
+    GRID = auto()
+    GANG = 4  # workers that meet at barriers, and so need a thread each
+    ELASTIC = auto()
+    THREADS = auto()
+    NANOSECONDS = auto()  # an estimate for one thread
+    ARENA_BYTES = auto()
+    WORDS = auto()
+    SIZE = auto()
+
+
+FIRST_ARRAY_BASE = 2

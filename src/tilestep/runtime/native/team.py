@@ -1,0 +1,295 @@
+"""The thread team: who runs a launch, how they meet at barriers, and how they wait."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from enum import IntEnum
+
+from tilestep.backends.cpu.emit import Code, Int, Module, Reg, Slot
+from tilestep.backends.cpu.interface import INTERRUPTED, Context
+from tilestep.backends.cpu.target import Target
+from tilestep.runtime.native.layout import LINE, Launch, Seat, Team
+from tilestep.runtime.native.words import Words
+
+# In nanoseconds.
+_SPIN = 3_000  # before a waiting thread offers its core to others
+_IDLE_SPIN = 30_000  # the same between launches, when the next call is often that close
+_STAY_AWAKE = 400_000
+_WORTH_WAKING = 150_000
+_DESCHEDULED = 2_500  # an offer of the core that takes this long was accepted
+_LONG_WAIT = 1_000_000
+_STALL_TOLERATED = 200_000
+_LONGEST_ALONE = 500_000_000
+_BETWEEN_SIGNAL_CHECKS = 50_000_000
+_ALONE_PER_STALL = 8  # so that a busy machine costs about an eighth of the time
+_LEAST_PATIENCE = 2_000_000
+
+_START_AGAIN_ALONE = -2
+_IDLE, _POSTED, _RUNNING, _ASLEEP = range(4)
+
+
+class Job(IntEnum):
+    """One call from Python, and its launch in progress."""
+
+    TEAM = 0
+    LAUNCH = 1
+    ARGUMENTS = 2
+    ARENAS = 3
+    HOSTED = 4
+    FIRST_AXIS = 5  # of the grid, after any shrinking
+    GANG = 6
+    THREADS = 7
+    STATUS = 8
+    PYTHON_THREAD = LINE  # these are the caller's alone
+    NEXT_SIGNAL_CHECK = LINE + 1
+    STALLED = LINE + 2
+    PATIENCE = LINE + 3  # for stalls, after which an elastic launch starts again on one thread
+    NEXT_WORKER = 2 * LINE
+    SIZE = 3 * LINE
+
+
+# The team's own words in a worker's context.
+_JOB, _THREAD, _ARRIVALS, _FIRST_OF_GANG, _CONTEXT_SIZE = range(Context.SIZE, Context.SIZE + 5)
+
+
+def _seat(team: Words, thread: Int) -> Words:
+    return team.at(thread * int(Seat.SIZE) + int(Team.SEATS))
+
+
+class TeamCode:
+    def __init__(self, module: Module, target: Target) -> None:
+        self.module, self.target = module, target
+        for define in (self._poll, self._wait, self._barrier, self._work, self._hosted_work, self._serve, self._launch):
+            define()
+
+    def _function(self, name: str, returns: str, *params: str) -> Code:
+        return self.module.function(name, returns, params, "" if name == "tilestep_serve" else "internal", "noinline")
+
+    def now(self, code: Code) -> Reg:
+        """Nanoseconds, roughly: it only steers waiting."""
+        if self.target.x86:
+            return code.call("llvm.readcyclecounter", "i64") // 3
+        ticks, rate = (
+            code.value(f'call i64 asm sideeffect "mrs $0, {r}", "=r"()', "i64") for r in ("cntvct_el0", "cntfrq_el0")
+        )
+        return ticks * (1_000_000_000 // rate)
+
+    def _pause(self, code: Code) -> None:
+        if self.target.x86:
+            code.call("llvm.x86.sse2.pause", "void")
+        else:
+            code.call("llvm.aarch64.isb", "void", code.constant(15, "i32"))
+
+    def _poll(self) -> None:
+        """Whether the launch has been abandoned. The caller's thread also runs Python's signal handlers here."""
+        code = self._function("poll", "i32", "ptr")
+        context = Words(code.params[0])
+        job = context.follow(_JOB)
+        with code.when(context[_THREAD].equals(0)):
+            now, due = self.now(code), job[Job.NEXT_SIGNAL_CHECK]
+            with code.when((now > due) & job.acquire(Job.STATUS).equals(0)):
+                job[Job.NEXT_SIGNAL_CHECK] = now + _BETWEEN_SIGNAL_CHECKS
+                with code.when(due.differs(0)):
+                    code.call("PyEval_RestoreThread", "void", job[Job.PYTHON_THREAD])
+                    with code.when(code.call("PyErr_CheckSignals", "i32").differs(0)):
+                        job.release(Job.STATUS, INTERRUPTED)
+                    code.call("PyEval_SaveThread", "i64")
+        code.give(code.cast("zext", job.acquire(Job.STATUS).differs(0), "i32"))
+
+    def _wait(self) -> None:
+        """One round of a wait that began at the given time. Gives what `poll` does."""
+        code = self._function("wait", "i32", "ptr", "i64")
+        context, began = Words(code.params[0]), code.params[1]
+        before = self.now(code)
+        with code.when(before - began < _SPIN):
+            code.give(0)
+        code.call("tilestep_yield", "i32")
+        with code.when(context[_THREAD].equals(0)):
+            job, lost = context.follow(_JOB), self.now(code) - before
+            job[Job.STALLED] += code.select((lost > _DESCHEDULED) | (before - began > _LONG_WAIT), lost, 0)
+            with code.when(job[Job.STALLED] > job[Job.PATIENCE]):
+                job.replace(Job.STATUS, 0, _START_AGAIN_ALONE)
+        code.give(code.call("poll", "i32", context.pointer))
+
+    def _wait_until(self, code: Code, context: Words, ready: Callable[[], Reg], abandon: bool) -> None:
+        with code.when(~ready()):
+            began = self.now(code)
+            with code.forever() as done:
+                with code.loop(0, 8):
+                    self._pause(code)
+                    code.jump_if(ready(), done)
+                ended = code.call("wait", "i32", context.pointer, began)
+                if abandon:
+                    with code.when(ended.differs(0)):
+                        code.give(1)
+
+    def _barrier(self) -> None:
+        """Each thread counts its arrivals on a line of its own, so a barrier costs one transfer between cores."""
+        code = self._function("barrier", "i32", "ptr")
+        context = Words(code.params[0])
+        job, thread = context.follow(_JOB), context[_THREAD]
+        gang, team = job[Job.GANG], job.follow(Job.TEAM)
+        with code.when(gang > 1):
+            arrivals = context[_ARRIVALS] = context[_ARRIVALS] + 1
+            _seat(team, thread).release(Seat.ARRIVALS, arrivals)
+            first = context[_FIRST_OF_GANG]
+            with code.loop(first, first + gang) as other, code.when(other.differs(thread)):
+                self._wait_until(code, context, lambda: _seat(team, other).acquire(Seat.ARRIVALS) >= arrivals, True)
+        code.give(0)
+
+    def _context(self, code: Code, job: Words, thread: Int) -> Words:
+        context = Words(code.allocate(f"[{_CONTEXT_SIZE} x i64]"))
+        context[_JOB], context[_THREAD] = job.word, thread
+        return context
+
+    def _work(self) -> None:
+        """One thread's share. Gangs take turns in a fixed order; independent workers go to whoever is free."""
+        code = self._function("work", "void", "ptr", "i64")
+        job, thread = Words(code.params[0]), code.params[1]
+        launch, context = job.follow(Job.LAUNCH), self._context(code, job, thread)
+        gang, threads = job[Job.GANG], job[Job.THREADS]
+        grid = [job[Job.FIRST_AXIS], launch[Launch.GRID + 1], launch[Launch.GRID + 2]]
+        for axis, size in enumerate(grid):
+            context[Context.WORKERS + axis] = size
+        context[Context.ARENA] = job[Job.ARENAS] + thread * launch[Launch.ARENA_BYTES]
+        context[Context.BARRIER], context[Context.POLL] = code.address_of("barrier"), code.address_of("poll")
+        context[_ARRIVALS], context[_FIRST_OF_GANG] = 0, thread - thread % gang
+        total, claims = grid[0] * grid[1] * grid[2], gang.equals(1) & (threads > 1)
+        worker, batch_end = Slot(code, code.select(claims, 0, thread)), Slot(code, 0)
+        batch = code.maximum(total // (threads * 32), 1)
+        with code.forever() as done:
+            with code.when(claims & (worker.get() >= batch_end.get())):
+                worker.set(job.update("add", Job.NEXT_WORKER, batch))
+                batch_end.set(worker.get() + batch)
+            number = worker.get()
+            code.jump_if(number >= total, done)
+            context[Context.WORKER] = number % grid[0]
+            context[Context.WORKER + 1] = number // grid[0] % grid[1]
+            context[Context.WORKER + 2] = number // grid[0] // grid[1]
+            status = launch.call(Launch.KERNEL, "i32", job.follow(Job.ARGUMENTS).pointer, context.pointer)
+            with code.when(status.differs(0)):
+                job.replace(Job.STATUS, 0, code.resize(status, "i64"))
+                code.jump(done)
+            worker.set(number + code.select(claims, 1, threads))
+            with code.when(worker.get() < total):
+                code.jump_if(code.call("poll", "i32", context.pointer).differs(0), done)
+        with code.when(gang > 1):  # a worker that skipped a barrier must not leave the others waiting
+            _seat(job.follow(Job.TEAM), thread).release(Seat.ARRIVALS, 1 << 62)
+        code.give()
+
+    def _hosted_work(self) -> None:
+        """The body of an OpenMP parallel region, which may have been given fewer threads than it asked for."""
+        code = self._function("hosted_work", "void", "ptr")
+        job = Words(code.params[0])
+        team = job.follow(Job.TEAM)
+        thread, given = (code.resize(team.call(field, "i32"), "i64") for field in (Team.OMP_THREAD, Team.OMP_THREADS))
+        for enough in code.either(given.equals(job[Job.THREADS])):
+            if enough:
+                code.call("work", "void", job.pointer, thread)
+            else:
+                job.replace(Job.STATUS, 0, _START_AGAIN_ALONE)
+        code.give()
+
+    def _serve(self) -> None:
+        """The life of a thread of the team."""
+        code = self._function("tilestep_serve", "void", "ptr", "i64")
+        team, thread = Words(code.params[0]), code.params[1]
+        seat, idle_since = _seat(team, thread), Slot(code, self.now(code))
+        with code.forever():
+            with code.loop(0, 8):
+                self._pause(code)
+                with (
+                    code.when(seat.acquire(Seat.STATE).equals(_POSTED)),
+                    code.when(seat.replace(Seat.STATE, _POSTED, _RUNNING)),
+                ):
+                    code.call("work", "void", seat.follow(Seat.JOB).pointer, thread)
+                    seat.release(Seat.STATE, _IDLE)
+                    idle_since.set(self.now(code))
+            idle = self.now(code) - idle_since.get()
+            with code.when(idle > _IDLE_SPIN):
+                code.call("tilestep_yield", "i32")
+            with code.when(idle > _STAY_AWAKE), code.when(seat.replace(Seat.STATE, _IDLE, _ASLEEP)):
+                code.call("PyThread_acquire_lock", "i32", seat[Seat.DOORBELL], code.constant(1, "i32"))
+                idle_since.set(self.now(code))
+
+    def _launch(self) -> None:
+        """Runs the job's launch on as many threads as pay, or on this one alone."""
+        code = self._function("launch", "void", "ptr")
+        job = Words(code.params[0])
+        team, launch, context = job.follow(Job.TEAM), job.follow(Job.LAUNCH), self._context(code, job, 0)
+        gang, wanted = launch[Launch.GANG], launch[Launch.THREADS]
+        can_go_alone = gang.equals(1) | launch[Launch.ELASTIC].differs(0)
+        borrows = job[Job.HOSTED].differs(0) & team[Team.OMP_PARALLEL].differs(0) & can_go_alone
+        alone = code.label()
+        long = launch[Launch.NANOSECONDS] >= _WORTH_WAKING  # a call may be many launches, none with a poll of its own
+        with code.when(long), code.when(code.call("poll", "i32", context.pointer).differs(0)):
+            code.give()
+        code.jump_if(wanted.equals(1), alone)
+
+        began, job[Job.PATIENCE] = self.now(code), (1 << 63) - 1
+        with code.when(can_go_alone):
+            code.jump_if((wanted > team[Team.LIMIT]) | ((gang > 1) & (began < team[Team.ALONE_UNTIL])), alone)
+            code.jump_if(~team.replace(Team.BUSY, 0, 1), alone)
+            short = launch[Launch.NANOSECONDS] < _WORTH_WAKING
+            with code.when(short & ~borrows & _seat(team, 1).acquire(Seat.STATE).equals(_ASLEEP)):
+                # Too short to wait for a sleeper. If launches are coming thick and fast, wake them for the next.
+                with code.when(began - team[Team.LAST_LAUNCH] < _STAY_AWAKE), code.loop(1, wanted) as thread:
+                    self._ring_if(code, _seat(team, thread), _seat(team, thread).replace(Seat.STATE, _ASLEEP, _IDLE))
+                team[Team.LAST_LAUNCH] = began
+                team.release(Team.BUSY, 0)
+                code.jump(alone)
+        with code.when(~can_go_alone), code.forever() as got_team:
+            code.jump_if(team.replace(Team.BUSY, 0, 1), got_team)
+            with code.when(code.call("wait", "i32", context.pointer, 0).differs(0)):
+                code.give()
+
+        job[Job.FIRST_AXIS], job[Job.GANG], job[Job.THREADS] = launch[Launch.GRID], gang, wanted
+        job[Job.NEXT_WORKER] = job[Job.STALLED] = 0
+        with code.when(can_go_alone & (gang > 1)):
+            job[Job.PATIENCE] = code.maximum(
+                code.minimum(launch[Launch.NANOSECONDS] // 4, _LONGEST_ALONE), _LEAST_PATIENCE
+            )
+        with code.when(gang > 1), code.loop(0, wanted) as thread:
+            _seat(team, thread)[Seat.ARRIVALS] = 0
+        for borrowing in code.either(borrows):
+            if borrowing:
+                count, flags = code.resize(wanted, "i32"), code.constant(0, "i32")
+                team.call(Team.OMP_PARALLEL, "void", code.address_of("hosted_work"), job.pointer, count, flags)
+            else:
+                self._run_on_team(code, job, context)
+        ended, stalled = self.now(code), job[Job.STALLED]
+        team[Team.LAST_LAUNCH] = ended
+        with code.when((gang > 1) & (stalled > _STALL_TOLERATED) & (stalled * 4 > ended - began)):
+            team[Team.ALONE_UNTIL] = ended + code.minimum((ended - began) * _ALONE_PER_STALL, _LONGEST_ALONE)
+        team.release(Team.BUSY, 0)
+        with code.when(~job.replace(Job.STATUS, _START_AGAIN_ALONE, 0)):
+            code.give()
+
+        code.place(alone)
+        job[Job.FIRST_AXIS] = code.select(gang > 1, 1, launch[Launch.GRID])
+        job[Job.GANG] = job[Job.THREADS] = 1
+        code.call("work", "void", job.pointer, 0)
+        code.give()
+
+    def _ring_if(self, code: Code, seat: Words, was_asleep: Reg) -> None:
+        with code.when(was_asleep):
+            code.call("PyThread_release_lock", "void", seat[Seat.DOORBELL])
+
+    def _run_on_team(self, code: Code, job: Words, context: Words) -> None:
+        team, threads = job.follow(Job.TEAM), job[Job.THREADS]
+        with code.loop(1, threads) as thread:
+            seat = _seat(team, thread)
+            seat[Seat.JOB] = job.word
+            self._ring_if(code, seat, seat.update("xchg", Seat.STATE, _POSTED).equals(_ASLEEP))
+        code.call("work", "void", job.pointer, 0)
+        with code.loop(1, threads) as thread:
+            seat = _seat(team, thread)
+            # Independent workers are all done or in hand, so a thread that has not turned up is not waited for.
+            with code.when(job[Job.GANG].equals(1) & seat.acquire(Seat.STATE).equals(_POSTED)):
+                seat.replace(Seat.STATE, _POSTED, _IDLE)
+
+            def finished(seat: Words = seat) -> Reg:
+                state = seat.acquire(Seat.STATE)
+                return state.equals(_IDLE) | state.equals(_ASLEEP)
+
+            self._wait_until(code, context, finished, False)

@@ -1,0 +1,133 @@
+"""The Python side of the native runtime: loading it, starting its threads, and saying how many to use."""
+
+from __future__ import annotations
+
+import _thread
+import ctypes
+import operator
+import os
+from collections.abc import Callable
+from typing import Any
+
+import llvmlite.binding as llvm
+import numpy as np
+
+from tilestep.backends.cpu import machine
+from tilestep.backends.cpu.target import host
+from tilestep.runtime import cache, system
+from tilestep.runtime.memo import forget_plans
+from tilestep.runtime.native.layout import MAX_THREADS, Seat, Team
+
+_PYTHON_FUNCTIONS = """
+    PyErr_CheckSignals PyErr_NoMemory PyEval_RestoreThread PyEval_SaveThread PyLong_AsVoidPtr PyLong_FromLongLong
+    PyMem_RawFree PyMem_RawMalloc PyObject_CallOneArg PyThread_acquire_lock PyThread_release_lock PyTuple_New
+    PyTuple_SetItem Py_DecRef Py_IncRef
+"""
+_NEW_FROM_DESCR = 94  # its place in NumPy's C API, which is fixed
+_METH_FASTCALL = 0x80
+
+
+def python_api(name: str, returns: Any, *params: Any) -> Any:
+    """A function of CPython, with a prototype that no other library can change."""
+    return ctypes.PYFUNCTYPE(returns, *params)((name, ctypes.pythonapi))
+
+
+def _immortal(size: int) -> int:
+    """Zeroed memory that outlives the interpreter, as the threads that read it do."""
+    return python_api("PyMem_RawCalloc", ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(size, 1)
+
+
+class _Runtime:
+    def __init__(self) -> None:
+        words = Team.SEATS + MAX_THREADS * Seat.SIZE
+        self.team_address = _immortal(8 * words + 128) + 127 & -128
+        self.team = (ctypes.c_int64 * words).from_address(self.team_address)
+        self._grow = self.grow
+        self.team[Team.STARTED], self.team[Team.LIMIT], self.team[Team.GROW] = 1, _default_limit(), id(self._grow)
+        self._method = 0
+        system.after_fork(self._forget_threads)
+
+    def _load(self) -> None:
+        def build() -> cache.Entry:
+            from tilestep.runtime.native.entry import runtime_text
+
+            return machine.object_code(runtime_text(host(), header // 8), host()), None
+
+        header = object.__basicsize__
+        capsule = python_api("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+        numpy_api = capsule(np._core._multiarray_umath._ARRAY_API, None)  # type: ignore[attr-defined]
+        symbols = {name: system.address(getattr(ctypes.pythonapi, name)) for name in _PYTHON_FUNCTIONS.split()}
+        symbols["PyArray_NewFromDescr"] = ctypes.c_int64.from_address(numpy_api + 8 * _NEW_FROM_DESCR).value
+        symbols["tilestep_yield"] = system.yield_function()
+        objects = {"None": None, "int": int, "ndarray": np.ndarray, "uint8": np.dtype(np.uint8)}
+        for name, address in (symbols | {f"tilestep_{name}": id(value) for name, value in objects.items()}).items():
+            llvm.add_symbol(name, address)
+        code, _ = cache.fetch(cache.key(f"runtime {header}"), build)
+        entry, serve = machine.load(code, "tilestep_entry", "tilestep_serve")
+        self._serve = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(serve)
+        self._new_function = python_api(
+            "PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+        )
+        method = _immortal(40)  # a PyMethodDef, and its name
+        ctypes.memmove(method + 32, b"plan", 4)
+        (ctypes.c_int64 * 3).from_address(method)[:] = [method + 32, entry, _METH_FASTCALL]
+        self._method = method
+
+    def bind(self, table: np.ndarray[Any, Any]) -> Callable[..., Any]:
+        """The entry point as a built-in function, with `table` as its `self`."""
+        if not self._method:
+            with machine.LOCK:
+                if not self._method:
+                    self._load()
+        return self._new_function(self._method, table, None)
+
+    def grow(self, count: int) -> None:
+        new_lock = python_api("PyThread_allocate_lock", ctypes.c_int64)
+        acquire = python_api("PyThread_acquire_lock", ctypes.c_int, ctypes.c_int64, ctypes.c_int)
+        with machine.LOCK:
+            for thread in range(self.team[Team.STARTED], count):
+                seat, doorbell = Team.SEATS + thread * Seat.SIZE, new_lock()
+                acquire(doorbell, 1)
+                self.team[seat + Seat.STATE], self.team[seat + Seat.DOORBELL] = 0, doorbell
+                _thread.start_new_thread(self._serve, (self.team_address, thread))
+                self.team[Team.STARTED] = thread + 1
+
+    def _forget_threads(self) -> None:
+        # OpenMP's threads are gone as well, and it would wait for them for ever.
+        self.team[Team.BUSY], self.team[Team.STARTED], self.team[Team.OMP_PARALLEL] = 0, 1, 0
+
+
+def _checked(count: Any, name: str) -> int:
+    if not 1 <= operator.index(count) <= MAX_THREADS:
+        raise ValueError(f"{name} is {count}; expected 1 to {MAX_THREADS}")
+    return int(count)
+
+
+def _default_limit() -> int:
+    if not (setting := os.environ.get("TILESTEP_NUM_THREADS", "").strip()):
+        return min(system.available_cores(), MAX_THREADS)
+    if not setting.isdecimal():
+        raise ValueError(f"TILESTEP_NUM_THREADS is {setting!r}; expected a whole number")
+    return _checked(int(setting), "TILESTEP_NUM_THREADS")
+
+
+RUNTIME = _Runtime()
+
+
+def get_num_threads() -> int:
+    """The most threads that a call uses, the caller's included."""
+    return RUNTIME.team[Team.LIMIT]
+
+
+def set_num_threads(count: int) -> None:
+    """The default is the number of cores that the affinity mask and the container's quota allow."""
+    if _checked(count, "the thread count") != get_num_threads():
+        RUNTIME.team[Team.LIMIT] = int(count)
+        forget_plans()
+
+
+def borrow_openmp(library: ctypes.CDLL) -> None:
+    """Lets hosted plans run on a framework's OpenMP threads, which would otherwise spin on the cores that ours need."""
+    functions = library.omp_get_thread_num, library.omp_get_num_threads, library.GOMP_parallel
+    for field, function in zip((Team.OMP_THREAD, Team.OMP_THREADS, Team.OMP_PARALLEL), functions, strict=True):
+        RUNTIME.team[field] = system.address(function)

@@ -1,0 +1,1 @@
+"""Frozen stacks from saved weights."""

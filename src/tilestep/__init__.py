@@ -4,10 +4,10 @@ from tilestep.language import *  # noqa: F403
 from tilestep.ops.recurrent import cells
 from tilestep.ops.recurrent.api import Cell, cell
 from tilestep.ops.recurrent.operators import gru, lstm
-from tilestep.ops.recurrent.stack import GRU, LSTM, RNN, Stack
 from tilestep.runtime.kernel import Kernel, kernel
 from tilestep.runtime.memo import interpreted
 from tilestep.runtime.plan import Plan
 from tilestep.runtime.program import Buffer, Program
 from tilestep.runtime.threads import get_num_threads, set_num_threads
 from tilestep.version import __version__
+from tilestep.weights import GRU, LSTM, RNN, Stack

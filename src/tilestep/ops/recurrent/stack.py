@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 from tilestep.backends.cpu.target import Target, host
 from tilestep.ir.types import DType, Shape
 from tilestep.language.definition import leaves, rebuilt
-from tilestep.ops.recurrent import cells
 from tilestep.ops.recurrent.arguments import (
     Batch,
     check_weights,
@@ -23,7 +22,6 @@ from tilestep.ops.recurrent.arguments import (
 from tilestep.ops.recurrent.cell import CellDefinition
 from tilestep.ops.recurrent.forward import Weights
 from tilestep.ops.recurrent.layer import Direction, Layer, add_packing, add_stack
-from tilestep.ops.recurrent.operators import lstm_cell
 from tilestep.runtime.arrays import Array, aligned_empty, as_array, layout
 from tilestep.runtime.memo import PlanCache
 from tilestep.runtime.plan import Plan, run_into
@@ -236,28 +234,3 @@ class Stack:
             f"{self.input_size}, {self.hidden_size}, num_layers={self.num_layers}, bidirectional={self.bidirectional}"
         )
         return f"{type(self).__name__}({self.cell}, {sizes}, batch_first={self.batch_first}, dtype={self.dtype})"
-
-
-class LSTM(Stack):
-    @classmethod
-    def from_weights(cls, weights: Mapping[str, Any], *, batch_first: bool = False, **options: Any) -> Self:
-        """`options` are the `gate_order`, `forget_bias` and `cell_clip` of `ts.lstm`."""
-        projected = isinstance(weights, Mapping) and "weight_hr_l0" in weights
-        if projected and options:
-            raise TypeError(f"an LSTM with a projection takes no {next(iter(options))}")
-        return cls(cells.projected_lstm if projected else lstm_cell(**options), weights, batch_first=batch_first)
-
-
-class GRU(Stack):
-    @classmethod
-    def from_weights(cls, weights: Mapping[str, Any], *, batch_first: bool = False) -> Self:
-        before = isinstance(weights, Mapping) and "weight_hn_l0" in weights
-        return cls(cells.reset_before_gru if before else cells.gru, weights, batch_first=batch_first)
-
-
-class RNN(Stack):
-    @classmethod
-    def from_weights(cls, weights: Mapping[str, Any], *, batch_first: bool = False, nonlinearity: str = "tanh") -> Self:
-        if nonlinearity not in ("tanh", "relu"):
-            raise ValueError(f"nonlinearity is {nonlinearity!r}; expected 'tanh' or 'relu'")
-        return cls(cells.elman.with_options(nonlinearity=nonlinearity), weights, batch_first=batch_first)

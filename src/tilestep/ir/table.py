@@ -176,6 +176,13 @@ def _slice(x: Any, *, start: Shape, shape: Shape) -> Any:
     return x[tuple(slice(at, at + n) for at, n in zip(start, shape, strict=True))]
 
 
+def _take_type(x: TileType, index: TileType) -> TileType:
+    fits = len(x.shape) == 1 and x.size & (x.size - 1) == 0
+    _require(fits, f"take picks from a tile with one axis whose size is a power of two, not from {x}")
+    _require(index.dtype.kind in "iu" and bool(index.shape), f"take's index is a tile of integers, not {index}")
+    return TileType(x.dtype, index.shape)
+
+
 def region(valid: Sequence[Any]) -> tuple[slice, ...]:
     return tuple(slice(int(extent)) for extent in valid)
 
@@ -199,6 +206,7 @@ _row(
     lambda ts, g, y, x, *, axes: (g.transpose(*map(axes.index, range(len(axes)))),),
 )
 _row("slice", _slice_type, _slice)
+_row("take", _take_type, lambda x, index: x[index.astype(t.int64) % len(x)])
 _row("fill", lambda x, outside, *valid: x, _fill, lambda ts, g, y, x, *rest: (g,))
 
 

@@ -27,6 +27,12 @@ def broadcast_to(x: Any, shape: Any) -> Tile:
     return broadcast(as_tile(x), as_shape(shape))
 
 
+def take(x: Any, index: Any) -> Tile:
+    """`x[index % len(x)]`: a shuffle in registers. `x` has one axis, of a power of two, and is 0 where not valid."""
+    picks = as_tile(index)
+    return Tile(emit("take", as_tile(x).filled(False).value, picks.value), picks.extents)
+
+
 def where(condition: Any, a: Any, b: Any) -> Tile:
     return select(condition, a, b)
 

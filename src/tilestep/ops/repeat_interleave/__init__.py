@@ -1,0 +1,1 @@
+"""`repeat_interleave` and its gradient."""

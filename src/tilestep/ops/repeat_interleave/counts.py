@@ -1,0 +1,103 @@
+"""Counts: checking them, and turning them into the positions where each row's copies begin."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import tilestep.language as ts
+from tilestep.runtime.arrays import Array
+from tilestep.runtime.kernel import kernel
+from tilestep.runtime.program import Buffer, Program
+
+CHUNK = 4096  # counts that one worker of the parallel prefix sum adds up, at most
+BAD_COUNTS = "repeats must not be negative, and must add up to the size of the output"
+
+
+class Runs(NamedTuple):
+    """Where the copies of each row lie along the output's axis. One of the fields is None."""
+
+    count: Any
+    offsets: Any
+
+    def start(self, row: Any) -> Any:
+        return row * self.count if self.offsets is None else self.offsets[row]
+
+    def row_at(self, position: Any) -> Any:
+        """The row that is copied to `position`."""
+        if self.offsets is None:
+            return position // self.count
+        low, high = ts.var(0), ts.var(self.offsets.shape[0] - 1)
+        for _ in ts.range(60):
+            with ts.when(high - low > 1):
+                middle = (low + high) >> 1
+                before = self.offsets[middle] <= position
+                low.set(ts.where(before, middle, low))
+                high.set(ts.where(before, high, middle))
+        return low.get()
+
+
+def single_count(program: Program, counts: int | Buffer, rows: int, total: int) -> int | None:
+    """The count that all rows share, if there is one. A buffer that holds it is checked at run time."""
+    if isinstance(counts, int):
+        return counts
+    if counts.size != 1:
+        return None
+    if not rows:
+        program.launch(_check_sign, 1, counts, seconds=0)
+        return 0
+    offsets_of(program, counts, total // rows)
+    return total // rows
+
+
+def offsets_of(program: Program, counts: Buffer, total: int) -> Buffer:
+    """Adds the launch that checks `counts` and sums them up. Later launches can trust the result."""
+    offsets = program.temporary((counts.size + 1,), ts.int64)
+    program.launch(_prefix_sums, 1, counts, offsets, total, seconds=counts.size * 5e-10)
+    return offsets
+
+
+def chunk_offsets_of(program: Program, counts: Buffer, total: int, chunk: int) -> Buffer:
+    """The same for every `chunk`-th row only, in parallel. `chunk * total` must fit in int64."""
+    sums = program.temporary((ts.cdiv(counts.size, chunk),), ts.int64)
+    program.launch(_chunk_sums, sums.size, counts, sums, total, chunk, seconds=counts.size * 1.5e-10)
+    return offsets_of(program, sums, total)
+
+
+def at_most(x: Any, limit: Any) -> ts.Tile:
+    """0 <= x <= limit, in one comparison."""
+    return x.astype(ts.uint64) <= limit.astype(ts.uint64)
+
+
+@kernel(checked=False)
+def _check_sign(counts: ts.Tensor) -> None:
+    ts.check(counts[0] >= 0, BAD_COUNTS, ValueError)
+
+
+@kernel(checked=False)
+def _prefix_sums(counts: ts.Tensor, offsets: ts.Tensor, total: ts.Tile) -> None:
+    so_far = ts.var(0)
+    offsets[0] = 0
+    for row in ts.range(counts.shape[0]):
+        count = counts[row].astype(ts.int64)
+        ts.check(at_most(count, total - so_far), BAD_COUNTS, ValueError)
+        so_far += count
+        offsets[row + 1] = so_far
+    ts.check(so_far == total, BAD_COUNTS, ValueError)
+
+
+@kernel(checked=False)
+def _chunk_sums(counts: ts.Tensor, sums: ts.Tensor, total: ts.Tile, chunk: ts.Tile) -> None:
+    first = ts.worker() * chunk
+    own = ts.span(first, CHUNK, ts.minimum(chunk, counts.shape[0] - first))
+    ts.check(at_most(counts[own].astype(ts.uint64).max(), total), BAD_COUNTS, ValueError)
+    sums[ts.worker()] = counts[own].astype(ts.int64).sum()
+
+
+def exact_sum(counts: Array, name: str) -> int:
+    """What the kernels above check, with the offending value named. The sum cannot overflow."""
+    if (wrong := np.flatnonzero(counts < 0)).size:
+        raise ValueError(f"{name}[{wrong[0]}] is {counts.flat[wrong[0]]}; expected a count of 0 or more")
+    safe = int(counts.max(initial=0)) * counts.size < 1 << 63
+    return int(counts.sum(dtype=np.int64 if safe else object))

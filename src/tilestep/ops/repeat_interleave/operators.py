@@ -1,0 +1,236 @@
+"""`ts.repeat_interleave` and its gradient, on NumPy arrays and DLPack tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+import tilestep.language as ts
+from tilestep.ir.types import DTYPES, FLOATS, DType
+from tilestep.ops.operator import Operator
+from tilestep.ops.repeat_interleave.arguments import Repeats, checked_shape
+from tilestep.ops.repeat_interleave.gradient import add_gradient
+from tilestep.ops.repeat_interleave.schedule import add_repeat, folded, row_strides
+from tilestep.runtime.arrays import Array, as_array, as_target, layout, view_of
+from tilestep.runtime.memo import PlanCache, nothing_fits
+from tilestep.runtime.plan import Plan, run_into
+from tilestep.runtime.program import Program
+
+_NATIVE = frozenset(DTYPES)
+_WORTH_STRIDES = 64  # bytes in a row; shorter ones are quicker to pack together first
+_MAX_SHORTCUTS = 256
+_shortcuts: dict[Hashable, Callable[..., Any]] = {}  # the entry point that last served each kind of call
+
+
+class _Plans(PlanCache[Plan]):
+    def clear(self) -> None:
+        super().clear()
+        _shortcuts.clear()
+
+
+_plans = _Plans()
+
+
+def _parts(array: Array, part: DType) -> Array:
+    """The same memory, with each element as a last axis of `part`s."""
+    return array[..., None].view(part) if array.itemsize else np.empty((*array.shape, 0), part)
+
+
+class _PartsPlan(Plan):
+    """For an element type that the language lacks: the program sees each element as a row of numbers."""
+
+    def __init__(self, program: Program, dtype: DType) -> None:
+        super().__init__(program)
+        self.dtype = dtype
+
+    def __call__(self, *inputs: Any, out: Sequence[Any] | None = None, workspace: Any = None) -> tuple[Array, ...]:
+        (result,) = self.program.outputs
+        if out is not None and (not isinstance(out, tuple | list) or len(out) != 1):
+            raise TypeError("out must be a tuple with one array, or None")
+        target = np.empty(result.shape[:-1], self.dtype) if not out or out[0] is None else as_target(out[0], "out")
+        name = self.program.inputs[0].allocation.name
+        arrays = {name: view_of(inputs[0], name), "out": target}
+        for name, array in arrays.items():
+            if array.dtype != self.dtype:
+                raise ValueError(f"{name} has type {array.dtype}; the plan was made for {self.dtype}")
+        source, parts = (_parts(array, result.dtype) for array in arrays.values())
+        super().__call__(source, *inputs[1:], out=[parts], workspace=workspace)
+        return (target,)
+
+
+class _Request:
+    """`inputs` become an array of this shape and type."""
+
+    inputs: list[Array]
+    shape: tuple[int, ...]
+    dtype: DType
+    repeats: Repeats
+    out: Any
+
+    def plan(self) -> Plan:
+        raise NotImplementedError
+
+    def run(self) -> Array:
+        plan, target = self.plan(), self.target()
+        try:
+            if type(plan) is Plan:
+                return run_into(plan, self.inputs, target)[0]
+            if target is None or (target.dtype == self.dtype and self.can_write(target)):
+                return plan(*self.inputs, out=[target])[0]
+            target[...] = plan(*self.inputs)[0]
+            return target
+        except (ValueError, MemoryError) as error:
+            try:
+                self.repeats.explain()
+            except ValueError as cause:
+                raise cause from None
+            raise error
+
+    def target(self) -> Array | None:
+        if self.out is None:
+            return None
+        target = as_target(self.out, "out")
+        if target.shape != self.shape or not np.can_cast(self.dtype, target.dtype, "equiv"):
+            self.repeats.explain()
+            raise ValueError(f"out is {target.dtype}{list(target.shape)}; expected {self.dtype}{list(self.shape)}")
+        return target
+
+    def can_write(self, target: Array) -> bool:
+        return target.flags.c_contiguous and not any(np.may_share_memory(target, array) for array in self.inputs)
+
+
+class _Indices(_Request):
+    def __init__(self, counts: Any, axis: Any, output_size: Any, out: Any) -> None:
+        self.repeats, self.out = Repeats(counts, None, axis, output_size), out
+        self.inputs, self.shape = self.repeats.arrays, self.repeats.shape
+        self.dtype = ts.int32 if self.inputs[0].dtype == ts.int32 and self.repeats.rows <= 1 << 31 else ts.int64
+
+    def plan(self) -> Plan:
+        def build() -> Plan:
+            program = Program()
+            add_repeat(program, None, self.repeats.declare(program), None, program.output("y", self.shape, self.dtype))
+            return Plan(program)
+
+        return _plans.get(self.repeats.key, build)
+
+
+class _Repeat(_Request):
+    def __init__(self, x: Any, repeats: Any, axis: Any, output_size: Any, out: Any) -> None:
+        x = view_of(x, "x")
+        if x.dtype.hasobject:
+            raise TypeError(f"x has type {x.dtype}, which refers to Python objects; expected elements of a fixed size")
+        self.repeats, self.out = Repeats(repeats, x.shape, axis, output_size), out
+        if not x.flags.c_contiguous and not self.reads_in_place(x):
+            x = x.copy()
+        x = as_array(x, "x") if x.dtype in _NATIVE else x
+        self.inputs, self.shape, self.dtype = [x, *self.repeats.arrays], self.repeats.shape, x.dtype
+
+    def reads_in_place(self, x: Array) -> bool:
+        axis = self.repeats.axis
+        wide = folded(x.shape, axis)[2] * x.itemsize > _WORTH_STRIDES
+        return wide and row_strides(x.shape, x.strides, axis, x.itemsize) is not None
+
+    def plan(self) -> Plan:
+        return _plans.get((layout(self.inputs[0]), self.repeats.key), self.build)
+
+    def build(self) -> Plan:
+        program, axis, native = Program(), self.repeats.axis, self.dtype in _NATIVE
+        x = program.input_like("x", self.inputs[0] if native else _parts(self.inputs[0], ts.uint8))
+        y = program.output("y", self.shape if native else (*self.shape, self.dtype.itemsize), x.dtype)
+        if axis is None and not native:
+            x, axis = x.reshape(self.repeats.rows, self.dtype.itemsize), 0
+        add_repeat(program, x, self.repeats.declare(program), axis, y)
+        return Plan(program) if native else _PartsPlan(program, self.dtype)
+
+
+def _request(x: Any, repeats: Any, axis: Any, output_size: Any, out: Any) -> _Request:
+    return _Indices(x, axis, output_size, out) if repeats is None else _Repeat(x, repeats, axis, output_size, out)
+
+
+def repeat_interleave(
+    x: Any, repeats: Any = None, axis: int | None = None, *, output_size: int | None = None, out: Any = None
+) -> Array:
+    """Repeats each element of `x` along `axis`, or of the flattened `x`, like `numpy.repeat`.
+
+    `repeats` is one count, or one for each element along the axis. Without it, `x` holds the counts and the result
+    is each index i, x[i] times. `output_size`, if given, must be the result's size along the axis.
+    `repeat_interleave.plan`, with the same arguments, gives the `Plan` without running it.
+    """
+    # A plain function and not an `Operator`, whose layers would take longer than a small call does. An entry point
+    # checks its arrays, and a plan its counts, so the one that served the last such call is tried unseen.
+    kind = None
+    if (
+        type(x) is np.ndarray
+        and (axis is None or type(axis) is int)
+        and (output_size is None or type(output_size) is int)
+    ):
+        if type(repeats) is int:
+            kind = x.shape, axis, output_size, repeats
+            result = _shortcuts.get(kind, nothing_fits)(x, out)
+        elif repeats is None:
+            kind = x.shape, axis, output_size, "indices"
+            result = _shortcuts.get(kind, nothing_fits)(x, out)
+        else:
+            kind = x.shape, axis, output_size, "counts"
+            result = _shortcuts.get(kind, nothing_fits)(x, repeats, out)
+        if type(result) is tuple:
+            return result[0]
+    request = _request(x, repeats, axis, output_size, out)
+    y = request.run()
+    if kind and request.dtype in _NATIVE and not isinstance(repeats, np.integer | bool):
+        if len(_shortcuts) >= _MAX_SHORTCUTS:
+            _shortcuts.clear()
+        _shortcuts[kind] = request.plan().entry
+    return y
+
+
+def _plan(
+    x: Any, repeats: Any = None, axis: int | None = None, *, output_size: int | None = None, out: Any = None
+) -> Plan:
+    """The plan for these arguments. It takes x, then the counts if they are an array, and gives a tuple of one."""
+    request = _request(x, repeats, axis, output_size, out)
+    request.repeats.explain()
+    request.target()
+    return request.plan()
+
+
+repeat_interleave.plan = _plan  # type: ignore[attr-defined]
+
+
+class _Gradient(_Request):
+    def __init__(self, grad: Any, repeats: Any, shape: Any, axis: Any, out: Any) -> None:
+        grad = view_of(grad, "grad")
+        self.dtype, self.shape, self.out = grad.dtype.newbyteorder("="), checked_shape(shape), out
+        self.part = np.dtype(f"f{grad.itemsize // 2}") if grad.dtype.kind == "c" else self.dtype
+        if self.part not in FLOATS:
+            raise TypeError(
+                f"grad has type {grad.dtype}; expected floats or complex numbers, of 64 bits a part at most"
+            )
+        self.repeats = Repeats(repeats, self.shape, axis, None)
+        if grad.shape != self.repeats.shape:
+            self.repeats.explain()
+            raise ValueError(f"grad has shape {grad.shape}; expected {self.repeats.shape}, that of the result")
+        grad = np.ascontiguousarray(grad, self.dtype)
+        self.inputs = [as_array(grad, "grad") if self.part == self.dtype else grad, *self.repeats.arrays]
+
+    def plan(self) -> Plan:
+        return _plans.get(("gradient", self.dtype, self.shape, self.repeats.key), self.build)
+
+    def build(self) -> Plan:
+        program, axis, parts = Program(), self.repeats.axis, () if self.part == self.dtype else (2,)
+        grad = program.input("grad", (*self.repeats.shape, *parts), self.part)
+        out = program.output("grad_x", (*self.shape, *parts), self.part)
+        if axis is None:
+            out, axis = out.reshape(self.repeats.rows, *parts), 0
+        add_gradient(program, grad, self.repeats.declare(program), axis, out)
+        return _PartsPlan(program, self.dtype) if parts else Plan(program)
+
+
+@Operator
+def repeat_interleave_gradient(
+    grad: Any, repeats: Any, shape: Sequence[int], axis: int | None = None, *, out: Any = None
+) -> _Gradient:
+    """The gradient for an `x` of this shape, given that for `repeat_interleave(x, repeats, axis)`."""
+    return _Gradient(grad, repeats, shape, axis, out)

@@ -1,0 +1,196 @@
+"""Chooses a schedule for `repeat_interleave` and adds its launches to a program. Nothing here sees an array."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+import tilestep.language as ts
+from tilestep.ops.repeat_interleave import kernels
+from tilestep.ops.repeat_interleave.counts import CHUNK, Runs, chunk_offsets_of, offsets_of, single_count
+from tilestep.ops.repeat_interleave.kernels import Sizes, Steps
+from tilestep.runtime.arrays import Array
+from tilestep.runtime.program import Buffer, Program
+
+_LONG_RUN = 4  # vectors of copies of one row, beyond which it pays to loop over them
+_BAND_BYTES = 16 << 10  # of a row or a table, read many times over: it should stay in the first-level cache
+_SHARE_BYTES = 16 << 10, 256 << 10  # of output, for one worker
+_SLAB_BYTES = 2 << 10  # that a table for one count covers, at least
+_SECONDS_PER_BYTE, _SECONDS_PER_ROW = 2e-11, 6e-10
+
+
+def repeated_shape(shape: Sequence[int], axis: int | None, total: int) -> tuple[int, ...]:
+    return (total,) if axis is None else (*shape[:axis], total, *shape[axis + 1 :])
+
+
+def folded(shape: Sequence[int], axis: int | None) -> tuple[int, int, int]:
+    """The sizes before, along and after the axis."""
+    if axis is None:
+        return 1, math.prod(shape), 1
+    return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+
+
+def row_strides(
+    shape: Sequence[int], strides: Sequence[int], axis: int | None, itemsize: int
+) -> tuple[int, int] | None:
+    """The strides of [outer, rows], in bytes like those given; None unless that is a view, and each row is dense."""
+    start, stop = (0, len(shape)) if axis is None else (axis, axis + 1)
+    merged = []
+    for part in (slice(start), slice(start, stop), slice(stop, None)):
+        long = [(size, stride) for size, stride in zip(shape[part], strides[part], strict=True) if size > 1]
+        if any(long[i - 1][1] != long[i][0] * long[i][1] for i in range(1, len(long))):
+            return None
+        merged.append(long[-1][1] if long else itemsize)
+    return (merged[0], merged[1]) if merged[2] == itemsize else None
+
+
+def add_repeat(program: Program, x: Buffer | None, counts: int | Buffer, axis: int | None, out: Buffer) -> None:
+    """Adds launches that fill the dense `out`, whose shape is the `repeated_shape` of x's.
+
+    `counts` is a number, or a buffer with one axis that holds one count or one for each row. A buffer is checked
+    against the size of `out` before anything is written. `axis` is not negative. `x` is dense or has `row_strides`;
+    if it is None, the rows are the indices of `counts`.
+    """
+    outer, total, inner = folded(out.shape, axis)
+    if x is None:
+        assert isinstance(counts, Buffer)
+        sizes = Sizes(1, counts.size, total, 1)
+    else:
+        sizes = Sizes(outer, folded(x.shape, axis)[1], total, inner * x.dtype.itemsize)
+        out = _bytes(out)
+    job = _Job(program, x, axis, out, sizes)
+    count = single_count(program, counts, sizes.rows, total)
+    if count is not None:
+        job.one_count(count)
+    else:
+        assert isinstance(counts, Buffer)
+        job.many_counts(counts)
+
+
+def _bytes(buffer: Buffer) -> Buffer:
+    return Buffer(buffer.allocation, ts.uint8, (buffer.size * buffer.dtype.itemsize,), (1,), buffer.offset)
+
+
+class _Job:
+    def __init__(self, program: Program, x: Buffer | None, axis: int | None, out: Buffer, sizes: Sizes) -> None:
+        self.program, self.x, self.axis, self.out, self.sizes = program, x, axis, out, sizes
+        self.lanes = program.target.vector_bytes // out.dtype.itemsize
+        self.seconds = out.size * out.dtype.itemsize * _SECONDS_PER_BYTE
+        self.share = min(max(out.size // (8 * program.threads), _SHARE_BYTES[0]), _SHARE_BYTES[1])
+
+    def note(self, name: str, reason: str) -> None:
+        outer, rows, total, width = self.sizes
+        self.program.notes.append(
+            f"schedule: {name}, because {reason} "
+            f"({outer:,} x {rows:,} rows of {width * self.out.dtype.itemsize:,} bytes become {outer:,} x {total:,})"
+        )
+
+    def reason_to_copy(self) -> str | None:
+        """Why the rows should be copied one by one, and not shuffled."""
+        _, rows, total, width = self.sizes
+        if width > self.lanes:
+            return "a row is longer than a vector"
+        if total * width > rows * _LONG_RUN * self.lanes:
+            return "the copies of a row fill many vectors"
+        return None if self.x is None or self.x.is_dense else "x is strided"
+
+    def one_count(self, count: int) -> None:
+        if not self.out.size:
+            self.note("nothing", "the output is empty")
+        elif (reason := self.reason_to_copy()) or self.x is None:
+            self.note("one count, by rows", reason or "there is one row")
+            self.copy_rows(Runs(count, None))
+        else:
+            self.note("one count, by shuffles", "the copies of a row are short, and their pattern is periodic")
+            outer, rows, _, width = self.sizes
+            period, table = _periodic_steps(width, count, self.lanes)
+            steps = Steps(*map(self.program.constant, table))
+            self.shuffle(steps, Sizes(ts.cdiv(outer * rows, period), period, period * count, width))
+
+    def many_counts(self, counts: Buffer) -> None:
+        program, (outer, rows, total, width) = self.program, self.sizes
+        if not self.out.size:
+            self.note("nothing", "the output is empty")
+            offsets_of(program, counts, total)
+        elif reason := self.reason_to_copy():
+            self.note("a count per row, by rows", reason)
+            self.copy_rows(Runs(None, offsets_of(program, counts, total)))
+        elif outer >= 2 + 2 * program.threads:
+            self.note("a count per row, by shuffles", "rows are tiny, and many slabs share one table of shuffles")
+            most = total * width // self.lanes + ts.cdiv(rows, self.lanes // width) + 1
+            lists = [program.temporary((size,), ts.int64) for size in (most, most, 1)]
+            steps = Steps(lists[0], lists[1], program.temporary((total * width + self.lanes,), ts.uint8), lists[2])
+            args = offsets_of(program, counts, total), steps, self.sizes, self.cycle()
+            program.launch(kernels.list_steps, 1, *args, constants={"lanes": self.lanes}, seconds=rows * 1e-9)
+            self.shuffle(steps, self.sizes)
+        else:
+            self.note("many counts, by a parallel prefix sum", "rows are tiny, and each count is used few times")
+            self.spread_rows(counts)
+
+    def cycle(self) -> Buffer | None:
+        """The picks that fill a vector with copies of a row."""
+        if self.x is None or self.sizes.width > self.lanes:
+            return None
+        return self.program.constant(_cycle(self.sizes.width, self.lanes))
+
+    def copy_rows(self, runs: Runs) -> None:
+        (outer, rows, total, width), x = self.sizes, self.x
+        if x is not None:
+            itemsize = x.dtype.itemsize
+            strides = row_strides(x.shape, [stride * itemsize for stride in x.strides], self.axis, itemsize)
+            if strides is None:
+                raise ValueError(f"x has strides {x.strides}; expected dense rows, evenly spaced")
+            x = Buffer(x.allocation, ts.uint8, (outer, rows, width), (*strides, 1), x.offset)
+        bands = ts.cdiv(width, _BAND_BYTES)
+        share = ts.cdiv(self.share * bands, width)
+        grid, args = (bands, ts.cdiv(outer * total, share)), (x, self.out, runs, self.sizes, share, self.cycle())
+        self.program.launch(kernels.copy_rows, grid, *args, constants={"lanes": self.lanes}, seconds=self.seconds)
+
+    def shuffle(self, steps: Steps, sizes: Sizes) -> None:
+        assert self.x is not None
+        slab = sizes.total * sizes.width
+        parts = ts.cdiv(slab, _BAND_BYTES)
+        share = ts.cdiv(self.share * parts, slab)
+        grid, args = (parts, ts.cdiv(sizes.outer, share)), (_bytes(self.x), self.out, steps, sizes, share)
+        seconds = self.seconds + (sizes.outer + self.x.size * self.x.dtype.itemsize / self.lanes) * _SECONDS_PER_ROW
+        self.program.launch(kernels.shuffle, grid, *args, constants={"lanes": self.lanes}, seconds=seconds)
+
+    def spread_rows(self, counts: Buffer) -> None:
+        program, lanes, (outer, rows, total, width) = self.program, self.lanes, self.sizes
+        chunk = min(CHUNK, (1 << 62) // total)
+        offsets = chunk_offsets_of(program, counts, total, chunk)
+        # Enough stores for twice the mean count, so that few rows need more.
+        needed = (2 * total / rows - 0.5) / (lanes // width)
+        stores = next((n for n in (1, 2, 4) if n >= needed), 2 * _LONG_RUN)
+        window = 1 if self.x is None else 16 if width <= 16 else lanes
+        program.launch(
+            kernels.spread_rows,
+            (offsets.size - 1, outer),
+            *(self.x and _bytes(self.x), self.out, counts, offsets, self.sizes, chunk, self.cycle()),
+            constants={"lanes": lanes, "window": window, "stores": stores},
+            seconds=self.seconds + outer * rows * _SECONDS_PER_ROW,
+        )
+
+
+@lru_cache(128)
+def _cycle(width: int, lanes: int) -> Array:
+    return (np.arange(lanes) % width).astype(np.uint8)
+
+
+@lru_cache(128)
+def _periodic_steps(width: int, count: int, lanes: int) -> tuple[int, Steps]:
+    """A number of rows whose copies fill whole vectors, and the steps that write them.
+
+    With no row left out, the bytes that a vector of output comes from always lie within one vector of input.
+    """
+    run = width * count
+    rows = lanes // math.gcd(run, lanes)
+    rows *= ts.cdiv(_SLAB_BYTES, rows * run)
+    targets = np.arange(rows * run, dtype=np.int64).reshape(-1, lanes)
+    origins = targets // run * width + targets % width
+    sources = origins.min(axis=1)
+    picks = (origins - sources[:, None]).astype(np.uint8).ravel()
+    return rows, Steps(sources, np.append(targets[:, 0], rows * run), picks, np.array([len(sources)], np.int64))

@@ -120,7 +120,7 @@ class Plan:
     def _interpret(self, *given: Any) -> tuple[Array, ...] | None:
         """`entry`, on the interpreter."""
         program, memory, buffers = self.program, Memory(), self._buffers
-        arrays = [*given, *[None] * len(buffers)][: len(buffers)]
+        arrays: list[Any] = [*given, *[None] * len(buffers)][: len(buffers)]
         for i, buffer in enumerate(buffers):
             if arrays[i] is None and i >= len(program.inputs):
                 arrays[i] = poison(t.TileType(buffer.dtype, buffer.shape))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -164,6 +165,22 @@ class Program:
         buffer = _buffer(Allocation("temporary", start=self.temporary_bytes), shape, dtype)
         self.temporary_bytes += -(-buffer.size * buffer.dtype.itemsize // ALIGNMENT) * ALIGNMENT
         return buffer
+
+    @contextmanager
+    def reusing_temporaries(self) -> Iterator[Callable[[], None]]:
+        """Gives a function that frees the temporaries made inside so far, for later ones to take their place."""
+        start = most = self.temporary_bytes
+
+        def free() -> None:
+            nonlocal most
+            most, self.temporary_bytes = max(most, self.temporary_bytes), start
+
+        yield free
+        self.temporary_bytes = max(most, self.temporary_bytes)
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
 
     def constant(self, array: Any) -> Buffer:
         """An array that the plan holds on to, without copying it."""

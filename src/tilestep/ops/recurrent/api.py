@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tilestep.ops.recurrent.arguments import initial_states, refuse_unknown
-from tilestep.ops.recurrent.call import Call, Result
+from tilestep.ops.recurrent.call import Call, Pullback
 from tilestep.ops.recurrent.cell import CellDefinition, Dimension
+from tilestep.ops.recurrent.results import Result
 from tilestep.runtime.plan import Plan
 
 
@@ -48,6 +49,10 @@ class Cell(CellDefinition):
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         return self.request(*args, **kwargs).plan()
+
+    def vjp(self, *args: Any, recompute: bool = False, **kwargs: Any) -> tuple[Result, Pullback]:
+        """The result, and a function from its gradients to those of the arguments."""
+        return self.request(*args, **kwargs).vjp(recompute)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """By name, as a function is."""

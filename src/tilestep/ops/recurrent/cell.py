@@ -12,7 +12,8 @@ from tilestep.ir.source import Location
 from tilestep.ir.table import OPS
 from tilestep.ir.types import TileType
 from tilestep.language.definition import constants_key
-from tilestep.language.trace import Trace, tracing
+from tilestep.language.derivatives import pull_back
+from tilestep.language.trace import Trace, current, tracing
 
 Dimension = int | str  # a number, "H" (the hidden units) or "P" (the first state's width, if it is projected)
 ARGUMENTS = ("x", "w_ih", "w_hh", "b_ih", "b_hh", "state", "lengths", "batch_sizes", "mask", "reset", "keep")
@@ -35,6 +36,11 @@ class Traits(NamedTuple):
     summed: tuple[bool, ...]  # for each gate: its two pre-activations are used only through their sum
     exposed: dict[str, int]  # the width of each value that can be saved
     operations: int
+
+
+class ParameterUse(NamedTuple):
+    products: int  # in which it is the right-hand matrix, as it is or transposed
+    otherwise: bool
 
 
 class CellDefinition:
@@ -63,6 +69,7 @@ class CellDefinition:
         self.states = tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))[2:]
         self._check_declaration()
         self._traits: dict[Sizes, Traits] = {}
+        self._uses: dict[Sizes, dict[str, ParameterUse]] = {}
         self._variants: dict[Any, Any] = {}
 
     def _check_declaration(self) -> None:
@@ -135,24 +142,42 @@ class CellDefinition:
             self._traits[sizes] = _analyse(self, sizes)
         return self._traits[sizes]
 
+    def parameter_uses(self, sizes: Sizes) -> dict[str, ParameterUse]:
+        """How the gradient of each parameter comes about."""
+        if sizes not in self._uses:
+            with tracing(Trace()):
+                sample = _Sample(self, sizes)
+                params = [sample.extras[name] for name in self.params]
+                gradients = pull_back([(tile, tile) for tile in sample.new], params, params)
+            uses = [ParameterUse(len(g.outers), bool(g.parts()) or not g.outers) for g in gradients]
+            self._uses[sizes] = dict(zip(self.params, uses, strict=True))
+        return self._uses[sizes]
 
-def _analyse(cell: CellDefinition, sizes: Sizes) -> Traits:
-    # A number of rows that no other axis has, so that any mixing of rows shows.
-    fixed = [n for shape in cell.params.values() for n in shape] + [
-        *cell.step_inputs.values(),
-        *cell.sequence_inputs.values(),
-    ]
-    rows = next(n for n in range(3, 1 << 30) if n not in (*sizes, *fixed))
-    with tracing(Trace()) as trace:
-        block = trace.builder.block
+
+class _Sample:
+    """The cell traced once, on whole tiles."""
+
+    def __init__(self, cell: CellDefinition, sizes: Sizes) -> None:
+        inputs = cell.step_inputs | cell.sequence_inputs
+        fixed = [*sizes, *(n for shape in cell.params.values() for n in shape), *inputs.values()]
+        # A number of rows that no other axis has, so that any mixing of rows shows.
+        self.rows = rows = next(n for n in range(3, 1 << 30) if n not in fixed)
+        self.block = current().builder.block
 
         def given(*shape: Dimension) -> ts.Tile:
-            return ts.Tile(block.add_arg(TileType(ts.float32, tuple(map(sizes.of, shape)))))
+            return ts.Tile(self.block.add_arg(TileType(ts.float32, tuple(map(sizes.of, shape)))))
 
-        x, u = ([given(rows, "H") for _ in range(count)] for count in (cell.gates, cell.hidden_gates))
-        extras = {name: given(*shape) for name, shape in cell.params.items()}
-        extras |= {name: given(rows, width) for name, width in (cell.step_inputs | cell.sequence_inputs).items()}
-        new, exposed = cell.step(x, u, [given(rows, width) for width in cell.widths(sizes)], extras)
+        self.x, self.u = ([given(rows, "H") for _ in range(count)] for count in (cell.gates, cell.hidden_gates))
+        self.extras = {name: given(*shape) for name, shape in cell.params.items()}
+        self.extras |= {name: given(rows, width) for name, width in inputs.items()}
+        states = [given(rows, width) for width in cell.widths(sizes)]
+        self.new, self.exposed = cell.step(self.x, self.u, states, self.extras)
+
+
+def _analyse(cell: CellDefinition, sizes: Sizes) -> Traits:
+    with tracing(Trace()):
+        sample = _Sample(cell, sizes)
+    block, rows, x, u, new, exposed = sample.block, sample.rows, sample.x, sample.u, sample.new, sample.exposed
     _refuse_what_no_schedule_runs(cell, block, rows)
     results = {tile.value for tile in (*new, *exposed.values())}
 
@@ -169,7 +194,7 @@ def _analyse(cell: CellDefinition, sizes: Sizes) -> Traits:
     coupled = (
         cell.projected
         or any(map(_mixes_units, block.ops))
-        or any(width not in ("H", 1) for width in declared)
+        or any(width != "H" for width in declared)
         or any(shape[0] in ("H", "P") for shape in cell.params.values() if len(shape) == 2)
         or any(width != sizes.hidden for width in widths.values())
     )

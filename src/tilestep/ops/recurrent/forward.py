@@ -9,7 +9,7 @@ from tilestep.ir.types import arithmetic_type
 from tilestep.ops.recurrent.matrices import Matrix, gates_of, multiply
 from tilestep.ops.recurrent.rows import Rows
 from tilestep.ops.recurrent.schedule import CHUNK_ROWS, Layout
-from tilestep.ops.recurrent.worker import PADDING, Extras, Units, Worker, only_where
+from tilestep.ops.recurrent.worker import Extras, Units, Worker, only_where
 from tilestep.runtime.kernel import kernel
 
 
@@ -28,6 +28,7 @@ class Tape(NamedTuple):
     u: Any  # the hidden pre-activation, or None
     states: Any  # before the step, and after any reset
     fed: Any  # what the hidden product saw, if dropout makes that differ from the first state
+    origin: Any  # if not None, the tensors are indexed by turn, counted from this one, and not by step
 
 
 class Results(NamedTuple):
@@ -54,8 +55,9 @@ def recurrence(
     layer = _Forward(layout, rows, extras, weights.params, reverse, arithmetic_type(x.dtype))
     layer.begin(x, weights, initial, results, plain)
     turns = CHUNK_ROWS // layer.group.count
-    for first in ts.range(ts.cdiv(rows.steps, turns)):
-        chunk = first * turns, ts.minimum((first + 1) * turns, rows.steps)
+    for number in ts.range(ts.cdiv(layer.end_turn - layer.first_turn, turns)):
+        first = layer.first_turn + number * turns
+        chunk = first, ts.minimum(first + turns, layer.end_turn)
         layer.multiply_inputs(*chunk)
         done = ts.var(0)
         for turn in ts.range(*chunk):
@@ -65,14 +67,14 @@ def recurrence(
             outbox = None if exchange is None else exchange.at(layer.direction, ts.worker(1), turn & 1)
             for slots in layer.each_slot(0, live, layout.tile_rows):
                 for units in layer.own_units():
-                    layer.apply_cell(step, slots, done, units, outbox)
+                    layer.apply_cell(turn, step, slots, done, units, outbox)
             layer.clear_padding(step, live)
             done += live
             if outbox is not None:
-                with ts.when(turn + 1 < rows.steps):
+                with ts.when(turn + 1 < layer.end_turn):
                     ts.barrier(axis=0)
                     layer.receive(outbox, live)
-    layer.end()
+    layer.store_states(layer.states, results.states)
 
 
 class _Forward(Worker):
@@ -81,21 +83,14 @@ class _Forward(Worker):
     ) -> None:
         self.x, self.weights, self.results, self.plain = x, weights, results, plain
         cell, layout = self.cell, self.layout
-        self.widths, blocks = cell.widths(self.sizes), ts.cdiv(self.sizes.hidden, layout.units)
-        self.inputs = self._scratch(CHUNK_ROWS, x.static_size(2))
-        self.states = [self._scratch(layout.capacity, width) for width in self.widths]
-        self.fed = self.states[0] if self.extras.keep is None else self._scratch(layout.capacity, self.widths[0])
+        blocks = ts.cdiv(self.sizes.hidden, layout.units)
+        self.inputs = self.scratch(CHUNK_ROWS, x.static_size(2))
+        self.states = self.new_states(initial)
+        self.fed = self.states[0] if self.extras.keep is None else self.scratch(layout.capacity, self.widths[0])
         # One block more than is used keeps the rows out of each other's cache sets.
         self.from_input = ts.scratch((CHUNK_ROWS, blocks | 1, cell.gates * layout.units), self.dtype)
         if cell.hidden_gates:
             self.from_hidden = ts.scratch((layout.capacity, blocks | 1, cell.hidden_gates * layout.units), self.dtype)
-        for slots in self.each_slot(0, self.group.count):
-            for state, given, width in zip(self.states, initial, self.widths, strict=True):
-                whole = ts.span(0, width, width)
-                state[slots, whole] = 0 if given is None else given[self.direction, self.group.sequences(slots), whole]
-
-    def _scratch(self, rows: int, width: int) -> ts.Tensor:
-        return ts.scratch((rows, (ts.cdiv(width, PADDING) | 1) * PADDING), self.dtype)
 
     def multiply_inputs(self, first: ts.Tile, end: ts.Tile) -> None:
         """Gathers the live rows of these turns, so that padding is never read, and multiplies them all at once."""
@@ -139,12 +134,14 @@ class _Forward(Worker):
                     plain=self.plain,
                 )
 
-    def apply_cell(self, step: ts.Tile, slots: Any, done: ts.Tile, units: Units, outbox: ts.Tensor | None) -> None:
+    def apply_cell(
+        self, turn: ts.Tile, step: ts.Tile, slots: Any, done: ts.Tile, units: Units, outbox: ts.Tensor | None
+    ) -> None:
         cell, per_block = self.cell, self.layout.units
         in_chunk = ts.span(done + slots.start, slots.size, slots.valid)
-        x = gates_of(self.from_input, in_chunk, units.first // per_block, units.count, per_block)
+        x = gates_of(self.from_input, in_chunk, units.first // per_block, units.width, per_block)
         u = (
-            gates_of(self.from_hidden, slots, units.first // per_block, units.count, per_block)
+            gates_of(self.from_hidden, slots, units.first // per_block, units.width, per_block)
             if cell.hidden_gates
             else []
         )
@@ -155,7 +152,7 @@ class _Forward(Worker):
         place = (*self.group.at(step, slots), self.direction)
 
         if tape := self.results.tape:
-            summed = cell.traits(self.sizes).summed
+            summed, taped = self.traits.summed, self.on_tape(tape, turn, slots)
             values = [a + u[gate] if summed[gate] else a for gate, a in enumerate(x)] + u + old
             for tensor, value, part in zip(
                 (*tape.x, *tape.u, *tape.states),
@@ -164,9 +161,9 @@ class _Forward(Worker):
                 strict=True,
             ):
                 if tensor is not None:
-                    tensor[*place, part] = value
+                    tensor[*taped, part] = value
             if tape.fed is not None:
-                tape.fed[*place, columns[0]] = self.fed[slots, columns[0]]
+                tape.fed[*taped, columns[0]] = self.fed[slots, columns[0]]
         kept = [only_where(taken, after, before) for after, before in zip(new, old, strict=True)]
         for state, part, value in zip(self.states, columns, kept, strict=True):
             state[slots, part] = value
@@ -177,7 +174,7 @@ class _Forward(Worker):
             tensor[*place, self.columns(units, width)] = only_where(taken, named[name], 0)
 
     def _outputs(self) -> list[tuple[str, ts.Tensor, int]]:
-        widths = self.cell.traits(self.sizes).exposed
+        widths = self.traits.exposed
         tensors = [(self.cell.states[0], self.results.y), *(self.results.saved or {}).items()]
         return [(name, tensor, widths[name]) for name, tensor in tensors if tensor is not None]
 
@@ -193,10 +190,3 @@ class _Forward(Worker):
         part = ts.span(0, self.sizes.output, self.sizes.output)
         for slots in self.each_slot(0, live):
             self.states[0][slots, part] = outbox[slots, part]
-
-    def end(self) -> None:
-        for slots in self.each_slot(0, self.group.count):
-            for units in self.own_units():
-                for final, state, width in zip(self.results.states, self.states, self.widths, strict=True):
-                    part = self.columns(units, width)
-                    final[self.direction, self.group.sequences(slots), part] = state[slots, part]

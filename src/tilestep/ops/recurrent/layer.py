@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tilestep.language as ts
-from tilestep.backends.cpu.target import Target
 from tilestep.ir.types import DType, Shape, arithmetic_type
 from tilestep.language.definition import leaves, rebuilt
+from tilestep.ops.copying import add_copy
 from tilestep.ops.recurrent import matrices
 from tilestep.ops.recurrent.cell import CellDefinition, Sizes
 from tilestep.ops.recurrent.forward import Results, Weights, recurrence
@@ -16,11 +16,9 @@ from tilestep.ops.recurrent.matrices import Matrix
 from tilestep.ops.recurrent.rows import Rows
 from tilestep.ops.recurrent.schedule import Machine, Problem, Schedule, choose
 from tilestep.ops.recurrent.worker import PADDING, Extras
-from tilestep.runtime.kernel import kernel
 from tilestep.runtime.program import Buffer, Program
 from tilestep.runtime.system import caches
 
-_COPY_WIDTH = 256
 NO_EXTRAS = Extras()
 
 
@@ -55,9 +53,21 @@ class Layer(NamedTuple):
         return self.weights.input.weights.shape[0] if isinstance(self.weights, Weights) else len(self.weights)
 
 
-def schedule_for(program: Program, layer: Layer, x: Buffer, rows: Rows) -> Schedule:
-    problem = Problem(layer.cell, layer.sizes, x.shape[2], x.dtype, layer.directions, rows.steps, rows.batch)
-    return choose(problem, Machine(program.target, caches(), program.threads))
+def problem_of(layer: Layer, x: Buffer, rows: Rows, backward: bool = False) -> Problem:
+    first, end = rows.turns or (0, rows.steps)
+    return Problem(layer.cell, layer.sizes, x.shape[2], x.dtype, layer.directions, end - first, rows.batch, backward)
+
+
+def schedule_for(program: Program, layer: Layer, x: Buffer, rows: Rows, backward: bool = False) -> Schedule:
+    return choose(problem_of(layer, x, rows, backward), Machine(program.target, caches(), program.threads))
+
+
+def prepared(program: Program, layer: Layer, x: Buffer, rows: Rows) -> Layer:
+    """The layer with packed weights, unless the call is too brief for packing to pay."""
+    if isinstance(layer.weights, Weights) or problem_of(layer, x, rows).brief:
+        return layer
+    program.note(f"{layer.cell}: the weights are packed on each call.")
+    return layer._replace(weights=add_packing(program, layer, program.temporary))
 
 
 def add_layer(
@@ -72,24 +82,16 @@ def add_layer(
     """`x` is [steps, batch, inputs], and each initial state [directions, batch, width] or None for zeros."""
     if not rows.batch:
         return
-    weights, plain = layer.weights, False
+    layer = prepared(program, layer, x, rows)
+    weights, plain = layer.weights, not isinstance(layer.weights, Weights)
+    if not isinstance(weights, Weights) and len(weights) > 1:  # the caller's directions lie anywhere in memory
+        for d, direction in enumerate(weights):
+            one, own = layer._replace(weights=[direction], reverse=d == 1), _results_of_direction(results, d)
+            keep = _direction_of(extras.keep, d, 0)
+            add_layer(program, one, x, rows, _direction_of(initial, d, 0), own, extras._replace(keep=keep))
+        return
     if not isinstance(weights, Weights):
-        plain = Problem(layer.cell, layer.sizes, x.shape[2], x.dtype, 1, rows.steps, rows.batch).brief
-        if plain and len(weights) > 1:
-            for d, direction in enumerate(weights):
-                one = layer._replace(weights=[direction], reverse=d == 1)
-                keep = _direction_of(extras.keep, d, 0)
-                add_layer(
-                    program,
-                    one,
-                    x,
-                    rows,
-                    _direction_of(initial, d, 0),
-                    results_of_direction(results, d),
-                    extras._replace(keep=keep),
-                )
-            return
-        weights = _plain(layer) if plain else add_packing(program, layer, program.temporary)
+        weights = _plain(weights[0], layer.sizes.hidden)
     schedule = schedule_for(program, layer, x, rows)
     exchange = None
     if schedule.layout.shared:
@@ -104,26 +106,21 @@ def add_layer(
     arguments = x, weights, tuple(initial), rows, extras, layer.reverse, results, exchange
     constants = {"layout": schedule.layout, "plain": plain}
     program.launch(recurrence, schedule.grid, *arguments, constants=constants, seconds=schedule.seconds)
-    held = "read in place" if plain else "packed ahead" if weights is layer.weights else "packed on each call"
-    program.notes.append(f"{layer.cell}, weights {held}. {schedule.why}")
+    program.note(f"{layer.cell}{', on the weights where they lie' * plain}. {schedule.why}")
 
 
 def _direction_of(tree: Any, direction: int, axis: int) -> Any:
     key = (*[slice(None)] * axis, slice(direction, direction + 1))
-    return rebuilt(tree, (buffer.view(*key) for buffer in leaves(tree)))
+    return rebuilt(tree, (leaf.view(*key) if isinstance(leaf, Buffer) else leaf for leaf in leaves(tree)))
 
 
-def results_of_direction(results: Results, direction: int) -> Results:
+def _results_of_direction(results: Results, direction: int) -> Results:
     per_step = _direction_of(results._replace(states=None), direction, 2)
     return per_step._replace(states=_direction_of(results.states, direction, 0))
 
 
-def _plain(layer: Layer) -> Weights:
-    (direction,) = layer.weights
-    assert isinstance(direction, Direction)
-
+def _plain(direction: Direction, hidden: int) -> Weights:
     def matrix(*parts: Buffer | None) -> Matrix:
-        hidden = layer.sizes.hidden
         return Matrix(*(part and part.split(0, 1, part.shape[0] // hidden, hidden) for part in parts))
 
     params = {name: buffer.view(None) for name, buffer in direction.params.items()}
@@ -135,45 +132,33 @@ def _plain(layer: Layer) -> Weights:
 def add_packing(program: Program, layer: Layer, allocate: Callable[[Shape, DType], Buffer]) -> Weights:
     """Adds the launches that pack a layer's weights into buffers from `allocate`."""
     directions, hidden = [d for d in layer.weights if isinstance(d, Direction)], layer.sizes.hidden
-    units = block_units(program.target, layer, directions[0].w_ih.dtype)
+    units = matrices.block_units(program.target, layer.cell.gates, hidden, directions[0].w_ih.dtype)
 
-    def packed(parts: list[Buffer]) -> Buffer | None:
+    def packed(parts: list[Any]) -> Buffer | None:
         if parts[0] is None:
             return None
         sources = [part.split(0, part.shape[0] // hidden, hidden) for part in parts]
         sources = [
             source if len(source.shape) == 3 else source.view(slice(None), slice(None), None) for source in sources
         ]
-        target = allocate(matrices.packed_shape(len(parts), *sources[0].shape, units), parts[0].dtype)
+        gates, _, depth = sources[0].shape
+        target = allocate((len(parts), ts.cdiv(hidden, units), depth, gates * units), parts[0].dtype)
         for d, source in enumerate(sources):
             matrices.pack(program, source, target.view(d), units)
         return target
 
     w_ih, w_hh, b_ih, b_hh = (packed([direction[i] for direction in directions]) for i in range(4))
-    params = {}
+    return Weights(Matrix(w_ih, b_ih), w_hh and Matrix(w_hh, b_hh), packed_params(program, layer, allocate))
+
+
+def packed_params(program: Program, layer: Layer, allocate: Callable[[Shape, DType], Buffer]) -> dict[str, Buffer]:
+    """The cell's parameters, each with a leading axis of directions."""
+    directions, params = [d for d in layer.weights if isinstance(d, Direction)], {}
     for name, first in directions[0].params.items():
         params[name] = allocate((len(directions), *first.shape), first.dtype)
         for d, direction in enumerate(directions):
             add_copy(program, direction.params[name], params[name].view(d))
-    return Weights(Matrix(w_ih, b_ih), w_hh and Matrix(w_hh, b_hh), params)
-
-
-def block_units(target: Target, layer: Layer, dtype: DType) -> int:
-    return matrices.block_units(target, layer.cell.gates, layer.sizes.hidden, dtype)
-
-
-def add_copy(program: Program, source: Buffer | float, target: Buffer) -> None:
-    """Between buffers of one shape, with up to three axes; or a number into every element."""
-    views = [b.view(*[None] * (3 - len(b.shape))) if isinstance(b, Buffer) else b for b in (source, target)]
-    assert isinstance(views[1], Buffer)
-    program.launch(_copy, views[1].shape[1::-1], *views, seconds=target.size * target.dtype.itemsize * 3e-11)
-
-
-@kernel(checked=False)
-def _copy(source: Any, target: ts.Tensor) -> None:
-    for first in ts.range(0, target.shape[2], _COPY_WIDTH):
-        place = ts.worker(1), ts.worker(0), ts.span(first, _COPY_WIDTH)
-        target[place] = source[place] if isinstance(source, ts.Tensor) else source
+    return params
 
 
 def add_stack(
@@ -191,26 +176,15 @@ def add_stack(
     widest = max((layer.directions * layer.sizes.output for layer in layers[:-1]), default=0)
     between = [program.temporary((*x.shape[:2], widest), x.dtype) for _ in layers[1:3]]
     first = 0
-    for number, layer in enumerate(layers):
-        own = slice(first, first + layer.directions)
-        first = own.stop
-        joined = (
-            None
-            if number == len(layers) - 1
-            else between[number % 2].reshape(*x.shape[:2], layer.directions * layer.sizes.output)
-        )
-        results = Results(
-            y if joined is None else joined.split(2, layer.directions, layer.sizes.output),
-            [state.view(own) for state in final],
-        )
-        keep = extras.keep and extras.keep.view(own)
-        add_layer(
-            program,
-            layer,
-            x,
-            rows,
-            [state and state.view(own) for state in initial],
-            results,
-            extras._replace(keep=keep),
-        )
-        x = joined or x
+    with program.reusing_temporaries() as free:
+        for number, layer in enumerate(layers):
+            free()
+            own, width = slice(first, first + layer.directions), layer.sizes.output
+            out = y
+            if number < len(layers) - 1:
+                out = between[number % 2].reshape(*x.shape[:2], layer.directions, width)
+            results, keep = Results(out, [state.view(own) for state in final]), extras.keep and extras.keep.view(own)
+            states = [state and state.view(own) for state in initial]
+            add_layer(program, layer, x, rows, states, results, extras._replace(keep=keep))
+            if out is not y:
+                x, first = out.reshape(*x.shape[:2], layer.directions * width), own.stop

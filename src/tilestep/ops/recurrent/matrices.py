@@ -34,10 +34,6 @@ class Matrix(NamedTuple):
     bias: Any  # [directions, blocks, 1, gates * units] if packed, [1, gates, hidden] if plain; or None
 
 
-def packed_shape(directions: int, gates: int, hidden: int, depth: int, units: int) -> tuple[int, ...]:
-    return directions, ts.cdiv(hidden, units), depth, gates * units
-
-
 def pack(program: Program, source: Buffer, target: Buffer, units: int) -> None:
     """Adds a launch that turns `source`, [gates, hidden, depth], into one direction of a packed matrix."""
     panels = target.split(2, source.shape[0], units)
@@ -52,6 +48,19 @@ def _pack(source: ts.Tensor, panels: ts.Tensor) -> None:
         depth = ts.span(first, _PACK_DEPTH)
         for gate in ts.range(source.shape[0]):
             panels[block, depth, gate, :] = source[gate, ts.span(block * units, units), depth].filled(0).T
+
+
+def cut_columns(program: Program, source: Buffer, panels: Buffer) -> None:
+    """Adds a launch that copies `source`, [depth, width], into `panels`, [count, depth, width of each]."""
+    seconds = panels.size * panels.dtype.itemsize * _PACK_SECONDS_PER_BYTE
+    program.launch(_cut_columns, ts.cdiv(source.shape[0], _PACK_DEPTH), source, panels, seconds=seconds)
+
+
+@kernel(checked=False)
+def _cut_columns(source: ts.Tensor, panels: ts.Tensor) -> None:
+    depth, width = ts.span(ts.worker() * _PACK_DEPTH, _PACK_DEPTH), panels.static_size(2)
+    for panel in ts.range(panels.shape[0]):
+        panels[panel, depth, :] = source[depth, ts.span(panel * width, width)]
 
 
 def multiply(

@@ -6,16 +6,28 @@ import math
 import numbers
 from typing import Any
 
-from tilestep.ops.operator import Operator
+from tilestep.ops.operator import Operator, P
 from tilestep.ops.recurrent import cells
 from tilestep.ops.recurrent.api import Cell
-from tilestep.ops.recurrent.call import Call
+from tilestep.ops.recurrent.call import Call, Pullback
+from tilestep.ops.recurrent.results import Result
 
 GRU_GATES = ("r", "z", "n", "n_h")
 LSTM_GATES = ("i", "f", "g", "o", "tanh_c", "c")
 
 
-@Operator
+class Differentiable(Operator[P]):
+    def vjp(self, *args: Any, recompute: bool = False, **kwargs: Any) -> tuple[Result, Pullback]:
+        """The result, and a function from its gradients to those of the arguments.
+
+        With `recompute`, memory grows as the square root of the number of steps, for one more forward pass.
+        """
+        call = self.request(*args, **kwargs)
+        assert isinstance(call, Call)
+        return call.vjp(recompute)
+
+
+@Differentiable
 def gru(
     x: Any,
     w_ih: Any,
@@ -42,7 +54,7 @@ def gru(
     return Call(cells.gru, given, reverse, GRU_GATES if save_gates else (), out)
 
 
-@Operator
+@Differentiable
 def lstm(
     x: Any,
     w_ih: Any,

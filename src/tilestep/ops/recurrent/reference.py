@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tilestep.ops.recurrent.call import Result
+from tilestep.ops.recurrent.results import Result
 from tilestep.runtime.arrays import Array, as_array
 
 Step = Callable[..., tuple[list[Array], dict[str, Array]]]
@@ -97,4 +97,4 @@ def _recur(
             outputs[name][at] = np.where(mask[at], value, 0)
 
     y, *saved = (output.reshape(*leading, hidden) for output in outputs.values())
-    return Result.of([y, *states, *saved], tuple(initial), tuple(names) if save_gates else ())
+    return Result.split([y, *states, *saved], tuple(initial), tuple(names) if save_gates else ())

@@ -21,8 +21,8 @@ class Rows(NamedTuple):
     batch: Any
     lengths: Any = None  # of each sequence; None if all are whole
     order: Any = None  # the sequences from longest to shortest; None if that is how they stand
-    offsets: Any = None  # where each step's rows begin, if packed
-    skipped: Any = 0  # steps before the first, when this is a stretch of a longer run
+    offsets: Any = None  # where each step's rows begin, and where the last one's end, if packed
+    turns: Any = None  # (first, end), to take only a stretch of the steps, counted in the order they are taken
 
 
 def padded_rows(program: Program, steps: int, batch: int, lengths: Buffer | None) -> Rows:
@@ -38,7 +38,7 @@ def padded_rows(program: Program, steps: int, batch: int, lengths: Buffer | None
 def packed_rows(program: Program, total: int, batch: int, batch_sizes: Buffer) -> Rows:
     """Adds the launch that checks `batch_sizes` and derives the lengths from it."""
     (steps,) = batch_sizes.shape
-    lengths, offsets = program.temporary((batch,), ts.int64), program.temporary((steps,), ts.int64)
+    lengths, offsets = program.temporary((batch,), ts.int64), program.temporary((steps + 1,), ts.int64)
     program.launch(_unpack_sizes, 1, batch_sizes, lengths, offsets, total, seconds=0)
     return Rows(steps, batch, lengths, None, offsets)
 
@@ -83,6 +83,7 @@ def _unpack_sizes(batch_sizes: ts.Tensor, lengths: ts.Tensor, offsets: ts.Tensor
         live.set(size)
     for row in ts.range(live):
         lengths[row] = steps
+    offsets[steps] = offset
     ts.check(offset == total, "batch_sizes must add up to the number of rows of x", ValueError)
 
 
@@ -117,7 +118,7 @@ class Group:
         for slot in ts.range(self.count):
             rank = slot * groups + number
             row = rank if rows.order is None else rows.order[rank]
-            self._ids[slot], self._lengths[slot] = row, rows.lengths[row] - rows.skipped
+            self._ids[slot], self._lengths[slot] = row, rows.lengths[row]
 
     def live(self, step: ts.Tile) -> Any:
         """How many of the leading slots have this step."""

@@ -39,6 +39,7 @@ class Problem(NamedTuple):
     directions: int
     steps: int
     batch: int
+    backward: bool = False
 
     @property
     def brief(self) -> bool:
@@ -53,6 +54,7 @@ class Layout(NamedTuple):
     units: int  # in a block
     tile_units: int  # that the cell is applied to at once; workers share the hidden units in multiples of it
     tile_rows: int
+    panel: int  # columns of the hidden weights that the backward pass multiplies by at once
     capacity: int  # sequences in a group
     shared: bool  # workers share each step's hidden units, and meet after it
     alternate: bool  # the weights overflow a cache, so odd steps walk them backwards and find the last still there
@@ -70,6 +72,10 @@ class Schedule(NamedTuple):
     @property
     def grid(self) -> tuple[int, int, int]:
         return self.lanes, self.groups, self.directions
+
+
+def product_seconds(target: Target, multiplications: int) -> float:
+    return multiplications / (target.lanes * _VECTORS_PER_CYCLE * _HERTZ)
 
 
 @lru_cache(maxsize=256)
@@ -106,6 +112,7 @@ def choose(problem: Problem, machine: Machine) -> Schedule:
         units,
         tile,
         tile_rows,
+        min(tile, widest),
         capacity,
         lanes > 1,
         alternate,
@@ -114,10 +121,11 @@ def choose(problem: Problem, machine: Machine) -> Schedule:
     parts = {"directions": problem.directions, "batch": groups, "hidden": lanes}
     name = "+".join(f"split-{axis}" for axis, count in parts.items() if count > 1) or "serial"
     why = (
-        f"{name}: {problem.directions} direction(s) x {groups} group(s) of up to {cdiv(batch, groups)} row(s) x {lanes} "
-        f"share(s) of {hidden} hidden units, on up to {threads} thread(s). Each share reads {hidden_bytes / 1024:,.0f} KiB of "
-        f"hidden weights a step (L2 holds {machine.caches.l2 // 1024:,}). Estimated {costs[lanes, groups, tile] / _HERTZ * 1e6:,.1f} us, "
-        f"the least of {len(costs)} candidate(s); one thread would take {alone / _HERTZ * 1e6:,.1f} us."
+        f"{name}: {problem.directions} direction(s) x {groups} group(s) of up to {cdiv(batch, groups)} row(s) "
+        f"x {lanes} share(s) of {hidden} hidden units, on up to {threads} thread(s). Each share reads "
+        f"{hidden_bytes / 1024:,.0f} KiB of hidden weights a step (L2 holds {machine.caches.l2 // 1024:,}). "
+        f"Estimated {costs[lanes, groups, tile] / _HERTZ * 1e6:,.1f} us, the least of {len(costs)} candidate(s); "
+        f"one thread would take {alone / _HERTZ * 1e6:,.1f} us."
     )
     return Schedule(layout, lanes, groups, problem.directions, alone / _HERTZ, why)
 
@@ -132,7 +140,10 @@ def _cycles(problem: Problem, machine: Machine, lanes: int, groups: int, tile: i
         share = max(
             min(share, (lane + 1) * tiles // lanes * tile) - lane * tiles // lanes * tile for lane in range(lanes)
         )
-    input_weights, hidden_weights = cell.gates * share * problem.inputs, cell.hidden_gates * share * output
+    input_weights, hidden_weights = (
+        0 if problem.backward else cell.gates * share * problem.inputs,
+        cell.hidden_gates * share * output,
+    )
     hidden_weights += sum(
         problem.sizes.of(shape[0]) * problem.sizes.of(shape[-1])
         for shape in cell.params.values()
@@ -161,8 +172,9 @@ def _cycles(problem: Problem, machine: Machine, lanes: int, groups: int, tile: i
     step += _STEP_LATENCY + rows * cdiv(share, vector) * traits.operations / _VECTORS_PER_CYCLE
     total = steps * (step + rows * problem.inputs / vector)
     if lanes > 1:
+        shared_bytes = 4 * (cell.hidden_gates * hidden if problem.backward else output)
         total += max(steps - 1, 0) * (
-            _BARRIER + _BARRIER_PER_WORKER * lanes + rows * output * 4 * _CYCLES_PER_SHARED_BYTE
+            _BARRIER + _BARRIER_PER_WORKER * lanes + rows * shared_bytes * _CYCLES_PER_SHARED_BYTE
         )
     gangs = groups * problem.directions
     return total * cdiv(gangs, machine.threads // lanes) + _TEAM_LAUNCH * (min(machine.threads, gangs * lanes) > 1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import tilestep.language as ts
@@ -28,7 +28,7 @@ class Units(NamedTuple):
     """The hidden units of one application of the cell."""
 
     first: Any
-    count: int
+    width: int
 
 
 class Worker:
@@ -39,7 +39,9 @@ class Worker:
     ) -> None:
         self.layout, self.rows, self.extras, self.params, self.dtype = layout, rows, extras, params, dtype
         self.cell, self.sizes = layout.cell, layout.sizes
-        self.coupled = self.cell.traits(self.sizes).coupled
+        self.traits, self.widths = self.cell.traits(self.sizes), self.cell.widths(self.sizes)
+        self.coupled = self.traits.coupled
+        self.first_turn, self.end_turn = rows.turns or (0, rows.steps)
         self.direction = ts.worker(2)
         self.backwards = reverse | (self.direction == 1)
         self.group = Group(rows, layout.capacity, ts.worker(1), ts.workers(1))
@@ -53,34 +55,64 @@ class Worker:
             if self.coupled and len(shape) == 2 and not layout.brief
         }
 
+    def scratch(self, rows: int, width: int) -> ts.Tensor:
+        return ts.scratch((rows, (ts.cdiv(width, PADDING) | 1) * PADDING), self.dtype)
+
+    def new_states(self, given: Sequence[ts.Tensor | None]) -> list[ts.Tensor]:
+        """The worker's own copy of each state of its sequences."""
+        states = [self.scratch(self.layout.capacity, width) for width in self.widths]
+        for slots in self.each_slot(0, self.group.count):
+            for state, source, width in zip(states, given, self.widths, strict=True):
+                whole = ts.span(0, width, width)
+                state[slots, whole] = (
+                    0 if source is None else source[self.direction, self.group.sequences(slots), whole]
+                )
+        return states
+
+    def store_states(self, states: Sequence[ts.Tensor], targets: Sequence[ts.Tensor]) -> None:
+        for slots in self.each_slot(0, self.group.count):
+            for units in self.own_units():
+                for state, target, width in zip(states, targets, self.widths, strict=True):
+                    part = self.columns(units, width)
+                    target[self.direction, self.group.sequences(slots), part] = state[slots, part]
+
+    def on_tape(self, tape: Any, turn: ts.Tile, slots: Any) -> tuple[Any, ...]:
+        if tape.origin is None:
+            return *self.group.at(self.step_at(turn), slots), self.direction
+        return turn - tape.origin, self.group.sequences(slots), self.direction
+
     def step_at(self, turn: ts.Tile) -> ts.Tile:
         """The step that the forward pass takes at this turn."""
         return ts.where(self.backwards, self.rows.steps - 1 - turn, turn)
 
+    def _walk(self, first: Any, end: Any, turn: Any) -> Iterator[ts.Tile]:
+        for i in ts.range(first, end):
+            yield i if turn is None or not self.layout.alternate else ts.where((turn & 1) == 1, first + end - 1 - i, i)
+
+    def _share(self, size: int, count: int) -> tuple[Any, Any]:
+        """This worker's range of `count` parts of `size` units each."""
+        if not self.layout.shared:
+            return 0, count
+        per_tile = self.layout.tile_units // size
+        return self.first_tile * per_tile, ts.minimum(self.end_tile * per_tile, count)
+
     def own_blocks(self, units: int, turn: Any = None) -> Iterator[ts.Tile]:
         """This worker's blocks of `units` hidden units."""
-        per_tile, blocks = self.layout.tile_units // units, ts.cdiv(self.sizes.hidden, units)
-        first, end = (
-            (self.first_tile * per_tile, ts.minimum(self.end_tile * per_tile, blocks))
-            if self.layout.shared
-            else (0, blocks)
-        )
-        for block in ts.range(first, end):
-            yield (
-                block
-                if turn is None or not self.layout.alternate
-                else ts.where((turn & 1) == 1, first + end - 1 - block, block)
-            )
+        return self._walk(*self._share(units, ts.cdiv(self.sizes.hidden, units)), turn)
 
-    def own_units(self) -> Iterator[Units]:
-        size = self.layout.tile_units
-        whole, rest = divmod(self.sizes.hidden, size)
+    def own_panels(self, size: int, total: int, turn: Any = None) -> Iterator[tuple[Any, int]]:
+        """The number and width of this worker's parts of `total` units: whole ones of `size`, then the rest."""
+        whole, rest = divmod(total, size)
         if whole:
-            for tile in ts.range(self.first_tile, ts.minimum(self.end_tile, whole)):
-                yield Units(tile * size, size)
+            for number in self._walk(*self._share(size, whole), turn):
+                yield number, size
         if rest:
             with ts.when(self.end_tile == self.tiles):
-                yield Units(whole * size, rest)
+                yield whole, rest
+
+    def own_units(self) -> Iterator[Units]:
+        for number, width in self.own_panels(self.layout.tile_units, self.sizes.hidden):
+            yield Units(number * self.layout.tile_units, width)
 
     def each_slot(self, start: Any, stop: Any, size: int = 1) -> Iterator[Any]:
         for first in ts.range(start, stop, size):
@@ -90,7 +122,7 @@ class Worker:
         """The part of an axis of `width` that goes with `units`."""
         if self.coupled or width != self.sizes.hidden:
             return ts.span(0, width, width)
-        return ts.span(units.first, units.count, units.count)
+        return ts.span(units.first, units.width, units.width)
 
     def declared(self, units: Units, dimension: Dimension) -> Any:
         return self.columns(units, self.sizes.of(dimension))

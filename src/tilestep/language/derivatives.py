@@ -1,0 +1,123 @@
+"""Reverse-mode differentiation of traced tile arithmetic, by the derivatives in the op table."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import tilestep.language as ts
+from tilestep.ir.nodes import Op, Value
+from tilestep.ir.source import KernelError
+from tilestep.ir.table import OPS
+from tilestep.ir.types import Shape, is_float
+from tilestep.language.tile import Tile
+
+
+class Piece(NamedTuple):
+    """A gradient that is zero outside the box at `start`."""
+
+    start: Shape
+    tile: Tile
+
+
+class Outer(NamedTuple):
+    """The gradient `left.T @ right`, left for the caller to multiply once it has many rows."""
+
+    left: Tile
+    right: Tile
+
+
+class Gradient:
+    """A sum that is not formed until it has to be."""
+
+    def __init__(self) -> None:
+        self.whole: Tile | None = None
+        self.pieces: list[Piece] = []
+        self.outers: list[Outer] = []
+
+    def add(self, tile: Tile) -> None:
+        self.whole = tile if self.whole is None else self.whole + tile
+
+    def parts(self) -> list[Piece]:
+        """All but the outer products."""
+        return self.pieces + ([] if self.whole is None else [Piece((0,) * self.whole.ndim, self.whole)])
+
+    def dense(self, of: Tile) -> Tile:
+        assert not self.outers
+        if not self.pieces:
+            return ts.zeros(of.shape, of.dtype) if self.whole is None else self.whole
+        total = ts.scratch(of.shape, of.dtype)
+        total[...] = 0
+        for start, tile in self.parts():
+            total[tuple(map(ts.span, start, tile.shape))] += tile
+        # A piece that spans an axis brings its valid extent along it.
+        first = self.pieces[0].tile
+        valid = [
+            extent if n == size else size for extent, n, size in zip(first.valid, first.shape, of.shape, strict=True)
+        ]
+        return total[tuple(ts.span(0, size, extent) for size, extent in zip(of.shape, valid, strict=True))]
+
+
+def pull_back(
+    seeds: Sequence[tuple[Tile, Tile]], inputs: Sequence[Tile], matrices: Sequence[Tile] = ()
+) -> list[Gradient]:
+    """The gradient of each of `inputs`, given (output, its gradient) pairs.
+
+    The products with those inputs that are also among `matrices` are left as `Outer`s.
+    """
+    sources, factored = {tile.value for tile in inputs}, {tile.value for tile in matrices}
+    order = _depending_on(sources, [output.value for output, _ in seeds])
+    wanted = sources | {op.result for op in order}
+    gradients: dict[Value, Gradient] = defaultdict(Gradient)
+    for output, seed in seeds:
+        gradients[output.value].add(seed)
+    for op in reversed(order):
+        if op.result not in gradients:
+            continue
+        result, operands = Tile(op.result), [Tile(value) for value in op.operands]
+        g = gradients[op.result].dense(result)
+        if op.name == "slice":
+            gradients[op.operands[0]].pieces.append(Piece(op.attrs["start"], g))
+            continue
+        derivative = OPS[op.name].derivative
+        if derivative is None:
+            raise KernelError(f"{op.name} has no derivative", op.where)
+        shares = list(derivative(ts, g, result, *operands, **op.attrs))
+        if op.name == "dot":
+            transposed = op.operands[1].made_by("transpose")
+            matrix = transposed.operands[0] if transposed else op.operands[1]
+            if matrix in factored:
+                gradients[matrix].outers.append(Outer(g, operands[0]) if transposed else Outer(operands[0], g))
+                shares.pop()
+        for value, share in zip(op.operands, shares, strict=False):
+            if share is not None and value in wanted:
+                gradients[value].add(_unbroadcast(share, value.shape))
+    return [gradients[tile.value] for tile in inputs]
+
+
+def _depending_on(sources: set[Value], outputs: Sequence[Value]) -> list[Op]:
+    """The operations on a path of floats from a source to an output, each after its operands."""
+    depends, order = dict.fromkeys(sources, True), []
+    pending = list(outputs)
+    while pending:
+        value = pending[-1]
+        op = value.op if value.op and OPS[value.op.name].meaning and is_float(value.dtype) else None
+        if value not in depends and op and (unknown := [v for v in op.operands if v not in depends]):
+            pending += unknown
+            continue
+        pending.pop()
+        if value not in depends:
+            depends[value] = op is not None and any(depends[operand] for operand in op.operands)
+            if op and depends[value]:
+                order.append(op)
+    return order
+
+
+def _unbroadcast(gradient: Tile, shape: Shape) -> Tile:
+    if not shape:
+        return gradient.sum()
+    for axis, size in enumerate(shape):
+        if size < gradient.shape[axis]:
+            gradient = gradient.sum(axis, keepdims=True)
+    return gradient

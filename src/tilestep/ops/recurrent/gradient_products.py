@@ -1,0 +1,168 @@
+"""The large products that turn the gates' gradients into those of the weights and the input."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import tilestep.language as ts
+from tilestep.ir.types import arithmetic_type
+from tilestep.ops.recurrent.rows import Rows
+from tilestep.ops.recurrent.schedule import product_seconds
+from tilestep.runtime.kernel import kernel
+from tilestep.runtime.program import Buffer, Program
+
+_DEPTH = 128  # rows at a time: one panel of them stays in L1
+_PANEL = 64
+_TALL, _WIDE = 240, 256  # a worker's tile of a weight gradient
+_INPUT_ROWS, _INPUT_DEPTH = 192, 256
+_BY_STEP, _BY_TURN = 0, 2  # where each kind of position stands in an entry of the table
+
+
+class Table(NamedTuple):
+    """The rows of a stretch that took a step: each is (step, row) in the caller's tensors, then (turn, sequence)."""
+
+    entries: Any
+    count: Any
+
+
+class Factor(NamedTuple):
+    buffer: Buffer  # [steps or turns, batch, width]
+    by_turn: bool
+
+
+def add_table(program: Program, table: Table, rows: Rows, mask: Buffer | None, backwards: bool) -> None:
+    program.launch(_list_rows, 1, table, rows, mask, backwards, seconds=0)
+
+
+@kernel(checked=False)
+def _list_rows(table: Table, rows: Rows, mask: ts.Tensor | None, backwards: ts.Tile) -> None:
+    count, (first, end) = ts.var(0), rows.turns
+    for turn in ts.range(first, end):
+        step = ts.where(backwards, rows.steps - 1 - turn, turn)
+        for row in ts.range(rows.batch if rows.offsets is None else rows.offsets[step + 1] - rows.offsets[step]):
+            place = (step, row) if rows.offsets is None else (0, rows.offsets[step] + row)
+            with ts.when(True if rows.lengths is None else step < rows.lengths[row]):
+                for column, value in enumerate((*place, turn - first, row)):
+                    table.entries[count, column] = value
+                count += 1 if mask is None else mask[place].any()
+    table.count[0] = count
+
+
+def _row(tensor: ts.Tensor, table: Table, entry: ts.Tile, by_turn: bool) -> ts.Tensor:
+    column = _BY_TURN if by_turn else _BY_STEP
+    return tensor.at(table.entries[entry, column], table.entries[entry, column + 1])
+
+
+def add_weight_gradient(
+    program: Program, table: Table, left: Factor, right: Factor, out: Buffer, sums: Buffer | None, accumulate: bool
+) -> None:
+    """`out` (+)= left.T @ right over the table's rows, and `sums` (+)= the column sums of left."""
+    # The wider factor goes in the vector lanes if the other would leave many of them empty.
+    flip = ts.cdiv(out.shape[1], _PANEL) * _PANEL * 7 > out.shape[1] * 8 and out.shape[0] > out.shape[1]
+    scalars, vectors = (right, left) if flip else (left, right)
+    height, width = scalars.buffer.shape[2], vectors.buffer.shape[2]
+    across = ts.cdiv(width, _WIDE)
+    down = ts.cdiv(height, _TALL)
+    if across < program.threads and flip:
+        across = min(program.threads, ts.cdiv(width, _PANEL))
+    while across * down % program.threads and across * down < 4 * program.threads and height >= 24 * (down + 1):
+        down += 1
+    constants = {"by_turn": (scalars.by_turn, vectors.by_turn), "flip": flip}
+    seconds = product_seconds(program.target, table.entries.shape[0] * out.size)
+    arguments = table, scalars.buffer, vectors.buffer, out, sums, accumulate
+    program.launch(_weight_gradient, (across, down), *arguments, constants=constants, seconds=seconds)
+
+
+@kernel(checked=False, flush_subnormals=True)
+def _weight_gradient(
+    table: Table,
+    scalars: ts.Tensor,
+    vectors: ts.Tensor,
+    out: ts.Tensor,
+    sums: ts.Tensor | None,
+    accumulate: ts.Tile,
+    *,
+    by_turn: tuple[bool, bool],
+    flip: bool,
+) -> None:
+    dtype, count = arithmetic_type(out.dtype), table.count[0]
+    top, bottom = (scalars.shape[2] * (ts.worker(1) + i) // ts.workers(1) for i in (0, 1))
+    first, end = (ts.cdiv(vectors.shape[2], _PANEL) * (ts.worker(0) + i) // ts.workers(0) for i in (0, 1))
+    tall = ts.span(0, _TALL, bottom - top)
+    a, b = ts.scratch((_DEPTH, _TALL), dtype), ts.scratch((_WIDE // _PANEL, _DEPTH + 1, _PANEL), dtype)
+    total, column_sums = ts.scratch((_WIDE // _PANEL, _TALL, _PANEL), dtype), ts.scratch(_WIDE, dtype)
+    column_sums[:] = 0
+    for panel in ts.range(end - first):
+        total[panel, tall, :] = 0
+    for start in ts.range(0, count, _DEPTH):
+        deep = ts.span(0, _DEPTH, count - start)
+        for i in ts.range(ts.minimum(count - start, _DEPTH)):
+            a[i, tall] = _row(scalars, table, start + i, by_turn[0])[ts.span(top, _TALL, bottom - top)]
+            source = _row(vectors, table, start + i, by_turn[1])
+            for panel in ts.range(end - first):
+                b[panel, i, :] = source[ts.span((first + panel) * _PANEL, _PANEL)].filled(0)
+        for panel in ts.range(end - first):
+            total[panel, tall, :] += a[deep, tall].T @ b[panel, deep, :]
+            if sums is not None and flip:
+                column_sums[ts.span(panel * _PANEL, _PANEL)] += b[panel, deep, :].sum(0)
+        if sums is not None and not flip:
+            with ts.when(ts.worker(0) == 0):
+                column_sums[tall] += a[deep, tall].sum(0)
+
+    own = ts.span(top, _TALL, bottom - top)
+    for panel in ts.range(end - first):
+        columns, tile = ts.span((first + panel) * _PANEL, _PANEL), total[panel, tall, :]
+        _put(out, (columns, own) if flip else (own, columns), tile.T if flip else tile, accumulate)
+    if sums is not None:
+        with ts.when(ts.worker(int(flip)) == 0):
+            valid = ts.minimum(end * _PANEL, vectors.shape[2]) - first * _PANEL if flip else bottom - top
+            _put(sums, ts.span(first * _PANEL if flip else top, _WIDE, valid), column_sums[:], accumulate)
+
+
+def _put(tensor: ts.Tensor, place: Any, tile: ts.Tile, accumulate: ts.Tile) -> None:
+    with ts.when(accumulate):
+        tensor[place] += tile
+    with ts.otherwise():
+        tensor[place] = tile
+
+
+def add_input_gradient(
+    program: Program, table: Table, gates: Buffer, weights: Buffer, out: Buffer, accumulate: bool
+) -> None:
+    """`out` (+)= gates @ weights, at the table's rows."""
+    rows, across = table.entries.shape[0], ts.cdiv(out.shape[2], _WIDE)
+    tall = 4 if rows <= 4 else _INPUT_ROWS
+    down = ts.cdiv(rows, tall)
+    while across * down % program.threads and down < rows // 24:
+        down += 1
+    seconds = product_seconds(program.target, rows * weights.size)
+    program.launch(
+        _input_gradient,
+        (across, down),
+        table,
+        gates,
+        weights,
+        out,
+        accumulate,
+        constants={"tall": tall},
+        seconds=seconds,
+    )
+
+
+@kernel(checked=False, flush_subnormals=True)
+def _input_gradient(
+    table: Table, gates: ts.Tensor, weights: ts.Tensor, out: ts.Tensor, accumulate: ts.Tile, *, tall: int
+) -> None:
+    top, bottom = (table.count[0] * (ts.worker(1) + i) // ts.workers(1) for i in (0, 1))
+    first, end = (ts.cdiv(out.shape[2], _PANEL) * (ts.worker(0) + i) // ts.workers(0) * _PANEL for i in (0, 1))
+    width = ts.minimum(end, out.shape[2]) - first
+    live, columns, wide = ts.span(0, tall, bottom - top), ts.span(first, _WIDE, width), ts.span(0, _WIDE, width)
+    a, total = ts.scratch((tall, _INPUT_DEPTH + 16), gates.dtype), ts.scratch((tall, _WIDE + 16), gates.dtype)
+    total[live, wide] = 0
+    for start in ts.range(0, weights.shape[0], _INPUT_DEPTH):
+        deep = ts.span(start, _INPUT_DEPTH, weights.shape[0] - start)
+        for i in ts.range(bottom - top):
+            a[i, :_INPUT_DEPTH] = _row(gates, table, top + i, True)[deep]
+        total[live, wide] += a[live, ts.span(0, _INPUT_DEPTH, deep.valid)] @ weights[deep, columns]
+    for i in ts.range(bottom - top):
+        _put(_row(out, table, top + i, False), columns, total[i, wide], accumulate)

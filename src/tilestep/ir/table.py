@@ -245,16 +245,27 @@ def _cumsum_derivative(ts: Any, g: Any, y: Any, x: Any, *, axis: int) -> tuple[A
     return (g.sum(axis, keepdims=True) - g.cumsum(axis) + g,)
 
 
-def _dot_type(a: TileType, b: TileType, *valid: TileType) -> TileType:
+PACKINGS = ((t.int16, t.int16), (t.uint8, t.int8), (t.int8, t.int8), (t.bfloat16, t.bfloat16))
+"""With `parts`, one of these, a product's operands are int32 words that each hold several narrower numbers."""
+
+
+def _dot_type(a: TileType, b: TileType, *valid: TileType, parts: tuple[DType, DType] | None = None) -> TileType:
     fits = len(a.shape) == len(b.shape) == 2 and a.shape[1] == b.shape[0]
     _require(fits, f"a matrix product takes tiles of shapes (M, K) and (K, N), not {a.shape} and {b.shape}")
     dtype = t.arithmetic_type(a.dtype)
     _require(dtype == t.arithmetic_type(b.dtype) != t.bool_, f"dot is not defined for {a.dtype} and {b.dtype}")
+    if parts:
+        known = ", ".join(f"{left} by {right}" for left, right in PACKINGS)
+        _require(dtype == t.int32 and parts in PACKINGS, f"a packed product takes int32 tiles that hold {known}")
+        dtype = t.float32 if t.is_float(parts[0]) else t.int32
     return TileType(dtype, (a.shape[0], b.shape[1]))
 
 
-def _dot(a: Any, b: Any, rows: Any, depth: Any, columns: Any) -> Any:
+def _dot(a: Any, b: Any, rows: Any, depth: Any, columns: Any, parts: tuple[DType, DType] | None = None) -> Any:
     dtype = t.arithmetic_type(a.dtype)
+    if parts:
+        dtype, depth = t.float32 if t.is_float(parts[0]) else t.int32, depth * (4 // parts[0].itemsize)
+        a, b = np.ascontiguousarray(a).view(parts[0]), np.ascontiguousarray(b.T).view(parts[1]).T
     result = poison(TileType(dtype, (len(a), b.shape[1])))
     result[:rows, :columns] = a[:rows, :depth].astype(dtype) @ b[:depth, :columns].astype(dtype)
     return result

@@ -55,7 +55,15 @@ def fma(a: Any, b: Any, c: Any) -> Tile:
 
 
 def floor(x: Any) -> Tile:
-    return apply("floor", x)
+    return apply("floor", x) if t.is_float(as_tile(x).dtype) else as_tile(x) ** 1
+
+
+def ceil(x: Any) -> Tile:
+    return -floor(-x) if t.is_float(as_tile(x).dtype) else floor(x)
+
+
+def isnan(x: Any) -> Tile:
+    return apply("not_equal", x, x)
 
 
 def rint(x: Any) -> Tile:
@@ -81,6 +89,15 @@ def tanh(x: Any) -> Tile:
 
 def sigmoid(x: Any) -> Tile:
     return apply("sigmoid", x)
+
+
+def dot_packed(a: Tile, b: Tile, left: Any, right: Any) -> Tile:
+    """`a @ b` on int32 words that each hold two or four numbers of the shared axis, the first in the low bits.
+
+    `left` by `right` is int16 by int16, uint8 by int8 or int8 by int8, summed in int32; or bfloat16 by bfloat16,
+    summed in float32, where subnormals may count as zero.
+    """
+    return as_tile(a).product(as_tile(b), parts=(t.as_dtype(left), t.as_dtype(right)))
 
 
 def cdiv(a: Any, b: Any) -> Any:

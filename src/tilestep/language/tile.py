@@ -15,11 +15,13 @@ from tilestep.ir.source import KernelError
 from tilestep.ir.table import OPS, broadcast_shapes
 from tilestep.ir.types import DType, Shape
 from tilestep.language.promotion import accumulated, category, inexact, promote
-from tilestep.language.trace import current, emit
+from tilestep.language.trace import current, emit, note_tile
 
 Extents = tuple["Value | None", ...]  # of a valid region; None where it spans the whole axis
+Axes = int | tuple[int, ...] | None
 _WEAK_TYPES = {bool: t.bool_, int: t.int64, float: t.float64}
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal")
+_ON_BOOLS = {"add": "bitwise_or", "multiply": "bitwise_and"}
 
 
 def _binary(name: str, swapped: bool = False) -> Callable[[Any, Any], Tile]:
@@ -36,6 +38,7 @@ class Tile:
         self.value = value
         self.extents = extents or (None,) * len(value.shape)
         self.weak = weak  # a scalar that promotes like a Python number
+        note_tile(self)
 
     @property
     def dtype(self) -> DType:
@@ -93,6 +96,11 @@ class Tile:
     def __neg__(self) -> Tile:
         return apply("negative", self)
 
+    def __pos__(self) -> Tile:
+        if self.dtype == t.bool_:
+            raise KernelError("unary + is not defined for bool")
+        return self**1
+
     def __abs__(self) -> Tile:
         return apply("absolute", self)
 
@@ -105,7 +113,7 @@ class Tile:
         if type(power) is not int or power < 1:
             raise KernelError("** takes a positive Python int; for other powers use ts.sqrt, or ts.exp and ts.log")
         if power == 1:
-            return self
+            return Tile(self.value, self.extents, self.weak)
         root = self ** (power // 2)
         return root * root * self if power % 2 else root * root
 
@@ -115,10 +123,15 @@ class Tile:
         if not t.is_float(dtype):
             dtype = promote((dtype, False), (t.int32, False)) if dtype.itemsize < 4 else dtype
         a, b = (x if t.arithmetic_type(x.dtype) == t.arithmetic_type(dtype) else x.astype(dtype) for x in (a, b))
-        OPS["dot"].infer(a.value.type, b.value.type)  # type: ignore[misc]
+        return a.product(b)
+
+    def product(self, b: Tile, **attrs: Any) -> Tile:
+        """The `dot` row, on operands that have their final types."""
+        a = self
+        OPS["dot"].infer(a.value.type, b.value.type, **attrs)  # type: ignore[misc]
         rows, columns = a.extents[0], b.extents[1]
         valid = extent_values((rows, narrowest(a.extents[1], b.extents[0]), columns), (*a.shape, b.shape[1]))
-        return Tile(emit("dot", a.value, b.value, *valid), (rows, columns))
+        return Tile(emit("dot", a.value, b.value, *valid, **attrs), (rows, columns))
 
     def astype(self, dtype: Any) -> Tile:
         """Converts. A float that does not fit an integer type saturates, and NaN gives 0."""
@@ -134,7 +147,7 @@ class Tile:
         return Tile(emit("fill", self.value, other.value, *extent_values(self.extents, self.shape)), other.extents)
 
     def reshape(self, *shape: Any) -> Tile:
-        sizes = list(shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape)
+        sizes = list(_unpacked(shape))
         if sizes.count(-1) == 1:
             sizes[sizes.index(-1)] = self.value.type.size // max(1, -math.prod(sizes))
         value = emit("reshape", self.value, shape=as_shape(sizes))
@@ -150,8 +163,8 @@ class Tile:
                 extents[home] = narrowest(extents[home], _scaled(extent, sizes[home] // size))
         return Tile(value, tuple(extents))
 
-    def transpose(self, *axes: int) -> Tile:
-        order = tuple(map(self._axis, axes)) or tuple(reversed(range(self.ndim)))
+    def transpose(self, *axes: Any) -> Tile:
+        order = tuple(map(self._axis, _unpacked(axes))) or tuple(reversed(range(self.ndim)))
         return Tile(emit("transpose", self.value, axes=order), tuple(self.extents[axis] for axis in order))
 
     @property
@@ -196,24 +209,24 @@ class Tile:
             raise KernelError("a scalar cannot be unpacked or iterated over")
         return (self[i] for i in range(self.shape[0]))
 
-    def sum(self, axis: int | None = None, keepdims: bool = False) -> Tile:
+    def sum(self, axis: Axes = None, keepdims: bool = False) -> Tile:
         return self.astype(accumulated(self.dtype))._reduce("add", axis, keepdims)
 
-    def max(self, axis: int | None = None, keepdims: bool = False) -> Tile:
+    def max(self, axis: Axes = None, keepdims: bool = False) -> Tile:
         return self._reduce("maximum", axis, keepdims)
 
-    def min(self, axis: int | None = None, keepdims: bool = False) -> Tile:
+    def min(self, axis: Axes = None, keepdims: bool = False) -> Tile:
         return self._reduce("minimum", axis, keepdims)
 
-    def any(self, axis: int | None = None, keepdims: bool = False) -> Tile:
+    def any(self, axis: Axes = None, keepdims: bool = False) -> Tile:
         return self.astype(t.bool_).max(axis, keepdims)
 
-    def all(self, axis: int | None = None, keepdims: bool = False) -> Tile:
+    def all(self, axis: Axes = None, keepdims: bool = False) -> Tile:
         return self.astype(t.bool_).min(axis, keepdims)
 
-    def mean(self, axis: int | None = None, keepdims: bool = False) -> Tile:
+    def mean(self, axis: Axes = None, keepdims: bool = False) -> Tile:
         dtype = self.dtype if t.is_float(self.dtype) else t.float64
-        count = math.prod(self.valid) if axis is None else self.valid[self._axis(axis)]
+        count = math.prod([self.valid[each] for each in self._axes(axis)])
         return (self.astype(t.arithmetic_type(dtype)).sum(axis, keepdims) / count).astype(dtype)
 
     def cumsum(self, axis: int = -1, dtype: Any = None) -> Tile:
@@ -224,18 +237,28 @@ class Tile:
         wide = self.astype(dtype).astype(t.arithmetic_type(dtype))
         return Tile(emit("cumsum", wide.value, axis=self._axis(axis)), self.extents).astype(dtype)
 
-    def _reduce(self, combine: str, axis: int | None, keepdims: bool) -> Tile:
-        axes = range(self.ndim) if axis is None else [self._axis(axis)]
+    def _reduce(self, combine: str, axis: Axes, keepdims: bool) -> Tile:
+        axes = self._axes(axis)
         value, valid = self.astype(t.arithmetic_type(self.dtype)).value, extent_values(self.extents, self.shape)
         for each in axes:
             value = emit("reduce", value, valid[each], combine=combine, axis=each)
         result = Tile(value, tuple(None if i in axes else v for i, v in enumerate(self.extents))).astype(self.dtype)
         return result if keepdims else result.reshape([n for i, n in enumerate(self.shape) if i not in axes])
 
+    def _axes(self, axis: Axes) -> list[int]:
+        axes = list(map(self._axis, range(self.ndim) if axis is None else _unpacked((axis,))))
+        if len(set(axes)) < len(axes):
+            raise KernelError(f"{axis} names an axis twice")
+        return axes
+
     def _axis(self, axis: int) -> int:
         if not -self.ndim <= operator.index(axis) < self.ndim:
             raise KernelError(f"axis {axis} is out of range for a tile of shape {self.shape}")
         return axis % self.ndim
+
+
+def _unpacked(args: tuple[Any, ...]) -> Sequence[Any]:
+    return args[0] if len(args) == 1 and isinstance(args[0], Sequence) else args
 
 
 def as_tile(x: Any, dtype: DType | None = None) -> Tile:
@@ -268,21 +291,44 @@ def apply(name: str, *operands: Any) -> Tile:
     dtype = promote(*kinds)
     if name == "divide" and not t.is_float(dtype):
         dtype = t.float64
-    elif name in _COMPARISONS and dtype.kind in "iu" and dtype.itemsize < 8:
-        # A weak integer is compared by its value, not wrapped to the other side's type.
-        limits = np.iinfo(dtype)
-        weak = [x for x, kind in zip(operands, kinds, strict=True) if kind[1]]
-        if any(isinstance(x, Tile) or not limits.min <= x <= limits.max for x in weak):
-            dtype = t.int64
+    elif name in _COMPARISONS and all(kind[0].kind in "iu" for kind in kinds):
+        return _compare_integers(name, *operands)
     elif t.int64 not in OPS[name].accepts:
         dtype = inexact(dtype)
-    elif dtype == t.bool_ and all(kind[1] for kind in kinds) and dtype not in OPS[name].accepts:
-        dtype = t.int64
+    elif dtype == t.bool_ and dtype not in OPS[name].accepts:
+        if all(kind[1] for kind in kinds):
+            dtype = t.int64  # as for Python's own bools
+        elif name in _ON_BOOLS:
+            name = _ON_BOOLS[name]
+        elif name == "absolute":
+            return operands[0] ** 1
+        elif name not in ("subtract", "negative"):
+            dtype = t.int8
     wide = t.arithmetic_type(dtype)
     result = combined(name, [as_tile(as_tile(x, dtype), wide) for x in operands])
     if wide is not dtype and result.dtype == wide:
         result = result.astype(dtype)
     result.weak = all(kind[1] for kind in kinds)
+    return result
+
+
+def _compare_integers(name: str, a: Any, b: Any) -> Tile:
+    """By value, whatever the types: nothing is wrapped to fit, or rounded to a float."""
+
+    def typed(x: Any, other: DType) -> Tile:
+        if type(x) is not int:
+            return as_tile(x)
+        fitting = [dtype for dtype in (other, t.int64) if np.iinfo(dtype).min <= x <= np.iinfo(dtype).max]
+        return as_tile(x, fitting[0] if fitting else t.uint64)
+
+    weak = _kind(a)[1] and _kind(b)[1]
+    a, b = typed(a, _kind(b)[0]), typed(b, _kind(a)[0])
+    dtype = promote((a.dtype, False), (b.dtype, False))
+    result = combined(name, [as_tile(x, t.uint64 if t.is_float(dtype) else dtype) for x in (a, b)])
+    if t.is_float(dtype):  # uint64 and a signed type
+        signed, order = (a, (-1, 0)) if a.dtype.kind == "i" else (b, (0, -1))
+        result = select(signed < 0, bool(getattr(np, name)(*order)), result)
+    result.weak = weak
     return result
 
 

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tilestep.backends.cpu import memory, product, reductions  # noqa: F401 (they register their lowerings)
+from tilestep.backends.cpu import memory, permute, product, reductions  # noqa: F401 (they register their lowerings)
 from tilestep.backends.cpu.elementwise import STORED
 from tilestep.backends.cpu.emit import Code, Int, Module, Reg, Slot
 from tilestep.backends.cpu.fusion import moves_last_axis, partial_update
@@ -24,20 +24,20 @@ from tilestep.language.transcendental import EXPANSIONS
 _WORK_BETWEEN_POLLS = 1 << 25  # in elements: some milliseconds
 
 
-def _widen_left(builder: Builder, a: Value, *rest: Value) -> Value:
+def _widen_left(builder: Builder, a: Value, *rest: Value, **attrs: Any) -> Value:
     """A product reads its left operand by scalars, many times over; convert that once."""
-    return builder.emit("dot", builder.emit("convert", a, dtype=t.arithmetic_type(a.dtype)), *rest)
+    return builder.emit("dot", builder.emit("convert", a, dtype=t.arithmetic_type(a.dtype)), *rest, **attrs)
 
 
 def lower(function: Function, target: Target, module: Module, name: str, linkage: str = "") -> int:
     """Adds the kernel to `module`, and returns the bytes of arena that each worker needs."""
-    expanded = simplify(function, {**EXPANSIONS, "dot": _widen_left})
-    assert len(fallible(expanded)) == len(fallible(function)), "statuses are looked up in the function as given"
-    function = expanded
+    statuses = {op: status for status, op in enumerate(fallible(function), 1)}
+    function = simplify(function, {**EXPANSIONS, "dot": _widen_left})
     traits = f'"min-legal-vector-width"="{8 * target.vector_bytes}" "prefer-vector-width"="{8 * target.vector_bytes}"'
     code = module.function(name, "i32", ["ptr noalias readonly", "ptr"], linkage, traits + " noinline")
     arguments, context = code.params
     tiles = Tiles(function, target, code, context, code.load(code.offset(context, Context.ARENA), "ptr"))
+    tiles.statuses = {op: statuses[op.source] for op in fallible(function) if op.source}
     _unpack(tiles, arguments)
     tiles.budget.set(_WORK_BETWEEN_POLLS)
     with _subnormals_flushed(code, target, function.options.flush_subnormals):

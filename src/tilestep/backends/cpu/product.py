@@ -19,6 +19,7 @@ from tilestep.backends.cpu.nest import (
 )
 from tilestep.backends.cpu.target import Target
 from tilestep.backends.cpu.tiles import DRIVERS, Sink, Tiles, lowers
+from tilestep.backends.cpu.words import multiply_add
 from tilestep.ir.nodes import Op
 
 _CHAINS = 8  # independent sums that keep two multiply-add pipes of latency four busy
@@ -61,10 +62,13 @@ class _Product:
         return Slot(self.code, self.code.constant(0, ELEMENT[self.dtype], lanes))
 
     def widened(self, vector: Reg) -> Reg:
-        return convert(self.code, self.tiles.target, vector, self.b.dtype, self.dtype)
+        return convert(self.code, self.tiles.target, vector, self.b.dtype, self.a.dtype)
 
     def accumulate(self, total: Slot, a: Reg, b: Reg) -> None:
-        total.set(self.code.intrinsic("fmuladd", a, b, total.get()) if a.is_float else total.get() + a * b)
+        if parts := self.op.attrs.get("parts"):
+            total.set(multiply_add(self.code, self.tiles.target, total.get(), a, b, *parts))
+        else:
+            total.set(self.code.intrinsic("fmuladd", a, b, total.get()) if a.is_float else total.get() + a * b)
 
     def finish(self, row: Index, column: Index, vector: Reg) -> None:
         cursor = Cursor((row, column), vector.lanes)
@@ -105,7 +109,7 @@ class _Product:
         with tiles.scope():
             packs = self.worth_packing(len(columns) * lanes)
             if packs:
-                copy = tiles.new_tile(self.dtype, (static_part(self.depth), len(columns) * lanes))
+                copy = tiles.new_tile(self.a.dtype, (static_part(self.depth), len(columns) * lanes))
                 for k in self.nests.along(self.depth):
                     for i in range(len(columns)):
                         copy.write(Cursor((k, Index(i * lanes)), lanes), from_operand(k, i))

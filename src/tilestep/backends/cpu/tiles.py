@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from tilestep.backends.cpu.elementwise import ARITHMETIC, ELEMENT, convert, literal
 from tilestep.backends.cpu.emit import Code, Int, Reg, Slot
 from tilestep.backends.cpu.fusion import Fusion, only_unit_axes_change
-from tilestep.backends.cpu.interface import fallible
 from tilestep.backends.cpu.nest import Bounds, Cursor, Index, Nests, Storage, bounds_of, padded
 from tilestep.backends.cpu.target import Target
 from tilestep.ir import types as t
@@ -43,7 +42,7 @@ class Tiles:
         self.scalars: dict[Value, Reg] = {}
         self.storage: dict[Value, Storage] = {}
         self.nests = Nests(code, target.lanes, self.scalars)
-        self._statuses = {op: status for status, op in enumerate(fallible(function), 1)}
+        self.statuses: dict[Op, int] = {}  # what the kernel returns when each fallible operation fails
         self.status = Slot(code, code.constant(0, "i32"))
         self.budget = Slot(code, 0)  # of work, until the next look for Ctrl-C
         self.exit = code.label()
@@ -57,7 +56,7 @@ class Tiles:
             self.code.jump(self.exit)
 
     def fail_if(self, condition: Reg, op: Op) -> None:
-        self.leave_if(condition, self._statuses[op])
+        self.leave_if(condition, self.statuses[op])
 
     def reserve(self, size: int) -> Reg:
         size = -(-size // 64) * 64

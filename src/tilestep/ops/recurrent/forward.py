@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import tilestep.language as ts
 from tilestep.ir.types import arithmetic_type
-from tilestep.ops.recurrent.matrices import Matrix, gates_of, multiply
+from tilestep.ops.recurrent.matrices import Matrix, Product
 from tilestep.ops.recurrent.rows import Rows
 from tilestep.ops.recurrent.schedule import CHUNK_ROWS, Layout
+from tilestep.ops.recurrent.words import Coding
 from tilestep.ops.recurrent.worker import Extras, Units, Worker, only_where
 from tilestep.runtime.kernel import kernel
 
@@ -50,10 +51,9 @@ def recurrence(
     exchange: ts.Tensor | None,
     *,
     layout: Layout,
-    plain: bool,
 ) -> None:
     layer = _Forward(layout, rows, extras, weights.params, reverse, arithmetic_type(x.dtype))
-    layer.begin(x, weights, initial, results, plain)
+    layer.begin(x, weights, initial, results)
     turns = CHUNK_ROWS // layer.group.count
     for number in ts.range(ts.cdiv(layer.end_turn - layer.first_turn, turns)):
         first = layer.first_turn + number * turns
@@ -78,19 +78,21 @@ def recurrence(
 
 
 class _Forward(Worker):
-    def begin(
-        self, x: ts.Tensor, weights: Weights, initial: tuple[ts.Tensor | None, ...], results: Results, plain: bool
-    ) -> None:
-        self.x, self.weights, self.results, self.plain = x, weights, results, plain
+    def begin(self, x: ts.Tensor, weights: Weights, initial: tuple[ts.Tensor | None, ...], results: Results) -> None:
+        self.x, self.results = x, results
         cell, layout = self.cell, self.layout
         blocks = ts.cdiv(self.sizes.hidden, layout.units)
         self.inputs = self.scratch(CHUNK_ROWS, x.static_size(2))
         self.states = self.new_states(initial)
         self.fed = self.states[0] if self.extras.keep is None else self.scratch(layout.capacity, self.widths[0])
-        # One block more than is used keeps the rows out of each other's cache sets.
-        self.from_input = ts.scratch((CHUNK_ROWS, blocks | 1, cell.gates * layout.units), self.dtype)
-        if cell.hidden_gates:
-            self.from_hidden = ts.scratch((layout.capacity, blocks | 1, cell.hidden_gates * layout.units), self.dtype)
+
+        def product(matrix: Matrix, rows: ts.Tensor, depth: int, gates: int, coding: Coding | None) -> Product:
+            return Product(matrix, self.direction, rows, depth, blocks, layout.units, gates, coding)
+
+        self.from_input = product(weights.input, self.inputs, x.static_size(2), cell.gates, layout.codings[0])
+        self.from_hidden = weights.hidden and product(
+            weights.hidden, self.fed, self.sizes.output, cell.hidden_gates, layout.codings[1]
+        )
 
     def multiply_inputs(self, first: ts.Tile, end: ts.Tile) -> None:
         """Gathers the live rows of these turns, so that padding is never read, and multiplies them all at once."""
@@ -100,17 +102,7 @@ class _Forward(Worker):
             for slots in self.each_slot(0, self.group.live(step)):
                 self.inputs[ts.span(count, 1, 1), :depth] = self.x[self.group.at(step, slots)]
                 count += 1
-        for block in self.own_blocks(self.layout.units):
-            multiply(
-                self.weights.input,
-                self.direction,
-                block,
-                self.inputs,
-                count,
-                self.from_input,
-                depth=depth,
-                plain=self.plain,
-            )
+        self.from_input.compute(count, self.own_blocks(self.layout.units), self.layout.plain)
 
     def multiply_hidden(self, turn: ts.Tile, step: ts.Tile, live: Any) -> None:
         depth = self.sizes.output
@@ -121,30 +113,15 @@ class _Forward(Worker):
             for slots in self.each_slot(0, live):
                 keep = self.extras.keep[self.direction, self.group.sequences(slots), ts.span(0, depth, depth)]
                 self.fed[slots, :depth] = self.states[0][slots, :depth] * keep
-        if self.weights.hidden is not None:
-            for block in self.own_blocks(self.layout.units, turn):
-                multiply(
-                    self.weights.hidden,
-                    self.direction,
-                    block,
-                    self.fed,
-                    live,
-                    self.from_hidden,
-                    depth=depth,
-                    plain=self.plain,
-                )
+        if self.from_hidden:
+            self.from_hidden.compute(live, self.own_blocks(self.layout.units, turn), self.layout.plain)
 
     def apply_cell(
         self, turn: ts.Tile, step: ts.Tile, slots: Any, done: ts.Tile, units: Units, outbox: ts.Tensor | None
     ) -> None:
-        cell, per_block = self.cell, self.layout.units
-        in_chunk = ts.span(done + slots.start, slots.size, slots.valid)
-        x = gates_of(self.from_input, in_chunk, units.first // per_block, units.width, per_block)
-        u = (
-            gates_of(self.from_hidden, slots, units.first // per_block, units.width, per_block)
-            if cell.hidden_gates
-            else []
-        )
+        cell = self.cell
+        x = self.from_input.gates(ts.span(done + slots.start, slots.size, slots.valid), *units)
+        u = self.from_hidden.gates(slots, *units) if self.from_hidden else []
         columns = [self.columns(units, width) for width in self.widths]
         old = [state[slots, part] for state, part in zip(self.states, columns, strict=True)]
         extras, taken = self.cell_extras(step, slots, units), self.taken(step, slots, units)

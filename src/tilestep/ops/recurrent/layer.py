@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import tilestep.language as ts
-from tilestep.ir.types import DType, Shape, arithmetic_type
+from tilestep.ir.types import arithmetic_type
 from tilestep.language.definition import leaves, rebuilt
 from tilestep.ops.copying import add_copy
 from tilestep.ops.recurrent import matrices
 from tilestep.ops.recurrent.cell import CellDefinition, Sizes
 from tilestep.ops.recurrent.forward import Results, Weights, recurrence
-from tilestep.ops.recurrent.matrices import Matrix
+from tilestep.ops.recurrent.matrices import Allocate
 from tilestep.ops.recurrent.rows import Rows
 from tilestep.ops.recurrent.schedule import Machine, Problem, Schedule, choose
+from tilestep.ops.recurrent.words import Coding, coding_for
 from tilestep.ops.recurrent.worker import PADDING, Extras
 from tilestep.runtime.program import Buffer, Program
 from tilestep.runtime.system import caches
@@ -47,6 +48,7 @@ class Layer(NamedTuple):
     sizes: Sizes
     weights: Weights | Sequence[Direction]  # packed already, or as the caller holds them
     reverse: bool = False  # for a single direction; of two, the second is the reversed one
+    codings: tuple[Coding | None, Coding | None] = (None, None)  # of packed weights: the input's, and the hidden ones
 
     @property
     def directions(self) -> int:
@@ -55,7 +57,9 @@ class Layer(NamedTuple):
 
 def problem_of(layer: Layer, x: Buffer, rows: Rows, backward: bool = False) -> Problem:
     first, end = rows.turns or (0, rows.steps)
-    return Problem(layer.cell, layer.sizes, x.shape[2], x.dtype, layer.directions, end - first, rows.batch, backward)
+    plain = not backward and not isinstance(layer.weights, Weights)
+    shape = layer.directions, end - first, rows.batch
+    return Problem(layer.cell, layer.sizes, x.shape[2], x.dtype, *shape, backward, plain, layer.codings)
 
 
 def schedule_for(program: Program, layer: Layer, x: Buffer, rows: Rows, backward: bool = False) -> Schedule:
@@ -67,7 +71,7 @@ def prepared(program: Program, layer: Layer, x: Buffer, rows: Rows) -> Layer:
     if isinstance(layer.weights, Weights) or problem_of(layer, x, rows).brief:
         return layer
     program.note(f"{layer.cell}: the weights are packed on each call.")
-    return layer._replace(weights=add_packing(program, layer, program.temporary))
+    return add_packing(program, layer, program.temporary)
 
 
 def add_layer(
@@ -104,7 +108,7 @@ def add_layer(
         )
         exchange = program.temporary(shape, arithmetic_type(x.dtype))
     arguments = x, weights, tuple(initial), rows, extras, layer.reverse, results, exchange
-    constants = {"layout": schedule.layout, "plain": plain}
+    constants = {"layout": schedule.layout}
     program.launch(recurrence, schedule.grid, *arguments, constants=constants, seconds=schedule.seconds)
     program.note(f"{layer.cell}{', on the weights where they lie' * plain}. {schedule.why}")
 
@@ -120,38 +124,27 @@ def _results_of_direction(results: Results, direction: int) -> Results:
 
 
 def _plain(direction: Direction, hidden: int) -> Weights:
-    def matrix(*parts: Buffer | None) -> Matrix:
-        return Matrix(*(part and part.split(0, 1, part.shape[0] // hidden, hidden) for part in parts))
-
-    params = {name: buffer.view(None) for name, buffer in direction.params.items()}
-    return Weights(
-        matrix(direction.w_ih, direction.b_ih), direction.w_hh and matrix(direction.w_hh, direction.b_hh), params
-    )
+    w_ih, w_hh, b_ih, b_hh, params = direction
+    views = {name: buffer.view(None) for name, buffer in params.items()}
+    return Weights(matrices.plain(w_ih, b_ih, hidden), w_hh and matrices.plain(w_hh, b_hh, hidden), views)
 
 
-def add_packing(program: Program, layer: Layer, allocate: Callable[[Shape, DType], Buffer]) -> Weights:
+def add_packing(program: Program, layer: Layer, allocate: Allocate, precision: str | None = None) -> Layer:
     """Adds the launches that pack a layer's weights into buffers from `allocate`."""
     directions, hidden = [d for d in layer.weights if isinstance(d, Direction)], layer.sizes.hidden
-    units = matrices.block_units(program.target, layer.cell.gates, hidden, directions[0].w_ih.dtype)
-
-    def packed(parts: list[Any]) -> Buffer | None:
-        if parts[0] is None:
-            return None
-        sources = [part.split(0, part.shape[0] // hidden, hidden) for part in parts]
-        sources = [
-            source if len(source.shape) == 3 else source.view(slice(None), slice(None), None) for source in sources
-        ]
-        gates, _, depth = sources[0].shape
-        target = allocate((len(parts), ts.cdiv(hidden, units), depth, gates * units), parts[0].dtype)
-        for d, source in enumerate(sources):
-            matrices.pack(program, source, target.view(d), units)
-        return target
-
-    w_ih, w_hh, b_ih, b_hh = (packed([direction[i] for direction in directions]) for i in range(4))
-    return Weights(Matrix(w_ih, b_ih), w_hh and Matrix(w_hh, b_hh), packed_params(program, layer, allocate))
+    dtype, inputs = directions[0].w_ih.dtype, directions[0].w_ih.shape[1]
+    units = matrices.block_units(program.target, layer.cell.gates, hidden, dtype)
+    first, second = (coding_for(program.target, precision, dtype, depth) for depth in (inputs, layer.sizes.output))
+    weights = Weights(
+        matrices.packed(program, [(d.w_ih, d.b_ih) for d in directions], hidden, units, first, allocate),
+        directions[0].w_hh
+        and matrices.packed(program, [(d.w_hh, d.b_hh) for d in directions], hidden, units, second, allocate),
+        packed_params(program, layer, allocate),
+    )
+    return layer._replace(weights=weights, codings=(first, second))
 
 
-def packed_params(program: Program, layer: Layer, allocate: Callable[[Shape, DType], Buffer]) -> dict[str, Buffer]:
+def packed_params(program: Program, layer: Layer, allocate: Allocate) -> dict[str, Buffer]:
     """The cell's parameters, each with a leading axis of directions."""
     directions, params = [d for d in layer.weights if isinstance(d, Direction)], {}
     for name, first in directions[0].params.items():

@@ -7,17 +7,21 @@ registers, and any range of blocks is a share of the step that needs no other. A
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import tilestep.language as ts
 from tilestep.backends.cpu.target import Target
-from tilestep.ir.types import DType, arithmetic_type
+from tilestep.ir.types import DType, Shape, arithmetic_type
+from tilestep.ops.recurrent.words import Coding, encode_row, joined, weight_factors
 from tilestep.runtime.kernel import kernel
 from tilestep.runtime.program import Buffer, Program
 
 PLAIN_ROWS = 4  # multiplied by a plain matrix at once
 _PACK_DEPTH = 64
 _PACK_SECONDS_PER_BYTE = 1e-10
+
+Allocate = Callable[[Shape, DType], Buffer]
 
 
 def block_units(target: Target, gates: int, hidden: int, dtype: DType) -> int:
@@ -32,22 +36,70 @@ def block_units(target: Target, gates: int, hidden: int, dtype: DType) -> int:
 class Matrix(NamedTuple):
     weights: Any
     bias: Any  # [directions, blocks, 1, gates * units] if packed, [1, gates, hidden] if plain; or None
+    scales: Any = None  # of an integer coding, [directions, blocks, 2, gates * units]: each column's step, and its sum
 
 
-def pack(program: Program, source: Buffer, target: Buffer, units: int) -> None:
-    """Adds a launch that turns `source`, [gates, hidden, depth], into one direction of a packed matrix."""
-    panels = target.split(2, source.shape[0], units)
-    seconds = target.size * target.dtype.itemsize * _PACK_SECONDS_PER_BYTE
-    program.launch(_pack, target.shape[0], source, panels, seconds=seconds)
+def plain(weights: Buffer, bias: Buffer | None, hidden: int) -> Matrix:
+    return Matrix(*(part and part.split(0, 1, part.shape[0] // hidden, hidden) for part in (weights, bias)))
+
+
+def packed(
+    program: Program,
+    parts: Sequence[tuple[Buffer, Any]],
+    hidden: int,
+    units: int,
+    coding: Coding | None,
+    allocate: Allocate,
+) -> Matrix:
+    """Adds the launches that pack each direction's (weights, bias)."""
+    (weights, bias), blocks = parts[0], ts.cdiv(hidden, units)
+    gates, depth = weights.shape[0] // hidden, weights.shape[1]
+
+    def panels(rows: int, dtype: DType) -> Buffer:
+        return allocate((len(parts), blocks, rows, gates * units), dtype)
+
+    matrix = Matrix(
+        panels(coding.words(depth), ts.int32) if coding else panels(depth, weights.dtype),
+        bias and panels(1, arithmetic_type(bias.dtype)),
+        panels(2, ts.float32) if coding and coding.scaled else None,
+    )
+    for d, part in enumerate(parts):
+        source = Matrix(*(buffer and buffer.split(0, gates, hidden) for buffer in part))
+        target = Matrix(*(buffer and buffer.view(d).split(2, gates, units) for buffer in matrix))
+        seconds = weights.size * weights.dtype.itemsize * _PACK_SECONDS_PER_BYTE
+        program.launch(_pack, blocks, source, target, constants={"coding": coding}, seconds=seconds)
+    return matrix
 
 
 @kernel(checked=False)
-def _pack(source: ts.Tensor, panels: ts.Tensor) -> None:
-    block, units = ts.worker(), panels.static_size(3)
-    for first in ts.range(0, source.shape[2], _PACK_DEPTH):
-        depth = ts.span(first, _PACK_DEPTH)
-        for gate in ts.range(source.shape[0]):
-            panels[block, depth, gate, :] = source[gate, ts.span(block * units, units), depth].filled(0).T
+def _pack(source: Matrix, target: Matrix, *, coding: Coding | None) -> None:
+    block, units, depth = ts.worker(), target.weights.static_size(3), source.weights.shape[2]
+    own = ts.span(block * units, units)
+    for gate in ts.range(source.weights.shape[0]):
+        rows = source.weights.at(gate)
+
+        def pieces(rows: ts.Tensor = rows) -> Iterator[ts.Tile]:
+            for first in ts.range(0, depth, _PACK_DEPTH):
+                yield rows[own, ts.span(first, _PACK_DEPTH)].astype(ts.float32).filled(0)
+
+        factors: Any = 1
+        if coding and coding.scaled:
+            largest, squares, sums = (ts.var(ts.zeros((units, 1))) for _ in range(3))
+            for piece in pieces():
+                largest.set(ts.maximum(largest, abs(piece).max(1, keepdims=True)))
+                sums += piece.sum(1, keepdims=True)
+            for piece in pieces():
+                squares += ((piece / ts.maximum(largest, 1e-30)) ** 2).sum(1, keepdims=True)
+            factors = weight_factors(coding, largest, ts.sqrt(squares))
+            target.scales[block, 0, gate, :], target.scales[block, 1, gate, :] = 1 / factors[:, 0], sums[:, 0]
+        count = target.weights.shape[1]
+        for first in ts.range(0, count, _PACK_DEPTH):
+            starts = [first + part * count for part in range(coding.parts if coding else 1)]
+            tiles = [rows[own, ts.span(start, _PACK_DEPTH)].filled(0) for start in starts]
+            tile = joined([tile.astype(ts.float32) * factors for tile in tiles], coding.weights) if coding else tiles[0]
+            target.weights[block, ts.span(first, _PACK_DEPTH), gate, :] = tile.T
+        if source.bias is not None:
+            target.bias[block, 0, gate, :] = source.bias[gate, own].filled(0)
 
 
 def cut_columns(program: Program, source: Buffer, panels: Buffer) -> None:
@@ -63,40 +115,66 @@ def _cut_columns(source: ts.Tensor, panels: ts.Tensor) -> None:
         panels[panel, depth, :] = source[depth, ts.span(panel * width, width)]
 
 
-def multiply(
-    matrix: Matrix,
-    direction: ts.Tile,
-    block: ts.Tile,
-    rows: ts.Tensor,
-    count: Any,
-    out: ts.Tensor,
-    *,
-    depth: int,
-    plain: bool,
-) -> None:
-    """Inside a kernel: one block of `rows[:count] @ matrix.T + bias`, into `out`, [rows, blocks, gates * units]."""
-    capacity, width, inner = rows.shape[0], out.shape[2], ts.span(0, depth)
-    if not plain:
-        live = ts.span(0, capacity, count)
-        product = rows[live, inner] @ matrix.weights[direction, block, :, :]
-        out[live, block, :] = product if matrix.bias is None else product + matrix.bias[direction, block, :, :]
-        return
-    gates, hidden = matrix.weights.static_size(1), matrix.weights.static_size(2)
-    units = width // gates
-    own = ts.span(block * units, units, None if hidden % units else units)
-    for gate in ts.range(gates):
-        for first in ts.range(0, count, PLAIN_ROWS):
-            live = ts.span(first, min(capacity, PLAIN_ROWS), 1 if capacity == 1 else count - first)
-            product = rows[live, inner] @ matrix.weights[0, gate, own, :].T
-            product = product if matrix.bias is None else product + matrix.bias[0, gate, own]
-            if hidden % units:
-                out[live, block, ts.span(gate * units, units, units)] = 0
-            out[live, block, ts.span(gate * units, units, units)] = product
+class Product:
+    """Inside a kernel: `rows[:, :depth] @ matrix.T + bias`, for scratch `rows`."""
 
+    def __init__(
+        self,
+        matrix: Matrix,
+        direction: ts.Tile,
+        rows: ts.Tensor,
+        depth: int,
+        blocks: int,
+        units: int,
+        gates: int,
+        coding: Coding | None,
+    ) -> None:
+        self.matrix, self.direction, self.rows, self.depth, self.coding = matrix, direction, rows, depth, coding
+        self.units, self.capacity = units, rows.shape[0]
+        # An odd number of blocks keeps the rows out of each other's cache sets.
+        self.out = ts.scratch((self.capacity, blocks | 1, gates * units), rows.dtype)
+        if coding:
+            self.words = ts.scratch((self.capacity, (ts.cdiv(coding.words(depth), 16) | 1) * 16), ts.int32)
+            self.factors = ts.scratch((self.capacity, 2), ts.float32)
 
-def gates_of(products: ts.Tensor, slots: Any, first_block: Any, width: int, units: int) -> list[ts.Tile]:
-    """Inside a kernel: each gate's `width` units from `first_block` on, out of what `multiply` wrote."""
-    blocks = ts.cdiv(width, units)
-    chosen = ts.span(first_block, blocks, blocks)
-    tiles = [products[slots, chosen, first : first + units] for first in range(0, products.shape[2], units)]
-    return [tile.reshape(slots.size, blocks * units)[:, :width] for tile in tiles]
+    def compute(self, count: Any, blocks: Iterator[ts.Tile], in_place: bool) -> None:
+        """For the first `count` rows. If the matrix is used `in_place`, it is a plain one."""
+        if self.coding:
+            for row in ts.range(count):
+                encode_row(self.coding, self.rows.at(row), self.depth, self.words.at(row), self.factors.at(row))
+        for block in blocks:
+            (self._by_plain if in_place else self._by_panel)(ts.span(0, self.capacity, count), block)
+
+    def _by_panel(self, live: Any, block: ts.Tile) -> None:
+        (weights, bias, scales), coding, panel = self.matrix, self.coding, (self.direction, block)
+        if coding:
+            product = ts.dot_packed(self.words[live, : coding.words(self.depth)], weights[panel], *coding)
+        else:
+            product = self.rows[live, : self.depth] @ weights[panel]
+        if coding and coding.scaled:
+            product = product.astype(ts.float32) * scales[*panel, 0] * self.factors[live, :1]
+            if coding.weights == ts.int8:
+                product = ts.fma(self.factors[live, 1:2], scales[*panel, 1], product)
+        self.out[live, block, :] = product if bias is None else product + bias[panel]
+
+    def _by_plain(self, live: Any, block: ts.Tile) -> None:
+        (weights, bias, _), units = self.matrix, self.units
+        hidden = weights.static_size(2)
+        own = ts.span(block * units, units, None if hidden % units else units)
+        for gate in ts.range(weights.static_size(1)):
+            for first in ts.range(0, live.valid, PLAIN_ROWS):
+                some = ts.span(first, min(live.size, PLAIN_ROWS), 1 if live.size == 1 else live.valid - first)
+                product, place = (
+                    self.rows[some, : self.depth] @ weights[0, gate, own, :].T,
+                    ts.span(gate * units, units, units),
+                )
+                if hidden % units:
+                    self.out[some, block, place] = 0
+                self.out[some, block, place] = product if bias is None else product + bias[0, gate, own]
+
+    def gates(self, slots: Any, first: Any, width: int) -> list[ts.Tile]:
+        """Each gate's `width` units, from unit `first` on."""
+        units, blocks = self.units, ts.cdiv(width, self.units)
+        chosen = ts.span(first // units, blocks, blocks)
+        tiles = [self.out[slots, chosen, start : start + units] for start in range(0, self.out.shape[2], units)]
+        return [tile.reshape(slots.size, blocks * units)[:, :width] for tile in tiles]

@@ -10,6 +10,7 @@ from tilestep.ir.types import DType, arithmetic_type
 from tilestep.language import cdiv
 from tilestep.ops.recurrent.cell import CellDefinition, Sizes
 from tilestep.ops.recurrent.matrices import PLAIN_ROWS, block_units
+from tilestep.ops.recurrent.words import Coding
 from tilestep.runtime.system import Caches
 
 GROUP_ROWS = 64  # the most sequences that one worker takes through time
@@ -40,6 +41,12 @@ class Problem(NamedTuple):
     steps: int
     batch: int
     backward: bool = False
+    plain: bool = False  # the weights are read where the caller has them
+    codings: tuple[Coding | None, Coding | None] = (None, None)  # of the input's weights, and the hidden ones
+
+    @property
+    def weight_bytes(self) -> int:
+        return (self.codings[1].weights if self.codings[1] else self.dtype).itemsize
 
     @property
     def brief(self) -> bool:
@@ -59,6 +66,8 @@ class Layout(NamedTuple):
     shared: bool  # workers share each step's hidden units, and meet after it
     alternate: bool  # the weights overflow a cache, so odd steps walk them backwards and find the last still there
     brief: bool  # matrices among the cell's parameters are used where they lie
+    plain: bool
+    codings: tuple[Coding | None, Coding | None]
 
 
 class Schedule(NamedTuple):
@@ -104,7 +113,7 @@ def choose(problem: Problem, machine: Machine) -> Schedule:
 
     capacity = 1 if batch == groups else GROUP_ROWS
     tile_rows = 1 if capacity == 1 or not traits.has_product else PLAIN_ROWS if problem.brief else 12
-    hidden_bytes = cell.hidden_gates * hidden * problem.sizes.output * problem.dtype.itemsize // lanes
+    hidden_bytes = cell.hidden_gates * hidden * problem.sizes.output * problem.weight_bytes // lanes
     alternate = hidden_bytes > machine.caches.l1 * 3 // 4
     layout = Layout(
         cell,
@@ -117,6 +126,8 @@ def choose(problem: Problem, machine: Machine) -> Schedule:
         lanes > 1,
         alternate,
         problem.brief and traits.has_product,
+        problem.plain,
+        problem.codings,
     )
     parts = {"directions": problem.directions, "batch": groups, "hidden": lanes}
     name = "+".join(f"split-{axis}" for axis, count in parts.items() if count > 1) or "serial"
@@ -153,7 +164,7 @@ def _cycles(problem: Problem, machine: Machine, lanes: int, groups: int, tile: i
 
     def product(weights: int, rows: int, resident: int) -> float:
         """`resident` weights are cycled through before these are needed again."""
-        size, caches = resident * problem.dtype.itemsize, machine.caches
+        size, caches = resident * problem.weight_bytes, machine.caches
         in_l1, in_l2, in_l3 = (
             min(1.0, 0.75 * capacity / max(size, 1)) for capacity in (caches.l1, caches.l2, caches.l3 / lanes)
         )
@@ -162,7 +173,10 @@ def _cycles(problem: Problem, machine: Machine, lanes: int, groups: int, tile: i
             + (max(in_l3, in_l2) - in_l2) / _L3_BYTES_PER_CYCLE
             + (1 - max(in_l3, in_l2)) / _MEMORY_BYTES_PER_CYCLE
         )
-        arithmetic, transfer = weights * rows / vector / _VECTORS_PER_CYCLE, weights * problem.dtype.itemsize * per_byte
+        arithmetic, transfer = (
+            weights * rows / vector / _VECTORS_PER_CYCLE / (problem.codings[1].parts if problem.codings[1] else 1),
+            weights * problem.weight_bytes * per_byte,
+        )
         return max(arithmetic, transfer) + 0.3 * min(arithmetic, transfer)
 
     both = input_weights + hidden_weights

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tilestep.backends.cpu.target import Target, host
-from tilestep.ir.types import DType, Shape
+from tilestep.ir.types import DType, Shape, float64
 from tilestep.language.definition import leaves, rebuilt
 from tilestep.ops.recurrent.arguments import (
     Batch,
@@ -20,8 +20,8 @@ from tilestep.ops.recurrent.arguments import (
     refuse_unknown,
 )
 from tilestep.ops.recurrent.cell import CellDefinition
-from tilestep.ops.recurrent.forward import Weights
 from tilestep.ops.recurrent.layer import Direction, Layer, add_packing, add_stack
+from tilestep.ops.recurrent.words import PRECISIONS
 from tilestep.runtime.arrays import Array, aligned_empty, as_array, layout
 from tilestep.runtime.memo import PlanCache
 from tilestep.runtime.plan import Plan, run_into
@@ -69,9 +69,9 @@ def read_layers(cell: CellDefinition, weights: Mapping[str, Any]) -> list[Layer]
     return layers
 
 
-def frozen(layer: Layer, target: Target | None = None) -> Layer:
+def frozen(layer: Layer, target: Target, precision: str | None) -> Layer:
     """A layer of arrays, with a packed copy of them in their place."""
-    program, arrays = Program(target=target or host()), leaves(list(layer.weights))
+    program, arrays = Program(target=target), leaves(list(layer.weights))
     buffers = [program.input_like("weights", array) for array in arrays]
     packed: dict[Buffer, Array] = {}
 
@@ -80,31 +80,11 @@ def frozen(layer: Layer, target: Target | None = None) -> Layer:
         packed[buffer] = aligned_empty(shape, dtype)
         return buffer
 
-    weights = add_packing(program, layer._replace(weights=rebuilt(list(layer.weights), iter(buffers))), allocate)
+    layer = add_packing(
+        program, layer._replace(weights=rebuilt(list(layer.weights), iter(buffers))), allocate, precision
+    )
     Plan(program)(*arrays, out=list(packed.values()))
-    return layer._replace(weights=rebuilt(weights, (packed[buffer] for buffer in leaves(weights))))
-
-
-def thawed(layer: Layer) -> list[Direction]:
-    """The inverse of `frozen`."""
-    assert isinstance(layer.weights, Weights)
-    (w_ih, b_ih), (w_hh, b_hh), params = layer.weights.input, layer.weights.hidden or (None, None), layer.weights.params
-    units = w_ih.shape[3] // layer.cell.gates
-
-    def plain(packed: Array | None, d: int) -> Any:
-        if packed is None:
-            return None
-        blocks, depth, _ = packed[d].shape
-        by_gate = packed[d].reshape(blocks, depth, -1, units).transpose(2, 0, 3, 1).reshape(-1, blocks * units, depth)
-        return by_gate[:, : layer.sizes.hidden].reshape(-1, depth).copy()
-
-    def direction(d: int) -> Direction:
-        biases = [None if bias is None else plain(bias, d)[:, 0] for bias in (b_ih, b_hh)]
-        return Direction(
-            plain(w_ih, d), plain(w_hh, d), biases[0], biases[1], {k: v[d].copy() for k, v in params.items()}
-        )
-
-    return [direction(d) for d in range(layer.directions)]
+    return layer._replace(weights=rebuilt(layer.weights, (packed[buffer] for buffer in leaves(layer.weights))))
 
 
 def held_by(program: Program, layer: Layer) -> Layer:
@@ -136,18 +116,32 @@ class Stack:
     """Layers of any cell: `y, state = stack(x, state)`, with the shapes of `torch.nn.LSTM`.
 
     `weights` maps PyTorch's names (`weight_ih_l0`, `bias_hh_l1_reverse`; a cell's `gain` is `gain_l0`) to arrays.
+    A `precision` of "int16" or "int8" does the two main products in integers: faster, and less exact.
     """
 
-    def __init__(self, cell: CellDefinition, weights: Mapping[str, Any], *, batch_first: bool = False) -> None:
+    def __init__(
+        self,
+        cell: CellDefinition,
+        weights: Mapping[str, Any],
+        *,
+        batch_first: bool = False,
+        precision: str | None = None,
+    ) -> None:
         if not isinstance(weights, Mapping):
             raise TypeError(f"weights has type {type(weights).__name__}; expected a mapping such as a state_dict")
-        layers = read_layers(cell, {name: as_array(value, str(name)) for name, value in weights.items()})
-        first = as_array(weights["weight_ih_l0"], "weight_ih_l0")
+        # The packed form suits only this CPU, so a plain copy serves for pickling and for other targets.
+        self._weights = {name: as_array(value, str(name)).copy() for name, value in weights.items()}
+        layers, first = read_layers(cell, self._weights), self._weights["weight_ih_l0"]
+        if precision is not None and precision not in PRECISIONS:
+            raise ValueError(f"precision is {precision!r}; expected 'int16', 'int8', or None for that of the weights")
+        if precision and first.dtype == float64:
+            raise ValueError(f"precision is {precision!r}, but the weights are float64; convert them to float32")
+        self.precision = precision
         self.cell, self._batch_first = cell, bool(batch_first)
         self.input_size, self.dtype = first.shape[1], first.dtype
         self.hidden_size, self.output_size = layers[0].sizes
         self.num_layers, self.bidirectional = len(layers), layers[0].directions == 2
-        self.layers = [frozen(layer) for layer in layers]
+        self.layers = [frozen(layer, host(), precision) for layer in layers]
         self._single_state = len(cell.states) == 1
         self._plans: PlanCache[Plan] = PlanCache()
         self._stateless: PlanCache[Plan] = PlanCache()
@@ -208,23 +202,21 @@ class Stack:
         """Adds a call to a program, for the program's own target. `buffers` has "x", and perhaps "h0" and the rest."""
         layers = self.layers
         if program.target != host():
-            layers = [frozen(layer._replace(weights=thawed(layer)), program.target) for layer in layers]
+            layers = [frozen(layer, program.target, self.precision) for layer in read_layers(self.cell, self._weights)]
         held = [held_by(program, layer) for layer in layers]
         add_call(program, held, buffers, self.input_size, self.dtype, packed, self.batch_first)
 
     def weights(self) -> dict[str, Array]:
         """A copy of the weights, under PyTorch's names."""
-        return {
-            torch_name(part, number, d): array
-            for number, layer in enumerate(self.layers)
-            for d, direction in enumerate(thawed(layer))
-            for part, array in (dict(zip(TORCH_NAMES, direction, strict=False)) | direction.params).items()
-            if array is not None
-        }
+        return {name: array.copy() for name, array in self._weights.items()}
 
     def __getstate__(self) -> dict[str, Any]:
-        """The packed form suits only this CPU, so the plain one is stored."""
-        return {"cell": self.cell, "weights": self.weights(), "batch_first": self.batch_first}
+        return {
+            "cell": self.cell,
+            "weights": self._weights,
+            "batch_first": self.batch_first,
+            "precision": self.precision,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Stack.__init__(self, **state)

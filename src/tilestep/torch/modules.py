@@ -1,0 +1,164 @@
+"""Subclasses of PyTorch's recurrent modules that change only `forward`, and keep no state of their own.
+
+What is not a call that they can run, a wrong one included, goes to PyTorch's `forward`: the errors are then its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from tilestep.ops.recurrent.arguments import MAX_FEATURES
+from tilestep.ops.recurrent.call import Form, Operation
+from tilestep.ops.recurrent.forward import Results
+from tilestep.ops.recurrent.layer import add_layer
+from tilestep.runtime.program import Program
+from tilestep.torch import programs
+from tilestep.torch.cells import CELLS, OF_MODE, PROJECTED_LSTM
+from tilestep.torch.layer import Options, run_layer
+from tilestep.torch.routes import DIRECT, FLOATS, FOREIGN, autocast_type, cast, needs_gradient, route_of
+from tilestep.torch.stack import Stacking, run_stack
+
+_STATES = ("h0", "c0")
+_STEP_WEIGHTS = {"weight_ih": "w_ih", "weight_hh": "w_hh", "bias_ih": "b_ih", "bias_hh": "b_hh"}
+
+
+def current_weights(module: nn.Module, names: Sequence[str]) -> dict[str, Any]:
+    """A parametrisation or pruning puts an attribute in a parameter's place."""
+    parameters = module._parameters
+    return {name: parameters[name] if name in parameters else getattr(module, name) for name in names}
+
+
+def _initial(hx: Any, cell: str) -> Sequence[Any] | None:
+    if hx is None:
+        return ()
+    if len(CELLS[cell].states) == 1:
+        return (hx,)
+    return hx if isinstance(hx, (tuple, list)) and len(hx) == 2 else None
+
+
+def _agreed(tensors: list[Any], states: int, keeps_state_type: bool) -> list[Tensor] | None:
+    """x, the states and the weights in one float type, as autocast would have them; or None."""
+    if not all([isinstance(tensor, Tensor) for tensor in tensors]):
+        return None
+    x = tensors[0]
+    if (dtype := autocast_type(x)) is not None:
+        # Where a new state is a blend with the old one, PyTorch's CPU code does not narrow it.
+        carried = tensors[states].dtype
+        tensors = cast(tensors, torch.promote_types(dtype, carried) if keeps_state_type and x.is_cpu else dtype)
+    types = {tensor.dtype for tensor in tensors}
+    return tensors if len(types) == 1 and tensors[0].dtype in FLOATS else None
+
+
+def _run_sequence(module: Any, input: Any, hx: Any) -> Any:
+    """What `module.forward` returns, or None to leave the call to PyTorch."""
+    cell, packed = PROJECTED_LSTM if module.proj_size else OF_MODE[module.mode], isinstance(input, PackedSequence)
+    if (states := _initial(hx, cell)) is None:
+        return None
+    weights = current_weights(module, module._flat_weights_names)
+    tensors = _agreed([input.data if packed else input, *states, *weights.values()], len(states), cell == "gru")
+    if tensors is None or (route := route_of(tensors)) == FOREIGN:
+        return None
+    x, states, directions = tensors[0], tensors[1 : 1 + len(states)], 2 if module.bidirectional else 1
+    shape, hidden = x.shape, module.hidden_size
+    if len(shape) not in (2, 3 - packed) or shape[-1] != module.input_size or max(hidden * 2, shape[-1]) > MAX_FEATURES:
+        return None
+    batch_first = module.batch_first and len(shape) == 3
+    if not shape[1 if batch_first else 0]:
+        return None
+    given = {"x": x}
+    if packed:
+        given["batch_sizes"] = input.batch_sizes
+    if states:
+        batch = (int(input.batch_sizes[0]),) if packed else shape[:1] if batch_first else shape[1:-1]
+        for name, state, width in zip(_STATES, states, (module.proj_size or hidden, hidden), strict=False):
+            if state.shape != (module.num_layers * directions, *batch, width):
+                if packed:  # PyTorch's LSTM would not look
+                    module.check_forward_args(x, hx, input.batch_sizes)
+                return None
+            given[name] = reordered(state, input.sorted_indices) if packed else state
+    dropout = module.dropout if module.training and module.num_layers > 1 else 0.0
+    stacking = Stacking(Options(cell, directions, batch_first), module.num_layers, dropout)
+    y, *final = run_stack(route, stacking, given, dict(zip(weights, tensors[1 + len(states) :], strict=True)))
+    if packed:
+        y, final = repacked(y, input), [reordered(state, input.unsorted_indices) for state in final]
+    return y, final[0] if len(final) == 1 else tuple(final)
+
+
+def reordered(state: Tensor, indices: Tensor | None, axis: int = 1) -> Tensor:
+    return state if indices is None else state.index_select(axis, indices)
+
+
+def repacked(rows: Tensor, like: PackedSequence) -> PackedSequence:
+    return PackedSequence(rows, like.batch_sizes, like.sorted_indices, like.unsorted_indices)
+
+
+def _run_step(module: Any, cell: str, x: Any, hx: Any) -> Any:
+    """As `_run_sequence`, for a module of one step."""
+    if (states := _initial(hx, cell)) is None:
+        return None
+    weights = {_STEP_WEIGHTS[k]: v for k, v in current_weights(module, _STEP_WEIGHTS).items() if v is not None}
+    tensors = _agreed([x, *states, *weights.values()], len(states), cell in ("gru", "lstm"))
+    if tensors is None or (route := route_of(tensors)) == FOREIGN:
+        return None
+    shape, hidden = x.shape, module.hidden_size
+    if len(shape) not in (1, 2) or shape[-1] != module.input_size or not min(shape[-1], hidden) > 0:
+        return None
+    if max(shape[-1], hidden) > MAX_FEATURES or any([state.shape != (*shape[:-1], hidden) for state in states]):
+        return None
+    names = ("x", *_STATES[: len(states)], *weights)
+    if route == DIRECT and not needs_gradient(tensors):
+        final = programs.run(_add_step, (cell,), names, tensors)
+    else:
+        lift = (None,) * (3 - len(shape))
+        tensors[: 1 + len(states)] = [tensor[lift] for tensor in tensors[: 1 + len(states)]]
+        results = run_layer(route, Options(cell), dict(zip(names, tensors, strict=True)))
+        final = [state.view(*shape[:-1], hidden) for state in results[1:]]
+    return final[0] if len(final) == 1 else tuple(final)
+
+
+def _add_step(program: Program, cell: str) -> None:
+    """One step of one layer, whose only outputs are the states, in the shape that they came in."""
+    leading = program.inputs[0].shape[:-1]
+    lift = (None,) * (2 - len(leading))
+    program.inputs = [b.view(*lift) if b.allocation.name in ("x", *_STATES) else b for b in program.inputs]
+    step = Operation(program, Form(CELLS[cell], directions=1))
+    final = [program.output(name, (*leading, n), step.batch.dtype).view(*lift) for name, n in step.states.items()]
+    add_layer(program, step.layer, step.batch.x, step.batch.rows, step.initial, Results(None, final))
+
+
+class RNN(nn.RNN):
+    def forward(self, input: Any, hx: Tensor | None = None) -> tuple[Any, Tensor]:
+        return _run_sequence(self, input, hx) or super().forward(input, hx)
+
+
+class GRU(nn.GRU):
+    def forward(self, input: Any, hx: Tensor | None = None) -> tuple[Any, Tensor]:
+        return _run_sequence(self, input, hx) or super().forward(input, hx)
+
+
+class LSTM(nn.LSTM):
+    def forward(self, input: Any, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Any, tuple[Tensor, Tensor]]:
+        return _run_sequence(self, input, hx) or super().forward(input, hx)
+
+
+class RNNCell(nn.RNNCell):
+    def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
+        cell = OF_MODE.get(f"RNN_{self.nonlinearity.upper()}")
+        h = _run_step(self, cell, input, hx) if cell else None
+        return super().forward(input, hx) if h is None else h
+
+
+class GRUCell(nn.GRUCell):
+    def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
+        h = _run_step(self, OF_MODE["GRU"], input, hx)
+        return super().forward(input, hx) if h is None else h
+
+
+class LSTMCell(nn.LSTMCell):
+    def forward(self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
+        return _run_step(self, OF_MODE["LSTM"], input, hx) or super().forward(input, hx)

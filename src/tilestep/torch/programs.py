@@ -1,0 +1,69 @@
+"""Runs programs on tensors where they lie, with a plan for each set of layouts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilestep.ir.types import DTYPES, Shape, dense_strides
+from tilestep.runtime.memo import PlanCache
+from tilestep.runtime.program import Buffer, Program
+from tilestep.torch.devices import BACK_ENDS, Runner
+
+TORCH_TYPES = {dtype: getattr(torch, dtype.name) for dtype in DTYPES}
+OUR_TYPES = {theirs: ours for ours, theirs in TORCH_TYPES.items()}
+
+
+class _Ready(NamedTuple):
+    runner: Runner
+    device: torch.device
+    outputs: list[tuple[Shape, Shape, torch.dtype]]
+
+
+_plans: PlanCache[_Ready] = PlanCache()
+
+
+def inputs_of(program: Program) -> dict[str, Buffer]:
+    return {buffer.allocation.name: buffer for buffer in program.inputs}
+
+
+def _plan(add: Callable[..., None], details: Sequence[Any], names: Sequence[str], tensors: Sequence[Tensor]) -> _Ready:
+    device = tensors[0].device
+    back_end = BACK_ENDS[device.type]
+    program = back_end.new_program(device)
+    for name, tensor in zip(names, tensors, strict=True):
+        if tensor.device != device:
+            raise RuntimeError(f"{name} is on {tensor.device}; expected {device}, where {names[0]} is")
+        if tensor.dtype not in OUR_TYPES:
+            raise TypeError(f"{name} has type {tensor.dtype}; expected bools, integers or real floats")
+        program.input(name, tensor.shape, OUR_TYPES[tensor.dtype], tensor.stride())
+    add(program, *details)
+    outputs = [(buffer.shape, dense_strides(buffer.shape), TORCH_TYPES[buffer.dtype]) for buffer in program.outputs]
+    return _Ready(back_end.runner(program, device), device, outputs)
+
+
+def run(
+    add: Callable[..., None],
+    details: tuple[Hashable, ...],
+    names: tuple[str, ...],
+    tensors: Sequence[Tensor],
+    last: Tensor | None = None,
+) -> list[Tensor]:
+    """The outputs of the program that `add(program, *details)` builds over inputs with these names.
+
+    `last` is dense memory for the last output, with room to spare.
+    """
+    if any(map(Tensor.is_neg, tensors)):
+        tensors = [tensor.resolve_neg() for tensor in tensors]
+    layouts = [(tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in tensors]
+    key = add, details, names, torch.get_num_threads(), *layouts
+    runner, device, shapes = _plans.get(key, lambda: _plan(add, details, names, tensors))
+    fresh = shapes if last is None else shapes[:-1]
+    outputs = [torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in fresh]
+    if last is not None:
+        outputs.append(last.as_strided(*shapes[-1][:2]))
+    runner([*tensors, *outputs])
+    return outputs

@@ -1,0 +1,48 @@
+"""Which way a call goes, given its tensors and what PyTorch is in the middle of."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from tilestep.torch.devices import BACK_ENDS
+
+DIRECT = "direct"  # straight to a plan: the dispatcher takes longer than a short call does
+OPERATOR = "operator"  # through torch.library, for compilers and dispatch modes to see
+TRANSFORMED = "transformed"  # as ordinary PyTorch operations, which vmap and forward-mode gradients have rules for
+FOREIGN = "foreign"  # the same, as there is no back end, or what is being recorded must run without tilestep
+
+FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_PLAIN = frozenset([Tensor, torch.nn.Parameter])
+
+
+def route_of(tensors: Sequence[Tensor]) -> str:
+    first = tensors[0]
+    if not first.is_cpu and first.device.type not in BACK_ENDS:
+        return FOREIGN
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return TRANSFORMED
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+        return FOREIGN if torch.onnx.is_in_onnx_export() else OPERATOR
+    if torch._C._is_tracing() or not _PLAIN.issuperset(map(type, tensors)):
+        return FOREIGN
+    return DIRECT
+
+
+def needs_gradient(tensors: Sequence[Tensor]) -> bool:
+    return torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])
+
+
+def autocast_type(x: Tensor) -> torch.dtype | None:
+    """The type that autocast asks for on x's device, if it is on and applies to x."""
+    if not torch._C._is_any_autocast_enabled() or x.dtype == torch.float64 or x.is_meta:
+        return None
+    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else None
+
+
+def cast(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """As autocast does it, leaving float64 alone."""
+    return [t.to(dtype) if t.is_floating_point() and t.dtype != torch.float64 else t for t in tensors]

@@ -11,7 +11,8 @@ from tilestep.runtime.arrays import Array
 from tilestep.runtime.kernel import kernel
 from tilestep.runtime.program import Buffer, Program
 
-CHUNK = 4096  # counts that one worker of the parallel prefix sum adds up, at most
+_BLOCK = 1024  # counts that are added up between checks; that many sizes of real arrays cannot overflow
+_SMALLEST_SHARE, _LONG_SHARE = 32 << 10, 16 << 20  # bytes
 BAD_COUNTS = "repeats must not be negative, and must add up to the size of the output"
 
 
@@ -51,18 +52,33 @@ def single_count(program: Program, counts: int | Buffer, rows: int, total: int) 
     return total // rows
 
 
-def offsets_of(program: Program, counts: Buffer, total: int) -> Buffer:
-    """Adds the launch that checks `counts` and sums them up. Later launches can trust the result."""
-    offsets = program.temporary((counts.size + 1,), ts.int64)
+def offsets_of(program: Program, counts: Buffer, total: int, slabs: int = 1) -> Buffer:
+    """Adds the launch that checks `counts` and sums them up, `slabs` times in a row. Later ones can trust the result."""
+    offsets = program.temporary((slabs * counts.size + 1,), ts.int64)
     program.launch(_prefix_sums, 1, counts, offsets, total, seconds=counts.size * 5e-10)
     return offsets
 
 
-def chunk_offsets_of(program: Program, counts: Buffer, total: int, chunk: int) -> Buffer:
-    """The same for every `chunk`-th row only, in parallel. `chunk * total` must fit in int64."""
-    sums = program.temporary((ts.cdiv(counts.size, chunk),), ts.int64)
-    program.launch(_chunk_sums, sums.size, counts, sums, total, chunk, seconds=counts.size * 1.5e-10)
+def share_offsets_of(program: Program, counts: Buffer, total: int, workers: int) -> Buffer:
+    """The same for the first row of each worker's share only, in parallel. `total` is the size of a real array."""
+    sums = program.temporary((workers,), ts.int64)
+    program.launch(_share_sums, workers, counts, sums, total, seconds=counts.size * 1.5e-10)
     return offsets_of(program, sums, total)
+
+
+def workers_for(program: Program, size: int) -> int:
+    """How many shares to cut `size` bytes of output into.
+
+    One long share a thread is much the quickest: threads then fault in different pages, and keep to their own caches.
+    """
+    return max(1, min(program.threads, size // _SMALLEST_SHARE)) * max(1, size // (program.threads * _LONG_SHARE))
+
+
+def share_of(size: Any, axis: int) -> tuple[ts.Tile, ts.Tile]:
+    """This worker's part of range(size), split along an axis of the grid."""
+    each, rest = size // ts.workers(axis), size % ts.workers(axis)
+    first = ts.worker(axis) * each + ts.minimum(ts.worker(axis), rest)
+    return first, first + each + (ts.worker(axis) < rest)
 
 
 def at_most(x: Any, limit: Any) -> ts.Tile:
@@ -85,14 +101,18 @@ def _prefix_sums(counts: ts.Tensor, offsets: ts.Tensor, total: ts.Tile) -> None:
         so_far += count
         offsets[row + 1] = so_far
     ts.check(so_far == total, BAD_COUNTS, ValueError)
+    for row in ts.range(counts.shape[0] + 1, offsets.shape[0]):
+        offsets[row] = offsets[row - counts.shape[0]] + total
 
 
 @kernel(checked=False)
-def _chunk_sums(counts: ts.Tensor, sums: ts.Tensor, total: ts.Tile, chunk: ts.Tile) -> None:
-    first = ts.worker() * chunk
-    own = ts.span(first, CHUNK, ts.minimum(chunk, counts.shape[0] - first))
-    ts.check(at_most(counts[own].astype(ts.uint64).max(), total), BAD_COUNTS, ValueError)
-    sums[ts.worker()] = counts[own].astype(ts.int64).sum()
+def _share_sums(counts: ts.Tensor, sums: ts.Tensor, total: ts.Tile) -> None:
+    (first, last), so_far = share_of(counts.shape[0], 0), ts.var(0)
+    for block in ts.range(first, last, _BLOCK):
+        some = counts[ts.span(block, _BLOCK, last - block)].astype(ts.int64)
+        so_far += some.sum()
+        ts.check(at_most(some.astype(ts.uint64).max(), total) & at_most(so_far, total), BAD_COUNTS, ValueError)
+    sums[ts.worker()] = so_far
 
 
 def exact_sum(counts: Array, name: str) -> int:

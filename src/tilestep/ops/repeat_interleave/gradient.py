@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import tilestep.language as ts
-from tilestep.ops.repeat_interleave.counts import Runs, offsets_of, single_count
+from tilestep.ops.repeat_interleave.counts import Runs, offsets_of, share_of, single_count, workers_for
 from tilestep.ops.repeat_interleave.schedule import folded
 from tilestep.runtime.kernel import kernel
 from tilestep.runtime.program import Buffer, Program
 
 _BLOCK = 256  # copies that are summed apart, which keeps the rounding error of a long run small
-_SHARE = 1 << 14  # elements that one worker reads
-_BAND = 1 << 10  # columns that one worker takes
 
 
 def add_gradient(program: Program, grad: Buffer, counts: int | Buffer, axis: int | None, out: Buffer) -> None:
@@ -24,18 +22,17 @@ def add_gradient(program: Program, grad: Buffer, counts: int | Buffer, axis: int
     lanes = 1 if width == 1 else program.target.lanes * (1 if width < 2 * program.target.lanes else 4)
     program.notes.append(f"schedule: sums over each row's copies, {lanes} column(s) at a time, as a row has {width:,}")
     if out.size:
-        share = ts.cdiv(_SHARE * rows, max(total, rows) * min(width, _BAND))
-        grid = ts.cdiv(width, _BAND), ts.cdiv(outer * rows, share)
-        args = grad.reshape(outer, total, width), out.reshape(outer, rows, width), runs, share
+        workers = workers_for(program, (grad.size + out.size) * out.dtype.itemsize)
+        grid = (workers, 1) if outer * rows < 8 * workers and width >= 2 * workers * lanes else (1, workers)
+        args = grad.reshape(outer, total, width), out.reshape(outer, rows, width), runs
         seconds = (grad.size + out.size) * (1e-10 + 5e-10 / width)
         program.launch(_sum_copies, grid, *args, constants={"lanes": lanes}, seconds=seconds)
 
 
 @kernel(checked=False)
-def _sum_copies(grad: ts.Tensor, out: ts.Tensor, runs: Runs, share: ts.Tile, *, lanes: int) -> None:
+def _sum_copies(grad: ts.Tensor, out: ts.Tensor, runs: Runs, *, lanes: int) -> None:
     outer, rows, width = out.shape
-    begin, left = ts.worker(1) * share, ts.worker() * _BAND
-    end = ts.minimum(begin + share, outer * rows)
+    (left, right), (begin, end) = share_of(width, 0), share_of(outer * rows, 1)
     zeros = ts.zeros(lanes, ts.float64 if out.dtype == ts.float64 else ts.float32)
 
     def block_sum(slab: ts.Tile, first: ts.Tile, stop: ts.Tile, columns: object) -> ts.Tile:
@@ -56,5 +53,5 @@ def _sum_copies(grad: ts.Tensor, out: ts.Tensor, runs: Runs, share: ts.Tile, *, 
             if lanes == 1:
                 sum_columns(slab, row, ts.span(0, 1, 1))
             else:
-                for column in ts.range(left, ts.minimum(left + _BAND, width), lanes):
-                    sum_columns(slab, row, ts.span(column, lanes))
+                for column in ts.range(left, right, lanes):
+                    sum_columns(slab, row, ts.span(column, lanes, right - column))

@@ -10,8 +10,12 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import tilestep.language as ts
-from tilestep.ops.repeat_interleave.counts import BAD_COUNTS, Runs, at_most
+from tilestep.ops.repeat_interleave.counts import BAD_COUNTS, Runs, at_most, share_of
 from tilestep.runtime.kernel import kernel
+
+LONG_ROW = 16 << 10  # bytes, from which a row is copied as one tile
+_BAND = 256 << 10  # bytes of a long row that are copied at once, so that they stay in the cache for the next copy
+_BLOCK = 64  # tiny rows whose counts are checked together
 
 
 class Sizes(NamedTuple):
@@ -27,7 +31,7 @@ class Steps(NamedTuple):
     """A recipe for one slab of output. Step s shuffles the vector at `sources[s]` into the one at `targets[s]`."""
 
     sources: Any
-    targets: Any  # and last, the size of a slab
+    targets: Any
     picks: Any  # for each byte of the slab, its place in the source vector
     count: Any  # one element: the number of steps
 
@@ -36,42 +40,37 @@ def _whole(start: Any, lanes: int) -> Any:
     return ts.span(start, lanes, lanes)
 
 
+def _passes(size: Any, step: Any) -> ts.Tile:
+    """`ts.cdiv`, without the work for negative numbers."""
+    return (size + step - 1).astype(ts.uint64) // ts.var(step, ts.uint64)
+
+
 def _fill(out: ts.Tensor, at: Any, size: Any, end: Any, vector: ts.Tile, step: Any) -> None:
     """Covers `size` elements with a vector that repeats after `step`."""
     (lanes,) = vector.shape
-    for i in ts.range(ts.cdiv(size, step)):
-        to = at + i * step
-        with ts.when(to + lanes <= end):
-            out[_whole(to, lanes)] = vector
-        with ts.otherwise():
-            out[ts.span(to, lanes, end - to)] = vector
+    passes = _passes(size, step)
+    with ts.when(at + size + lanes <= end):
+        for i in ts.range(passes):
+            out[_whole(at + i * step, lanes)] = vector
+    with ts.otherwise():
+        for i in ts.range(passes):
+            out[ts.span(at + i * step, lanes, end - at - i * step)] = vector
 
 
 @kernel(checked=False)
 def copy_rows(
-    x: ts.Tensor | None,
-    out: ts.Tensor,
-    runs: Runs,
-    sizes: Sizes,
-    share: ts.Tile,
-    cycle: ts.Tensor | None,
-    *,
-    lanes: int,
+    x: ts.Tensor | None, out: ts.Tensor, runs: Runs, sizes: Sizes, cycle: ts.Tensor | None, *, lanes: int, long: bool
 ) -> None:
-    """Each worker writes `share` rows of output, or a band of their columns. Rows within a vector come with `cycle`."""
+    """Each worker writes a share of the output's rows, or of their columns. Rows within a vector come with `cycle`."""
     outer, rows, total, width = sizes
-    begin = ts.worker(1) * share
-    end = ts.minimum(begin + share, outer * total)
+    begin, end = share_of(outer * total, 1)
+    left, right = share_of(width, 0)
     first_slab, last_slab = begin // total, (end - 1) // total
     first_row, last_row = runs.row_at(begin - first_slab * total), runs.row_at(end - 1 - last_slab * total)
-    band = width // ts.workers() & -lanes
-    left = ts.worker() * band
-    right = ts.where(ts.worker() + 1 == ts.workers(), width, left + band)
     step = lanes - lanes % width
     for slab in ts.range(first_slab, last_slab + 1):
-        for row in ts.range(
-            ts.where(slab == first_slab, first_row, 0), ts.where(slab == last_slab, last_row + 1, rows)
-        ):
+        stop = ts.where(slab == last_slab, last_row + 1, rows)
+        for row in ts.range(ts.where(slab == first_slab, first_row, 0), stop):
             low = ts.maximum(slab * total + runs.start(row), begin)
             high = ts.minimum(slab * total + runs.start(row + 1), end)
             if x is None:
@@ -79,17 +78,15 @@ def copy_rows(
             elif cycle is not None:
                 vector = ts.take(x[slab, row, ts.span(0, lanes)], cycle[_whole(0, lanes)])
                 _fill(out, low * width, (high - low) * width, end * width, vector, step)
+            elif long:
+                for band in ts.range(left, right, _BAND):
+                    for copy in ts.range(low, high):
+                        out[ts.span(copy * width + band, _BAND)] = x[slab, row, ts.span(band, _BAND, right - band)]
             else:
-                _copy_band(x.at(slab, row), out, low, high, width, left, right - lanes, lanes)
-
-
-def _copy_band(
-    row: ts.Tensor, out: ts.Tensor, low: Any, high: Any, width: Any, left: Any, last: Any, lanes: int
-) -> None:
-    for copy in ts.range(low, high):
-        for column in ts.range(left, last, lanes):
-            out[_whole(copy * width + column, lanes)] = row[_whole(column, lanes)]
-        out[_whole(copy * width + last, lanes)] = row[_whole(last, lanes)]
+                for copy in ts.range(low, high):
+                    for column in ts.range(0, width - lanes, lanes):
+                        out[_whole(copy * width + column, lanes)] = x[slab, row, _whole(column, lanes)]
+                    out[_whole((copy + 1) * width - lanes, lanes)] = x[slab, row, _whole(width - lanes, lanes)]
 
 
 @kernel(checked=False)
@@ -99,46 +96,45 @@ def spread_rows(
     counts: ts.Tensor,
     offsets: ts.Tensor,
     sizes: Sizes,
-    chunk: ts.Tile,
     cycle: ts.Tensor | None,
     *,
     lanes: int,
     window: int,
     stores: int,
 ) -> None:
-    """Each worker takes a chunk of tiny rows. It makes `stores` stores whatever the count, so no branch depends on it."""
+    """Each worker takes a share of tiny rows. Most get `stores` stores whatever their count, to spare a branch."""
     _, rows, total, width = sizes
-    slab, first = ts.worker(1), ts.worker() * chunk
+    slab, (first, last) = ts.worker(1), share_of(rows, 0)
     at = ts.var((slab * total + offsets[ts.worker()]) * width)
     end = (slab * total + offsets[ts.worker() + 1]) * width
-    step, most = lanes - lanes % width, lanes // width * stores
-    last = ts.minimum(first + chunk, rows)
-    picks = None if cycle is None else cycle[_whole(0, lanes)]
+    step, spare_rows = lanes - lanes % width, (window - 1) // width
+    picks = None if cycle is None else cycle[_whole(0, lanes)] % window
 
     def vector(row: ts.Tile, valid: Any) -> ts.Tile:
         if x is None:
             return ts.full(lanes, row, out.dtype)
         return ts.take(x[ts.span((slab * rows + row) * width, window, valid)], picks)
 
-    def carefully(row: ts.Tile, count: ts.Tile) -> None:
-        # Another thread may have changed the counts since they were checked.
-        ts.check(at_most(count, (end - at) // width), BAD_COUNTS, ValueError)
-        _fill(out, at, count * width, end, vector(row, width), step)
-
-    roomy_rows = ts.maximum(first, last - (window - 1) // width)
-    roomy_end = end - stores * lanes
-    for row in ts.range(first, roomy_rows):
-        count = counts[row].astype(ts.int64)
-        with ts.when(at_most(count, most) & (at <= roomy_end)):
-            for i in range(stores):
-                out[_whole(at + i * step, lanes)] = vector(row, window)
+    # Another thread may have changed the counts since they were checked, so a private copy is checked again.
+    own = ts.scratch(_BLOCK, ts.int64)
+    for block in ts.range(first, last, _BLOCK):
+        own[:] = counts[ts.span(block, _BLOCK, last - block)].astype(ts.int64).filled(0)
+        ts.check(at_most(own[:].astype(ts.uint64).max(), total), BAD_COUNTS, ValueError)
+        room = end - at - own[:].sum() * width
+        ts.check(room >= 0, BAD_COUNTS, ValueError)
+        with ts.when((room >= stores * lanes) & (block + _BLOCK + spare_rows <= last)):
+            for i in ts.range(_BLOCK):
+                size, copies = own[i] * width, vector(block + i, window)
+                for store in range(stores):
+                    out[_whole(at + store * step, lanes)] = copies
+                with ts.when(size > stores * step):
+                    for more in ts.range(stores, _passes(size, step)):
+                        out[_whole(at + more * step, lanes)] = copies
+                at += size
         with ts.otherwise():
-            carefully(row, count)
-        at += count * width
-    for row in ts.range(roomy_rows, last):
-        count = counts[row].astype(ts.int64)
-        carefully(row, count)
-        at += count * width
+            for i in ts.range(ts.minimum(_BLOCK, last - block)):
+                _fill(out, at, own[i] * width, end, vector(block + i, width), step)
+                at += own[i] * width
 
 
 @kernel(checked=False)
@@ -158,24 +154,24 @@ def list_steps(offsets: ts.Tensor, steps: Steps, sizes: Sizes, cycle: ts.Tensor,
             steps.sources[count], steps.targets[count] = first * width, target
             count += 1
     steps.picks[_whole(total * width, lanes)] = 0
-    steps.targets[count], steps.count[0] = total * width, count
+    steps.count[0] = count
 
 
 @kernel(checked=False)
-def shuffle(x: ts.Tensor, out: ts.Tensor, steps: Steps, sizes: Sizes, share: ts.Tile, *, lanes: int) -> None:
-    """Each worker follows the steps, or a part of them, for `share` slabs. The last slab may be cut short."""
+def shuffle(x: ts.Tensor, out: ts.Tensor, steps: Steps, sizes: Sizes, *, lanes: int) -> None:
+    """Each worker follows the steps for its share of the slabs. The last slab may be cut short."""
     outer, rows, total, width = sizes
-    first, last = (steps.count[0] * (ts.worker() + i) // ts.workers() for i in (0, 1))
-    stop = ts.minimum((ts.worker(1) + 1) * share, outer)
-    for slab in ts.range(ts.worker(1) * share, stop):
-        final = ts.where(ts.workers() == 1, stop - 1, slab)
-        end = ts.minimum(final * total * width + steps.targets[last], out.shape[0])
+    first, last = share_of(outer, 0)
+    count, end = steps.count[0], ts.minimum(last * total * width, out.shape[0])
+    for slab in ts.range(first, last):
         source, target = slab * rows * width, slab * total * width
-        source_room, target_room = x.shape[0] - lanes - source, end - lanes - target
-        for step in ts.range(first, last):
-            at, to = steps.sources[step], steps.targets[step]
-            picks = steps.picks[_whole(to, lanes)]
-            with ts.when((at <= source_room) & (to <= target_room)):
-                out[_whole(target + to, lanes)] = ts.take(x[_whole(source + at, lanes)], picks)
-            with ts.otherwise():
-                out[ts.span(target + to, lanes, end - target - to)] = ts.take(x[ts.span(source + at, lanes)], picks)
+        with ts.when((source + rows * width + lanes <= x.shape[0]) & (target + total * width + lanes <= end)):
+            for step in ts.range(count):
+                at, to = source + steps.sources[step], steps.targets[step]
+                out[_whole(target + to, lanes)] = ts.take(x[_whole(at, lanes)], steps.picks[_whole(to, lanes)])
+        with ts.otherwise():
+            for step in ts.range(count):
+                at, to = source + steps.sources[step], steps.targets[step]
+                with ts.when(target + to < end):
+                    copies = ts.take(x[ts.span(at, lanes)], steps.picks[_whole(to, lanes)])
+                    out[ts.span(target + to, lanes, end - target - to)] = copies

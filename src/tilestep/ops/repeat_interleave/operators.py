@@ -14,7 +14,7 @@ from tilestep.ops.repeat_interleave.arguments import Repeats, checked_shape
 from tilestep.ops.repeat_interleave.gradient import add_gradient
 from tilestep.ops.repeat_interleave.schedule import add_repeat, folded, row_strides
 from tilestep.runtime.arrays import Array, as_array, as_target, layout, view_of
-from tilestep.runtime.memo import PlanCache, nothing_fits
+from tilestep.runtime.memo import PlanCache, is_interpreting, nothing_fits
 from tilestep.runtime.plan import Plan, run_into
 from tilestep.runtime.program import Program
 
@@ -72,8 +72,8 @@ class _Request:
     def plan(self) -> Plan:
         raise NotImplementedError
 
-    def run(self) -> Array:
-        plan, target = self.plan(), self.target()
+    def run(self, plan: Plan | None = None) -> Array:
+        plan, target = plan or self.plan(), self.target()
         try:
             if type(plan) is Plan:
                 return run_into(plan, self.inputs, target)[0]
@@ -178,12 +178,13 @@ def repeat_interleave(
         if type(result) is tuple:
             return result[0]
     request = _request(x, repeats, axis, output_size, out)
-    y = request.run()
-    if kind and request.dtype in _NATIVE and not isinstance(repeats, np.integer | bool):
+    plan = request.plan()
+    takes_the_same = (repeats is None or type(repeats) is int) == (len(request.inputs) == 1)
+    if kind and takes_the_same and type(plan) is Plan and not is_interpreting():  # the interpreter raises on stale counts
         if len(_shortcuts) >= _MAX_SHORTCUTS:
             _shortcuts.clear()
-        _shortcuts[kind] = request.plan().entry
-    return y
+        _shortcuts[kind] = plan.entry
+    return request.run(plan)
 
 
 def _plan(

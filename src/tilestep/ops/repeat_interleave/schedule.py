@@ -10,15 +10,14 @@ import numpy as np
 
 import tilestep.language as ts
 from tilestep.ops.repeat_interleave import kernels
-from tilestep.ops.repeat_interleave.counts import CHUNK, Runs, chunk_offsets_of, offsets_of, single_count
+from tilestep.ops.repeat_interleave.counts import Runs, offsets_of, share_offsets_of, single_count, workers_for
 from tilestep.ops.repeat_interleave.kernels import Sizes, Steps
-from tilestep.runtime.arrays import Array
+from tilestep.runtime.arrays import Array, aligned_empty
 from tilestep.runtime.program import Buffer, Program
 
 _LONG_RUN = 4  # vectors of copies of one row, beyond which it pays to loop over them
-_BAND_BYTES = 16 << 10  # of a row or a table, read many times over: it should stay in the first-level cache
-_SHARE_BYTES = 16 << 10, 256 << 10  # of output, for one worker
-_SLAB_BYTES = 2 << 10  # that a table for one count covers, at least
+_SMALL_VECTOR = 16  # bytes
+_SLAB_BYTES = 2 << 10  # that a table of shuffles should cover, to outweigh the work of starting it
 _SECONDS_PER_BYTE, _SECONDS_PER_ROW = 2e-11, 6e-10
 
 
@@ -79,7 +78,7 @@ class _Job:
         self.program, self.x, self.axis, self.out, self.sizes = program, x, axis, out, sizes
         self.lanes = program.target.vector_bytes // out.dtype.itemsize
         self.seconds = out.size * out.dtype.itemsize * _SECONDS_PER_BYTE
-        self.share = min(max(out.size // (8 * program.threads), _SHARE_BYTES[0]), _SHARE_BYTES[1])
+        self.workers = workers_for(program, out.size * out.dtype.itemsize)
 
     def note(self, name: str, reason: str) -> None:
         outer, rows, total, width = self.sizes
@@ -120,12 +119,7 @@ class _Job:
             self.copy_rows(Runs(None, offsets_of(program, counts, total)))
         elif outer >= 2 + 2 * program.threads:
             self.note("a count per row, by shuffles", "rows are tiny, and many slabs share one table of shuffles")
-            most = total * width // self.lanes + ts.cdiv(rows, self.lanes // width) + 1
-            lists = [program.temporary((size,), ts.int64) for size in (most, most, 1)]
-            steps = Steps(lists[0], lists[1], program.temporary((total * width + self.lanes,), ts.uint8), lists[2])
-            args = offsets_of(program, counts, total), steps, self.sizes, self.cycle()
-            program.launch(kernels.list_steps, 1, *args, constants={"lanes": self.lanes}, seconds=rows * 1e-9)
-            self.shuffle(steps, self.sizes)
+            self.share_shuffles(counts)
         else:
             self.note("many counts, by a parallel prefix sum", "rows are tiny, and each count is used few times")
             self.spread_rows(counts)
@@ -144,32 +138,43 @@ class _Job:
             if strides is None:
                 raise ValueError(f"x has strides {x.strides}; expected dense rows, evenly spaced")
             x = Buffer(x.allocation, ts.uint8, (outer, rows, width), (*strides, 1), x.offset)
-        bands = ts.cdiv(width, _BAND_BYTES)
-        share = ts.cdiv(self.share * bands, width)
-        grid, args = (bands, ts.cdiv(outer * total, share)), (x, self.out, runs, self.sizes, share, self.cycle())
-        self.program.launch(kernels.copy_rows, grid, *args, constants={"lanes": self.lanes}, seconds=self.seconds)
+        long = width >= kernels.LONG_ROW
+        by_columns = long and outer * total < 8 * self.workers
+        grid = (self.workers, 1) if by_columns else (1, min(self.workers, outer * total))
+        args, constants = (x, self.out, runs, self.sizes, self.cycle()), {"lanes": self.lanes, "long": long}
+        self.program.launch(kernels.copy_rows, grid, *args, constants=constants, seconds=self.seconds)
 
     def shuffle(self, steps: Steps, sizes: Sizes) -> None:
         assert self.x is not None
-        slab = sizes.total * sizes.width
-        parts = ts.cdiv(slab, _BAND_BYTES)
-        share = ts.cdiv(self.share * parts, slab)
-        grid, args = (parts, ts.cdiv(sizes.outer, share)), (_bytes(self.x), self.out, steps, sizes, share)
-        seconds = self.seconds + (sizes.outer + self.x.size * self.x.dtype.itemsize / self.lanes) * _SECONDS_PER_ROW
-        self.program.launch(kernels.shuffle, grid, *args, constants={"lanes": self.lanes}, seconds=seconds)
+        args = _bytes(self.x), self.out, steps, sizes
+        seconds = self.seconds + (sizes.outer + args[0].size / self.lanes) * _SECONDS_PER_ROW
+        self.program.launch(kernels.shuffle, self.workers, *args, constants={"lanes": self.lanes}, seconds=seconds)
+
+    def share_shuffles(self, counts: Buffer) -> None:
+        program, lanes, (outer, rows, total, width) = self.program, self.lanes, self.sizes
+        together = max(1, min(_SLAB_BYTES // (max(rows, total) * width), outer // (16 * self.workers)))
+        offsets = offsets_of(program, counts, total, together)
+        sizes = Sizes(ts.cdiv(outer, together), rows * together, total * together, width)
+        most = sizes.total * width // lanes + ts.cdiv(sizes.rows, lanes // width)
+        sources, targets, count = (program.temporary((size,), ts.int64) for size in (most, most, 1))
+        steps = Steps(sources, targets, program.temporary((sizes.total * width + lanes,), ts.uint8), count)
+        args = offsets, steps, sizes, self.cycle()
+        program.launch(kernels.list_steps, 1, *args, constants={"lanes": lanes}, seconds=sizes.rows * 1e-9)
+        self.shuffle(steps, sizes)
 
     def spread_rows(self, counts: Buffer) -> None:
-        program, lanes, (outer, rows, total, width) = self.program, self.lanes, self.sizes
-        chunk = min(CHUNK, (1 << 62) // total)
-        offsets = chunk_offsets_of(program, counts, total, chunk)
-        # Enough stores for twice the mean count, so that few rows need more.
-        needed = (2 * total / rows - 0.5) / (lanes // width)
-        stores = next((n for n in (1, 2, 4) if n >= needed), 2 * _LONG_RUN)
-        window = 1 if self.x is None else 16 if width <= 16 else lanes
+        program, (outer, rows, total, width) = self.program, self.sizes
+        workers = workers_for(program, max(self.out.size, outer * rows * self.lanes) * self.out.dtype.itemsize)
+        offsets = share_offsets_of(program, counts, total, workers)
+        # Enough room for twice the mean count, so that few rows need more; narrow stores cross fewer cache lines.
+        copies = max(1, 2 * total / rows - 0.5)
+        lanes = self.lanes if self.x is None or copies * width > _SMALL_VECTOR else _SMALL_VECTOR
+        stores = next((n for n in (1, 2, 4) if n * (lanes // width) >= copies), 2 * _LONG_RUN)
+        window = 1 if self.x is None else _SMALL_VECTOR if width <= _SMALL_VECTOR else lanes
         program.launch(
             kernels.spread_rows,
-            (offsets.size - 1, outer),
-            *(self.x and _bytes(self.x), self.out, counts, offsets, self.sizes, chunk, self.cycle()),
+            (workers, outer),
+            *(self.x and _bytes(self.x), self.out, counts, offsets, self.sizes, self.cycle()),
             constants={"lanes": lanes, "window": window, "stores": stores},
             seconds=self.seconds + outer * rows * _SECONDS_PER_ROW,
         )
@@ -192,5 +197,6 @@ def _periodic_steps(width: int, count: int, lanes: int) -> tuple[int, Steps]:
     targets = np.arange(rows * run, dtype=np.int64).reshape(-1, lanes)
     origins = targets // run * width + targets % width
     sources = origins.min(axis=1)
-    picks = (origins - sources[:, None]).astype(np.uint8).ravel()
-    return rows, Steps(sources, np.append(targets[:, 0], rows * run), picks, np.array([len(sources)], np.int64))
+    picks = aligned_empty((targets.size,), ts.uint8)
+    picks[:] = (origins - sources[:, None]).ravel()
+    return rows, Steps(sources, targets[:, 0].copy(), picks, np.array([len(sources)], np.int64))

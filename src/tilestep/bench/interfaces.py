@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import tilestep as ts
-from tilestep.bench import onnx_calls, torch_calls
+from tilestep.bench import exported, onnx_calls, torch_calls
 from tilestep.bench.problem import Problem, as_state, layer_by_layer, layerwise_answer, state_parts
 from tilestep.bench.race import Contestant, Prepared
 from tilestep.bench.workloads import Recurrent
@@ -24,6 +24,7 @@ class Interface:
     takes: Callable[[Recurrent], bool] = lambda shape: True
     has_half: bool = True
     host: str | None = None  # the peer that an adapter lives in
+    one_thread: bool = False  # the peers then get one too
 
 
 def contestant(way: str, threads: int, prepare: Callable[[], Prepared]) -> Contestant:
@@ -80,4 +81,5 @@ INTERFACES = {
         partial(torch_calls.cell, module=TORCH_ADAPTER), takes=lambda shape: shape.is_one_cell_step, host="pytorch"
     ),
     "onnx": Interface(_onnx, has_half=False, host="onnxruntime"),
+    "c": Interface(exported.stack, one_thread=True),
 }

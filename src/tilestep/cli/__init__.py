@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from tilestep.version import __version__
 
-COMMANDS = ("demo", "bench")
+COMMANDS = ("demo", "bench", "export")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

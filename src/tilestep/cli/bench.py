@@ -39,7 +39,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from tqdm import tqdm
 
-    settings = Settings(args.threads or ts.get_num_threads(), args.interface, args.budget, args.sweep, args.seed)
+    threads = 1 if INTERFACES[args.interface].one_thread else args.threads or ts.get_num_threads()
+    settings = Settings(threads, args.interface, args.budget, args.sweep, args.seed)
     rows = suites.select(args.suite, args.only, settings)
     if args.plot:
         report.check_plot_format(args.plot)

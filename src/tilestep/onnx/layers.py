@@ -1,0 +1,152 @@
+"""Adds a recurrent node to a program."""
+
+from __future__ import annotations
+
+import numpy as np
+
+import tilestep.language as ts
+from tilestep.ir.types import FLOATS
+from tilestep.onnx.costs import saving
+from tilestep.onnx.moves import Memory, Value
+from tilestep.onnx.operators import WEIGHTS, Recurrence
+from tilestep.ops.copying import add_copy
+from tilestep.ops.recurrent.arguments import check_weights, expect
+from tilestep.ops.recurrent.cell import CellDefinition
+from tilestep.ops.recurrent.forward import Results
+from tilestep.ops.recurrent.layer import Direction, Layer, add_layer
+from tilestep.ops.recurrent.rows import padded_rows
+from tilestep.ops.recurrent.stack import TORCH_NAMES, Stack, held_by, torch_name
+from tilestep.runtime.kernel import kernel
+from tilestep.runtime.program import Buffer
+
+_STATES = ("initial_h", "initial_c")
+
+
+class Recurrent:
+    def __init__(self, recurrence: Recurrence, precision: str | None) -> None:
+        self.recurrence, self.precision = recurrence, precision
+        self.output, self._packed = recurrence.node.name, list[Layer]()
+        first = recurrence.cells[0]
+        # Directions share a layer, unless their activations differ.
+        alike = all(cell is first for cell in recurrence.cells)
+        self._groups = [(first, range(recurrence.directions))] if alike else []
+        self._groups += [(cell, range(d, d + 1)) for d, cell in enumerate(recurrence.cells) if not alike]
+
+    def __call__(self, memory: Memory, values: dict[str, Value]) -> float:
+        """Gives the seconds that this should save over ONNX Runtime."""
+        recurrence, cell = self.recurrence, self.recurrence.cells[0]
+        given = {role: values[name] for role, name in recurrence.inputs.items()}
+        steps, batch, inputs, hidden = self._check(given)
+        directions, dtype = recurrence.directions, given["X"].dtype
+
+        def across(buffer: Buffer) -> Buffer:
+            """Between the kernels' order of axes and the node's."""
+            return buffer.transpose(1, 0, *range(2, len(buffer.shape))) if recurrence.batch_first else buffer
+
+        y_name, *state_names = recurrence.outputs
+        y = memory.allocate(y_name, (steps, batch, directions, hidden), dtype) if y_name else None
+        final = [memory.allocate(name, (directions, batch, hidden), dtype) for name in state_names]
+        values.update(zip(state_names, map(across, final), strict=True))
+        if y is not None:
+            values[y_name] = across(y) if recurrence.batch_first else y.transpose(0, 2, 1, 3)
+        if memory.dry or not batch:
+            return 0.0
+
+        program, x = memory.program, across(memory.buffer(given["X"]))
+        initial = [
+            None if _is_zero(given.get(role)) else across(memory.buffer(given[role])) for role in _STATES[: len(final)]
+        ]
+        lengths = memory.buffer(given["sequence_lens"]) if "sequence_lens" in given else None
+        rows = padded_rows(program, steps, batch, lengths)
+        for layer, (_, group) in zip(self._layers(memory, given, hidden), self._groups, strict=True):
+            own, reverse = slice(group.start, group.stop), recurrence.reverse or group.start == 1
+            results = Results(y and y.view(slice(None), slice(None), own), [state.view(own) for state in final])
+            add_layer(program, layer._replace(reverse=reverse), x, rows, [s and s.view(own) for s in initial], results)
+        # The operators keep the state of an empty sequence, whereas ONNX Runtime gives zeros.
+        for before, after in zip(initial, final, strict=True):
+            if before and not steps:
+                add_copy(program, None, after)
+            elif before and lengths:
+                program.launch(_zero_if_empty, 1, lengths, after, seconds=0)
+        return saving(cell.gates, directions, steps, batch, inputs, hidden, program.threads)
+
+    def _check(self, given: dict[str, Value]) -> tuple[int, int, int, int]:
+        """Gives the steps, the batch size, the inputs and the hidden units."""
+        recurrence, x = self.recurrence, given["X"]
+        for role in "XR":
+            if len(given[role].shape) != 3:
+                raise ValueError(f"{role} has shape {given[role].shape}; expected three axes")
+        if x.dtype not in FLOATS:
+            raise ValueError(f"X has type {x.dtype}; expected floats")
+        steps, batch = x.shape[1::-1] if recurrence.batch_first else x.shape[:2]
+        directions, hidden = recurrence.directions, recurrence.hidden or given["R"].shape[2]
+        width = recurrence.cells[0].gates * hidden
+        state = (batch, directions, hidden) if recurrence.batch_first else (directions, batch, hidden)
+        shapes = {
+            "W": (directions, width, x.shape[2]),
+            "R": (directions, width, hidden),
+            "B": (directions, 2 * width),
+            "P": (directions, 3 * hidden),
+            "sequence_lens": (batch,),
+        } | dict.fromkeys(_STATES, state)
+        for role, shape in shapes.items():
+            if role in given:
+                expect(role, given[role], shape, f"for X of shape {x.shape} and {hidden} hidden units")
+                if given[role].dtype != (wanted := np.dtype(np.int32) if role == "sequence_lens" else x.dtype):
+                    raise ValueError(f"{role} has type {given[role].dtype}; expected {wanted}")
+        return steps, batch, x.shape[2], hidden
+
+    def _layers(self, memory: Memory, given: dict[str, Value], hidden: int) -> list[Layer]:
+        weights = {role: given[role] for role in WEIGHTS if role in given}
+        weights.setdefault("B", np.zeros((self.recurrence.directions, 2 * given["W"].shape[1]), given["W"].dtype))
+        if not self.recurrence.frozen:
+            buffers = {role: memory.buffer(value) for role, value in weights.items()}
+            layers = []
+            for cell, own in self._groups:
+                directions = [_direction(cell, buffers, d, hidden) for d in own]
+                layers.append(Layer(cell, check_weights(cell, directions[0]), directions))
+            return layers
+        if not self._packed:
+            self._packed = [
+                self._freeze(cell, [_direction(cell, weights, d, hidden) for d in own]) for cell, own in self._groups
+            ]
+        return [held_by(memory.program, layer) for layer in self._packed]
+
+    def _freeze(self, cell: CellDefinition, directions: list[Direction]) -> Layer:
+        named = {
+            torch_name(part, 0, d): array
+            for d, direction in enumerate(directions)
+            for part, array in (dict(zip(TORCH_NAMES, direction, strict=False)) | direction.params).items()
+        }
+        return Stack(cell, named, precision=self.precision).layers[0]
+
+
+def _is_zero(state: Value | None) -> bool:
+    return state is None or (not isinstance(state, Buffer) and not state.any())
+
+
+def _direction(cell: CellDefinition, weights: dict[str, Value], d: int, hidden: int) -> Direction:
+    """Views of W, R, B and P, which are all arrays or all buffers."""
+
+    def part(role: str, first: int, gates: int, as_rows: bool = False) -> Value:
+        whole, key = weights[role], (d, slice(first * hidden, (first + gates) * hidden))
+        if isinstance(whole, Buffer):
+            return whole.view(*key).split(0, gates, hidden) if as_rows else whole.view(*key)
+        return whole[key].reshape(gates, hidden) if as_rows else whole[key]
+
+    gates, recurrent = cell.gates, cell.hidden_gates
+    params = {"peepholes": part("P", 0, 3, True)} if "P" in weights else {}
+    if recurrent < gates:
+        params = {"weight_hn": part("R", recurrent, 1), "bias_hn": part("B", gates + recurrent, 1, True)}
+    return Direction(
+        part("W", 0, gates), part("R", 0, recurrent), part("B", 0, gates), part("B", gates, recurrent), params
+    )
+
+
+@kernel
+def _zero_if_empty(lengths: ts.Tensor, state: ts.Tensor) -> None:
+    for row in ts.range(state.shape[1]):
+        with ts.when(lengths[row] == 0):
+            for direction in ts.range(state.shape[0]):
+                for unit in ts.range(state.shape[2]):
+                    state[direction, row, unit] = 0

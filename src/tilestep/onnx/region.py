@@ -1,0 +1,92 @@
+"""Recurrent nodes and the moves around them, run as one native call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tilestep.onnx.costs import Ledger
+from tilestep.onnx.graph import Scope
+from tilestep.onnx.layers import Recurrent
+from tilestep.onnx.moves import Memory, Move, viewed_as
+from tilestep.onnx.stage import Host
+from tilestep.onnx.values import InvalidInput, Values, conformed
+from tilestep.runtime.arrays import Array, layout
+from tilestep.runtime.memo import PlanCache
+from tilestep.runtime.plan import Plan
+from tilestep.runtime.program import Buffer, Program
+
+
+class Region:
+    def __init__(
+        self, host: Host, scope: Scope, parts: Sequence[Move | Recurrent], sources: list[str], outputs: list[str]
+    ) -> None:
+        self.host, self.scope, self.parts, self.outputs = host, scope, parts, outputs
+        self.inputs = [name for name in sources if name not in scope.constants]
+        self._constant_names = [name for name in sources if name in scope.constants]
+        self._plans: PlanCache[tuple[Plan, float]] = PlanCache()
+
+    def run(self, values: Values, run_options: Any, ledger: Ledger | None) -> None:
+        given = [values[name] for name in self.inputs]
+        results = self._plans.recent(*given)
+        if type(results) is not tuple or ledger:
+            results = self._run_checked(given, results, ledger)
+        values.update(zip(self.outputs, results, strict=True))
+
+    def _run_checked(self, given: list[Any], results: Any, ledger: Ledger | None) -> tuple[Array, ...]:
+        declared = self.host.declared
+        arrays = [conformed(value, name, declared.get(name)) for name, value in zip(self.inputs, given, strict=True)]
+        plan, saved = self._plans.get(tuple(map(layout, arrays)), lambda: self._plan(arrays))
+        self._plans.recent = plan.entry
+        if ledger:
+            ledger.saved += saved
+            names = ", ".join(part.output for part in self.parts if isinstance(part, Recurrent))
+            ledger.notes.append(
+                f"tilestep runs {names} as one call\n" + "\n".join(f"  {line}" for line in str(plan).split("\n"))
+            )
+        try:
+            return results if type(results) is tuple else plan(*arrays)
+        except ValueError as error:
+            raise InvalidInput(f"sequence_lens is out of range: {error}") from None
+
+    @cached_property
+    def _constants(self) -> Values:
+        return self.host.evaluate(self.scope, self._constant_names)
+
+    def _plan(self, arrays: list[Array]) -> tuple[Plan, float]:
+        """A dry pass shows which results become outputs, so that the second can write them there."""
+        draft = Memory(Program(), {}, dry=True)
+        drafted, _ = self._trace(draft, arrays)
+        program = Program(threads=self.host.threads)
+        outputs = [program.output(name, drafted[name].shape, drafted[name].dtype) for name in self.outputs]
+        homes = {}
+        for name, output in zip(self.outputs, outputs, strict=True):
+            made, whole = draft.allocated.get(drafted[name].allocation, ("", None))
+            if made and whole and (home := _home(whole, drafted[name], output)):
+                homes[made] = home
+        memory = Memory(program, homes, dry=False)
+        values, saved = self._trace(memory, arrays)
+        for name, output in zip(self.outputs, outputs, strict=True):
+            memory.copy(values[name], output)
+        return Plan(program), saved
+
+    def _trace(self, memory: Memory, arrays: list[Array]) -> tuple[Values, float]:
+        values, saved = dict(self._constants), 0.0
+        values |= {name: memory.program.input_like(name, a) for name, a in zip(self.inputs, arrays, strict=True)}
+        for part in self.parts:
+            try:
+                saved += part(memory, values) or 0.0
+            except (ValueError, IndexError) as error:
+                raise InvalidInput(f"{part.output}: {error}") from None
+        return values, saved
+
+
+def _home(whole: Buffer, view: Buffer, output: Buffer) -> Buffer | None:
+    """A view of `output` that can stand for the dense buffer `whole`, so that `view` of it is `output` itself."""
+    order = np.argsort([-stride for stride in view.strides]).tolist()
+    if view.size != whole.size or not view.transpose(*order).is_dense:
+        return None
+    return viewed_as(output.transpose(*order), whole.shape)

@@ -1,0 +1,334 @@
+"""Recurrent nodes among other nodes, and the session's interface."""
+
+import io
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from onnx import helper, numpy_helper
+from onnx_models import assert_close, graph, make_node, model, only, operands, recurrent_node, reference, single, value
+
+import tilestep as ts
+from tilestep.onnx import InferenceSession, InvalidInput
+
+ARRAYS = only(operands("LSTM"), *"XWRB")
+FEED, WEIGHTS = only(ARRAYS, "X"), only(ARRAYS, *"WRB")
+
+
+def lstm(x="X", y="Y", weights="WRB"):
+    return make_node("LSTM", [x, *weights], [y], f"to_{y}", hidden_size=6)
+
+
+def sandwich(x, constants, **keywords):
+    """A recurrent node with work for ONNX Runtime on both sides."""
+    node = recurrent_node("LSTM", constants | {"X": x}, ["Y"])
+    nodes = [make_node("Neg", ["x"], ["X"]), node, make_node("Abs", ["Y"], ["y"])]
+    return model(nodes, {"x": x}, ["y"], constants, **keywords)
+
+
+def check(built, feed=FEED, taken=True, **keywords):
+    source = built if isinstance(built, bytes) else built.SerializeToString()
+    session = InferenceSession(source, take_all=True, **keywords)
+    assert session.report and all(entry.taken == taken for entry in session.report)
+    for _ in range(2):
+        assert_close(session.run(None, feed), reference(source, feed))
+    return session
+
+
+def calls(session, feed):
+    """Who runs the model, in turn."""
+    return [line.split()[0] for line in session.explain(feed).split("\n\n")[1].splitlines() if line[0] != " "]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "opset", "with_state"),
+    [
+        ("LSTM", {"bidirectional": True, "batch_first": True}, 17, True),
+        ("LSTM", {}, 9, False),
+        ("GRU", {"batch_first": True}, 12, False),
+        ("RNN", {"bidirectional": True}, 17, True),
+    ],
+)
+def test_a_stack_that_pytorch_exported_is_one_call(kind, options, opset, with_state):
+    import torch
+
+    torch.manual_seed(0)
+    module, file = getattr(torch.nn, kind)(4, 6, 3, **options), io.BytesIO()
+
+    def inputs(*shape):
+        x = torch.randn(*shape, 4)
+        return (x, module(x)[1]) if with_state else (x,)
+
+    def flat(items):
+        return [part.detach().numpy() for item in items for part in (item if isinstance(item, tuple) else [item])]
+
+    names = ["x", "h", "c"][: len(flat(inputs(1, 1)))]
+    axes = {name: [0, 1] if name == "x" else [1] for name in names}
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            module, inputs(2, 2), file, input_names=names, dynamic_axes=axes, opset_version=opset, dynamo=False
+        )
+    session = InferenceSession(file.getvalue())
+    for shape in (5, 3), (2, 7), (5, 3):
+        given = inputs(*shape)
+        feed = dict(zip(names, flat(given), strict=True))
+        assert_close(session.run(None, feed), flat(module(*given)))
+    assert [entry.taken for entry in session.report] == [True] * 3
+    assert calls(session, feed) == ["tilestep"]
+
+
+@st.composite
+def rearrangements(draw):
+    """A chain of moves after a recurrent node, with any of its links as outputs."""
+    nodes, constants, now = [lstm(y="v0")], dict(WEIGHTS), np.zeros((5, 1, 3, 6))
+    for number in range(draw(st.integers(1, 5))):
+        axis = draw(st.integers(-now.ndim, now.ndim - 1))
+        size, parameters, attributes, inputs = now.shape[axis], [], {}, [f"v{number}"]
+        op = draw(
+            st.sampled_from(["Transpose", "Reshape", "Slice", "Gather", "Concat", "Unsqueeze", "Identity", "Neg"])
+        )
+        if op == "Transpose":
+            attributes["perm"] = draw(st.permutations(range(now.ndim)))
+            now = now.transpose(attributes["perm"])
+        elif op == "Reshape":
+            parameters = [[0] * (axis % now.ndim) + draw(st.sampled_from([[-1], [size, -1], [-1, size]]))]
+            now = now.reshape([n or now.shape[i] for i, n in enumerate(parameters[0])])
+        elif op == "Slice":
+            step, start = draw(st.sampled_from([1, 2, -1, -3])), draw(st.integers(-size, size - 1))
+            parameters = [[start], [2**63 - 1 if step > 0 else -(2**63)], [axis], [step]]
+            now = np.take(now, range(size)[start::step], axis)
+        elif op == "Gather" and now.ndim > 1:
+            parameters, attributes = [draw(st.integers(-size, size - 1))], {"axis": axis}
+            now = np.take(now, 0, axis)
+        elif op == "Concat":
+            inputs, attributes, now = inputs * 2, {"axis": axis}, np.concatenate([now, now], axis)
+        elif op == "Unsqueeze":
+            parameters, now = [[axis]], np.expand_dims(now, axis)
+        elif op == "Gather":
+            op = "Identity"
+        named = {f"p{number}_{i}": np.array(parameter, np.int64) for i, parameter in enumerate(parameters)}
+        constants |= named
+        nodes.append(make_node(op, [*inputs, *named], [f"v{number + 1}"], **attributes))
+    outputs = [node.output[0] for node in nodes if node is nodes[-1] or draw(st.booleans())]
+    return model(nodes, FEED, outputs, constants)
+
+
+@settings(max_examples=150)
+@given(rearrangements())
+def test_moves_match_onnx_runtime(built):
+    check(built)
+
+
+def test_weights_computed_by_other_nodes():
+    nodes = [make_node("Neg", ["W"], ["minus"]), make_node("Mul", ["R", "gain"], ["scaled"])]
+    nodes.append(lstm(weights=["minus", "scaled", "B"]))
+    constant = check(model(nodes, FEED, ["Y"], WEIGHTS | {"gain": np.float32(2)}))
+    assert "packed once" in constant.report[0].reason and calls(constant, FEED) == ["tilestep"]
+    built = model(nodes, FEED | {"gain": np.float32(2)}, ["Y"], WEIGHTS).SerializeToString()
+    session = InferenceSession(built, take_all=True)
+    for gain in (2, -1):
+        feed = FEED | {"gain": np.array(gain, np.float32)}
+        assert_close(session.run(None, feed), reference(built, feed))
+
+
+def test_random_weights_are_drawn_on_each_call():
+    nodes = [make_node("RandomUniformLike", ["W"], ["drawn"]), lstm(weights=["drawn", "R"])]
+    session = InferenceSession(model(nodes, FEED, ["Y"], WEIGHTS).SerializeToString(), take_all=True)
+    assert not np.array_equal(session.run(None, FEED)[0], session.run(None, FEED)[0])
+
+
+def test_an_initializer_can_be_overridden():
+    built = model([lstm()], FEED | only(WEIGHTS, "R"), ["Y"], WEIGHTS)
+    session = check(built)
+    assert [entry.name for entry in session.get_overridable_initializers()] == ["R"]
+    for feed in (FEED | {"R": -WEIGHTS["R"]}, FEED, FEED | {"R": 2 * WEIGHTS["R"]}):
+        assert_close(session.run(None, feed), reference(built.SerializeToString(), feed))
+
+
+def test_an_initializer_from_the_options_replaces_the_file_s():
+    options, other = onnxruntime.SessionOptions(), onnxruntime.OrtValue.ortvalue_from_numpy(-WEIGHTS["R"])
+    options.add_initializer("R", other)
+    session = InferenceSession(model([lstm()], FEED, ["Y"], WEIGHTS).SerializeToString(), options)
+    expected = reference(model([lstm()], FEED, ["Y"], WEIGHTS | {"R": -WEIGHTS["R"]}).SerializeToString(), FEED)
+    assert session.report[0].taken
+    assert_close(session.run(None, FEED), expected)
+
+
+def test_external_data(tmp_path, monkeypatch):
+    nodes = [lstm(), make_node("MatMul", ["Y", "head"], ["y"])]
+    built = model(nodes, FEED, ["y"], WEIGHTS | {"head": np.ones((6, 9), np.float32)})
+    expected = reference(built.SerializeToString(), FEED)
+    onnx.save(built, tmp_path / "model.onnx", save_as_external_data=True, location="data.bin", size_threshold=0)
+    monkeypatch.chdir(tmp_path)
+    session = InferenceSession("model.onnx", take_all=True)
+    monkeypatch.chdir(tmp_path.parent)
+    assert_close(session.run(None, FEED), expected)
+
+
+def test_nodes_two_ifs_deep_with_weights_from_outside():
+    def branch(nodes, constants=None):
+        inner = graph(nodes, {}, [], constants)
+        inner.output.append(helper.make_tensor_value_info(nodes[-1].output[0], onnx.TensorProto.FLOAT, None))
+        return inner
+
+    inner = make_node(
+        "If",
+        ["second"],
+        ["inner"],
+        then_branch=branch([lstm("positive", "a", ["minus", "R"])]),
+        else_branch=branch([lstm("X", "b", ["W", "own"]), make_node("Exp", ["b"], ["c"])], {"own": -WEIGHTS["R"]}),
+    )
+    outer = make_node(
+        "If",
+        ["first"],
+        ["outer"],
+        then_branch=branch([make_node("Abs", ["X"], ["positive"]), inner]),
+        else_branch=branch([make_node("Identity", ["W"], ["plain"])]),
+    )
+    nodes = [make_node("Neg", ["W"], ["minus"]), outer, make_node("Neg", ["outer"], ["y"])]
+    flags = [{"first": np.array(a), "second": np.array(b)} for a in (True, False) for b in (True, False)]
+    source = model(nodes, FEED | flags[0], ["y"], WEIGHTS).SerializeToString()
+    session = check(source, FEED | flags[0])
+    assert [entry.name for entry in session.report] == ["to_b", "to_a"]
+    for flag in flags:
+        assert_close(session.run(None, FEED | flag), reference(source, FEED | flag))
+
+
+def test_a_node_inside_scan_is_left():
+    body = graph([lstm("piece")], {"piece": FEED["X"]}, ["Y"])
+    feed = {"pieces": np.stack([FEED["X"]] * 2)}
+    built = model([make_node("Scan", ["pieces"], ["y"], "scan", body=body, num_scan_inputs=1)], feed, ["y"], WEIGHTS)
+    assert "inside the Scan node scan" in check(built, feed, taken=False).report[0].reason
+
+
+def test_a_node_inside_a_function():
+    built = model([make_node("Layer", [*"XWRB"], ["y"], domain="local")], FEED, ["y"], WEIGHTS)
+    built.functions.append(helper.make_function("local", "Layer", [*"XWRB"], ["Y"], [lstm()], built.opset_import))
+    built.opset_import.append(helper.make_opsetid("local", 1))
+    check(built)
+
+
+def test_unsorted_nodes_stale_shapes_and_outputs_that_no_node_makes():
+    nodes = [make_node("Abs", ["Y"], ["y"]), lstm("minus"), make_node("Neg", ["X"], ["minus"])]
+    built = model(nodes, FEED, ["y", "minus", "Y"], WEIGHTS, dynamic=[0])
+    built.graph.output.extend([value("X", FEED["X"], [0]), value("B", WEIGHTS["B"])])
+    built.graph.value_info.append(value("Y", np.zeros((5, 1, 3, 6), np.float32)))
+    check(built, {"X": FEED["X"][:2]})
+
+
+def test_sequences_and_values_of_unknown_type_cross_over():
+    nodes = [
+        make_node("Gelu", ["X"], ["smooth"], domain="com.microsoft"),
+        make_node("SequenceConstruct", ["X"], ["list"]),
+        lstm("smooth"),
+        make_node("SequenceInsert", ["list", "Y"], ["longer"]),
+        make_node("SequenceAt", ["longer", "last"], ["y"]),
+        make_node("MatMul", ["smooth", "head"], ["side"]),
+        make_node("Add", ["side", "Y"], ["z"]),
+    ]
+    built = model(nodes, FEED, ["y", "z"], WEIGHTS | {"last": np.int64(-1), "head": np.ones((4, 6), np.float32)})
+    built.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    check(built)
+
+
+def test_sparse_initializers():
+    built, flat = model([lstm()], FEED, ["Y"], only(WEIGHTS, "W", "B")), WEIGHTS["R"].reshape(-1)
+    parts = numpy_helper.from_array(flat[::2], "R"), numpy_helper.from_array(np.arange(0, flat.size, 2))
+    built.graph.sparse_initializer.append(helper.make_sparse_tensor(*parts, WEIGHTS["R"].shape))
+    check(built)
+
+
+def test_a_small_node_between_others_is_left():
+    source = sandwich(FEED["X"], WEIGHTS).SerializeToString()
+    session = InferenceSession(source)
+    assert not session.report[0].taken and "crossing over" in session.report[0].reason
+    assert_close(session.run(None, {"x": FEED["X"]}), reference(source, {"x": FEED["X"]}), 0)
+
+
+def test_with_dynamic_shapes_each_call_goes_the_faster_way(threads):
+    threads(1)
+    arrays = only(operands("LSTM", 2000, 1, 64, 64), *"XWRB")
+    long, short = {"x": arrays["X"]}, {"x": arrays.pop("X")[:1]}
+    source = sandwich(long["x"], arrays, dynamic=[0]).SerializeToString()
+    session = InferenceSession(source)
+    assert calls(session, short) == ["ONNX"] and not session.report[0].taken
+    assert calls(session, long) == ["ONNX", "tilestep", "ONNX"] and session.report[0].taken
+    assert_close(session.run(None, short), reference(source, short), 0)
+    assert_close(session.run(None, long), reference(source, long))
+    for feed in (short, long):
+        fresh = InferenceSession(source)
+        assert_close(fresh.run(None, feed), fresh.run(None, feed), 0)
+
+
+@pytest.mark.parametrize("take_all", [False, True])
+def test_the_interface_is_onnx_runtime_s(take_all):
+    built = onnx.load_from_string(single("LSTM", ARRAYS, dynamic=[0])[0])
+    helper.set_model_props(built, {"rate": "16000"})
+    source = onnx.shape_inference.infer_shapes(built).SerializeToString()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    ours = InferenceSession(source, options, ["CPUExecutionProvider"], take_all=take_all)
+    theirs = onnxruntime.InferenceSession(source)
+    for method in ("get_inputs", "get_outputs"):
+        assert list(map(str, getattr(ours, method)())) == list(map(str, getattr(theirs, method)()))
+    assert ours.get_modelmeta().custom_metadata_map == {"rate": "16000"}
+    assert ours.get_providers() == theirs.get_providers()
+    assert "up to 1 thread" in ours.explain(FEED)
+    with pytest.raises(RuntimeError):
+        options.get_session_config_entry("session.force_spinning_stop")
+    x = FEED["X"]
+    for fed in (x, x.tolist(), np.asfortranarray(x), onnxruntime.OrtValue.ortvalue_from_numpy(x)):
+        assert_close(ours.run(["Y_c", "Y"], {"X": fed}, onnxruntime.RunOptions()), theirs.run(["Y_c", "Y"], FEED))
+    binding = ours.io_binding()
+    binding.bind_cpu_input("X", x)
+    binding.bind_output("Y")
+    ours.run_with_iobinding(binding)
+    assert_close(binding.copy_outputs_to_cpu(), theirs.run(["Y"], FEED))
+    for names, feed, message in [(["Z"], FEED, "no output 'Z'"), (None, {}, "lacks"), (None, {"X": x[:, :2]}, "shape")]:
+        with pytest.raises(InvalidInput, match=message):
+            ours.run(names, feed)
+    ours.set_providers(["CPUExecutionProvider"])
+    assert not ours.report[0].taken
+    assert_close(ours.run(None, FEED), theirs.run(None, FEED), 0)
+
+
+def test_a_model_without_recurrent_nodes_and_files_that_are_no_models(tmp_path):
+    source = model([make_node("Neg", ["X"], ["y"])], FEED, ["y"]).SerializeToString()
+    session = InferenceSession(source)
+    assert session.report == []
+    assert_close(session.run(None, FEED), [-FEED["X"]])
+    with pytest.raises(Exception, match="INVALID_PROTOBUF"):
+        InferenceSession(single("LSTM", ARRAYS)[0][:-40])
+    with pytest.raises(Exception, match="NO_SUCHFILE"):
+        InferenceSession(tmp_path / "absent.onnx")
+    with pytest.raises(ValueError, match="precision is 'int4'"):
+        InferenceSession(source, precision="int4")
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("int16", 1e-3), ("int8", 5e-2)])
+def test_precision(precision, tolerance):
+    source, feed = single("LSTM", only(operands("LSTM", inputs=64, hidden=64), *"XWRB"))
+    session = InferenceSession(source, precision=precision)
+    assert precision in session.report[0].reason
+    assert_close(session.run(None, feed), reference(source, feed), tolerance)
+    assert not np.array_equal(session.run(None, feed)[0], InferenceSession(source).run(None, feed)[0])
+
+
+def test_many_threads_share_a_session():
+    source = sandwich(FEED["X"], WEIGHTS, dynamic=[0]).SerializeToString()
+    session, feeds = InferenceSession(source, take_all=True), [{"x": FEED["X"][: 1 + n % 5] * n} for n in range(40)]
+    with ThreadPoolExecutor(4) as pool:
+        for feed, found in zip(feeds, pool.map(lambda feed: session.run(None, feed), feeds), strict=True):
+            assert_close(found, reference(source, feed))
+
+
+def test_plans_follow_the_back_end():
+    session = check(sandwich(FEED["X"], WEIGHTS), {"x": FEED["X"]})
+    compiled = session.run(None, {"x": FEED["X"]})
+    with ts.interpreted():
+        assert_close(session.run(None, {"x": FEED["X"]}), compiled)

@@ -12,9 +12,9 @@ from tilestep.runtime.kernel import kernel
 from tilestep.runtime.program import Buffer, Program
 
 _DEPTH = 128  # rows at a time: one panel of them stays in L1
-_PANEL = 64
-_TALL, _WIDE = 240, 256  # a worker's tile of a weight gradient
-_INPUT_ROWS, _INPUT_DEPTH = 192, 256
+_TALL, _PANELS = 240, 4  # a worker's tile of a weight gradient
+_PANEL_COSTS = {64: 1.0, 48: 1.02, 80: 1.03, 32: 1.1, 16: 1.5}  # by width, for each column
+_INPUT_ROWS, _INPUT_WIDTH, _INPUT_DEPTH = 240, 384, 128
 _BY_STEP, _BY_TURN = 0, 2  # where each kind of position stands in an entry of the table
 
 
@@ -53,21 +53,27 @@ def _row(tensor: ts.Tensor, table: Table, entry: ts.Tile, by_turn: bool) -> ts.T
     return tensor.at(table.entries[entry, column], table.entries[entry, column + 1])
 
 
+def _panel_for(width: int) -> tuple[int, float]:
+    """The columns to multiply at once, and the cost of a product of this width over the ideal."""
+    costs = {lanes: ts.cdiv(width, lanes) * lanes / width * cost for lanes, cost in _PANEL_COSTS.items()}
+    best = min(costs, key=costs.__getitem__)
+    return best, costs[best]
+
+
 def add_weight_gradient(
     program: Program, table: Table, left: Factor, right: Factor, out: Buffer, sums: Buffer | None, accumulate: bool
 ) -> None:
     """`out` (+)= left.T @ right over the table's rows, and `sums` (+)= the column sums of left."""
-    # The wider factor goes in the vector lanes if the other would leave many of them empty.
-    flip = ts.cdiv(out.shape[1], _PANEL) * _PANEL * 7 > out.shape[1] * 8 and out.shape[0] > out.shape[1]
+    flip = _panel_for(out.shape[1])[1] > 1.05 * _panel_for(out.shape[0])[1]  # the other factor fills the lanes better
     scalars, vectors = (right, left) if flip else (left, right)
     height, width = scalars.buffer.shape[2], vectors.buffer.shape[2]
-    across = ts.cdiv(width, _WIDE)
-    down = ts.cdiv(height, _TALL)
-    if across < program.threads and flip:
-        across = min(program.threads, ts.cdiv(width, _PANEL))
+    lanes, _ = _panel_for(width)
+    across, down = ts.cdiv(width, _PANELS * lanes), ts.cdiv(height, _TALL)
+    if across * down < program.threads and height < width:
+        across = min(program.threads, ts.cdiv(width, lanes))
     while across * down % program.threads and across * down < 4 * program.threads and height >= 24 * (down + 1):
         down += 1
-    constants = {"by_turn": (scalars.by_turn, vectors.by_turn), "flip": flip}
+    constants = {"by_turn": (scalars.by_turn, vectors.by_turn), "flip": flip, "lanes": lanes}
     seconds = product_seconds(program.target, table.entries.shape[0] * out.size)
     arguments = table, scalars.buffer, vectors.buffer, out, sums, accumulate
     program.launch(_weight_gradient, (across, down), *arguments, constants=constants, seconds=seconds)
@@ -84,13 +90,14 @@ def _weight_gradient(
     *,
     by_turn: tuple[bool, bool],
     flip: bool,
+    lanes: int,
 ) -> None:
     dtype, count = arithmetic_type(out.dtype), table.count[0]
     top, bottom = (scalars.shape[2] * (ts.worker(1) + i) // ts.workers(1) for i in (0, 1))
-    first, end = (ts.cdiv(vectors.shape[2], _PANEL) * (ts.worker(0) + i) // ts.workers(0) for i in (0, 1))
+    first, end = (ts.cdiv(vectors.shape[2], lanes) * (ts.worker(0) + i) // ts.workers(0) for i in (0, 1))
     tall = ts.span(0, _TALL, bottom - top)
-    a, b = ts.scratch((_DEPTH, _TALL), dtype), ts.scratch((_WIDE // _PANEL, _DEPTH + 1, _PANEL), dtype)
-    total, column_sums = ts.scratch((_WIDE // _PANEL, _TALL, _PANEL), dtype), ts.scratch(_WIDE, dtype)
+    a, b = ts.scratch((_DEPTH, _TALL), dtype), ts.scratch((_PANELS, _DEPTH + 1, lanes), dtype)
+    total, column_sums = ts.scratch((_PANELS, _TALL, lanes), dtype), ts.scratch(_PANELS * lanes, dtype)
     column_sums[:] = 0
     for panel in ts.range(end - first):
         total[panel, tall, :] = 0
@@ -100,23 +107,23 @@ def _weight_gradient(
             a[i, tall] = _row(scalars, table, start + i, by_turn[0])[ts.span(top, _TALL, bottom - top)]
             source = _row(vectors, table, start + i, by_turn[1])
             for panel in ts.range(end - first):
-                b[panel, i, :] = source[ts.span((first + panel) * _PANEL, _PANEL)].filled(0)
+                b[panel, i, :] = source[ts.span((first + panel) * lanes, lanes)].filled(0)
         for panel in ts.range(end - first):
             total[panel, tall, :] += a[deep, tall].T @ b[panel, deep, :]
             if sums is not None and flip:
-                column_sums[ts.span(panel * _PANEL, _PANEL)] += b[panel, deep, :].sum(0)
+                column_sums[ts.span(panel * lanes, lanes)] += b[panel, deep, :].sum(0)
         if sums is not None and not flip:
             with ts.when(ts.worker(0) == 0):
                 column_sums[tall] += a[deep, tall].sum(0)
 
     own = ts.span(top, _TALL, bottom - top)
     for panel in ts.range(end - first):
-        columns, tile = ts.span((first + panel) * _PANEL, _PANEL), total[panel, tall, :]
+        columns, tile = ts.span((first + panel) * lanes, lanes), total[panel, tall, :]
         _put(out, (columns, own) if flip else (own, columns), tile.T if flip else tile, accumulate)
     if sums is not None:
         with ts.when(ts.worker(int(flip)) == 0):
-            valid = ts.minimum(end * _PANEL, vectors.shape[2]) - first * _PANEL if flip else bottom - top
-            _put(sums, ts.span(first * _PANEL if flip else top, _WIDE, valid), column_sums[:], accumulate)
+            valid = ts.minimum(end * lanes, vectors.shape[2]) - first * lanes if flip else bottom - top
+            _put(sums, ts.span(first * lanes if flip else top, _PANELS * lanes, valid), column_sums[:], accumulate)
 
 
 def _put(tensor: ts.Tensor, place: Any, tile: ts.Tile, accumulate: ts.Tile) -> None:
@@ -130,7 +137,9 @@ def add_input_gradient(
     program: Program, table: Table, gates: Buffer, weights: Buffer, out: Buffer, accumulate: bool
 ) -> None:
     """`out` (+)= gates @ weights, at the table's rows."""
-    rows, across = table.entries.shape[0], ts.cdiv(out.shape[2], _WIDE)
+    (lanes, _), rows, width = _panel_for(out.shape[2]), table.entries.shape[0], out.shape[2]
+    columns = width if width <= 16 else ts.cdiv(width, ts.cdiv(width, _INPUT_WIDTH) * lanes) * lanes
+    across = ts.cdiv(width, columns)
     tall = 4 if rows <= 4 else _INPUT_ROWS
     down = ts.cdiv(rows, tall)
     while across * down % program.threads and down < rows // 24:
@@ -144,20 +153,21 @@ def add_input_gradient(
         weights,
         out,
         accumulate,
-        constants={"tall": tall},
+        constants={"tall": tall, "width": columns},
         seconds=seconds,
     )
 
 
 @kernel(checked=False, flush_subnormals=True)
 def _input_gradient(
-    table: Table, gates: ts.Tensor, weights: ts.Tensor, out: ts.Tensor, accumulate: ts.Tile, *, tall: int
+    table: Table, gates: ts.Tensor, weights: ts.Tensor, out: ts.Tensor, accumulate: ts.Tile, *, tall: int, width: int
 ) -> None:
     top, bottom = (table.count[0] * (ts.worker(1) + i) // ts.workers(1) for i in (0, 1))
-    first, end = (ts.cdiv(out.shape[2], _PANEL) * (ts.worker(0) + i) // ts.workers(0) * _PANEL for i in (0, 1))
-    width = ts.minimum(end, out.shape[2]) - first
-    live, columns, wide = ts.span(0, tall, bottom - top), ts.span(first, _WIDE, width), ts.span(0, _WIDE, width)
-    a, total = ts.scratch((tall, _INPUT_DEPTH + 16), gates.dtype), ts.scratch((tall, _WIDE + 16), gates.dtype)
+    live, columns, wide = ts.span(0, tall, bottom - top), ts.span(ts.worker(0) * width, width), ts.span(0, width)
+    a, total = (
+        ts.scratch((tall, _INPUT_DEPTH + 16), gates.dtype),
+        ts.scratch((tall, ts.cdiv(width, 32) * 32 + 16), gates.dtype),
+    )
     total[live, wide] = 0
     for start in ts.range(0, weights.shape[0], _INPUT_DEPTH):
         deep = ts.span(start, _INPUT_DEPTH, weights.shape[0] - start)

@@ -259,8 +259,11 @@ class TeamCode:
                 self._run_on_team(code, job, context)
         ended, stalled = self.now(code), job[Job.STALLED]
         team[Team.LAST_LAUNCH] = ended
-        with code.when((gang > 1) & (stalled > _STALL_TOLERATED) & (stalled * 4 > ended - began)):
-            team[Team.ALONE_UNTIL] = ended + code.minimum((ended - began) * _ALONE_PER_STALL, _LONGEST_ALONE)
+        with code.when(gang > 1):  # one hiccup does not make a busy machine
+            held_up = (stalled > _STALL_TOLERATED) & (stalled * 4 > ended - began)
+            with code.when(held_up & team[Team.STALLED].differs(0)):
+                team[Team.ALONE_UNTIL] = ended + code.minimum((ended - began) * _ALONE_PER_STALL, _LONGEST_ALONE)
+            team[Team.STALLED] = code.cast("zext", held_up, "i64")
         team.release(Team.BUSY, 0)
         with code.when(~job.replace(Job.STATUS, _START_AGAIN_ALONE, 0)):
             code.give()

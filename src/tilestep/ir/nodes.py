@@ -48,6 +48,7 @@ class Op:
     where: Location
     results: tuple[Value, ...] = ()
     blocks: tuple[Block, ...] = ()
+    source: Op | None = None  # the operation with an effect that a pass copied this one from
 
     @property
     def result(self) -> Value:
@@ -107,7 +108,7 @@ class Access(NamedTuple):
     """
 
     tensor: Value
-    index: tuple[Value, ...]
+    index: tuple[Value, ...]  # type: ignore[assignment]
     steps: tuple[int | None, ...]
     shape: tuple[int, ...]
     valid: tuple[Value, ...]

@@ -32,8 +32,13 @@ class Copier:
         self.builder = builder
         self.rewrites = rewrites
         self.values: dict[Value, Any] = {}
+        self._origins: dict[Value, Value] = {}
 
     def copy(self, block: Block) -> None:
+        self._find_origins(block)
+        self._copy(block)
+
+    def _copy(self, block: Block) -> None:
         for op in block.ops:
             self.builder.where = op.where
             operands = [self.values[value] for value in op.operands]
@@ -48,6 +53,8 @@ class Copier:
                 else:
                     result = self.builder.emit(op.name, *operands, **op.attrs)
                 self.values.update(dict.fromkeys(op.results, result))
+                if not rewrite and not OPS[op.name].pure:
+                    self.builder.block.ops[-1].source = op
 
     def _loop(self, op: Op, operands: list[Value]) -> None:
         (body,), (start, stop, *initial) = op.blocks, operands
@@ -55,19 +62,19 @@ class Copier:
         self.values.update(zip(state, initial, strict=True))
         if None not in (start.constant, stop.constant):
             passes = range(start.constant, stop.constant, op.attrs["step"])
-            if len(passes) < 2:
+            if not passes[1:]:
                 self.values[index] = start
                 if passes:
-                    self.copy(body)
+                    self._copy(body)
                 self.values.update(
                     zip(op.results, [self.values[v] for v in (body.yields if passes else state)], strict=True)
                 )
                 return
-        changing = [i for i, arg in enumerate(state) if _origin(body.yields[i]) is not arg]
+        changing = [i for i, arg in enumerate(state) if self._origin(body.yields[i]) is not arg]
         block = self.builder.enter()
         for arg in (index, *(state[i] for i in changing)):
             self.values[arg] = block.add_arg(arg.type)
-        self.copy(body)
+        self._copy(body)
         self.builder.leave([self.values[body.yields[i]] for i in changing])
         loop = self.builder.control(
             "for", [start, stop, *(initial[i] for i in changing)], [block], op.where, **op.attrs
@@ -78,32 +85,33 @@ class Copier:
     def _branch(self, op: Op, condition: Value) -> None:
         if condition.constant is not None:
             taken = op.blocks[0 if condition.constant else 1]
-            self.copy(taken)
+            self._copy(taken)
             self.values.update(zip(op.results, [self.values[value] for value in taken.yields], strict=True))
             return
-        changing = [i for i, result in enumerate(op.results) if _origin(result) is result]
+        changing = [i for i, result in enumerate(op.results) if self._origin(result) is result]
         blocks = []
         for block in op.blocks:
             self.builder.enter()
-            self.copy(block)
+            self._copy(block)
             blocks.append(self.builder.leave([self.values[block.yields[i]] for i in changing]))
         branch = self.builder.control("if", [condition], blocks, op.where)
         self.values.update(zip(op.results, [self.values[value] for value in op.blocks[0].yields], strict=True))
         self.values.update(zip([op.results[i] for i in changing], branch.results, strict=True))
 
+    def _origin(self, value: Value) -> Value:
+        """Follows a value back through the loops and branches that pass it on unchanged."""
+        return self._origins.get(value, value)
 
-def _origin(value: Value) -> Value:
-    """Follows a value back through the loops and branches that pass it on unchanged."""
-    while op := value.made_by("for", "if"):
-        i = op.results.index(value)
-        if op.name == "for":
-            source, other = op.operands[2 + i], op.blocks[0].args[1 + i]
-        else:
-            source = other = _origin(op.blocks[1].yields[i])
-        if _origin(op.blocks[0].yields[i]) is not other:
-            break
-        value = source
-    return value
+    def _find_origins(self, block: Block) -> None:
+        for op in block.ops:
+            for inner in op.blocks:
+                self._find_origins(inner)
+            for i, result in enumerate(op.results if op.blocks else ()):
+                if op.name == "for":
+                    source, other = self._origin(op.operands[2 + i]), op.blocks[0].args[1 + i]
+                else:
+                    source = other = self._origin(op.blocks[1].yields[i])
+                self._origins[result] = source if self._origin(op.blocks[0].yields[i]) is other else result
 
 
 def _drop_dead(block: Block, used: set[Value]) -> None:

@@ -92,7 +92,8 @@ def _share(ts: Any, g: Any, wins: Any, ties: Any) -> tuple[Any, Any]:
 
 def _convert(x: Any, *, dtype: DType) -> Any:
     if not (t.is_float(x.dtype) and dtype.kind in "iu"):
-        return x.astype(t.arithmetic_type(x.dtype)).astype(dtype)
+        # To bfloat16 by way of float32, as in PyTorch.
+        return x.astype(t.float32 if dtype == t.bfloat16 else t.arithmetic_type(x.dtype)).astype(dtype)
     # NumPy leaves what does not fit undefined. Here it saturates, and NaN gives 0.
     x, limits = x.astype(np.float64), np.iinfo(dtype)
     fits = np.where((x > limits.min) & (x < limits.max), x, 0).astype(dtype)

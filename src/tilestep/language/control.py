@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import builtins
+import gc
 import operator
-import weakref
 from collections.abc import Callable, Iterator
-from types import FrameType
 from typing import Any
 
 from tilestep.ir import types as t
-from tilestep.ir.nodes import GRID_AXES, Block, Value
-from tilestep.ir.source import KernelError, Location, author_frame, here
+from tilestep.ir.nodes import GRID_AXES, Block
+from tilestep.ir.source import KernelError, author_frame, here
+from tilestep.ir.table import OPS
+from tilestep.language.promotion import category
 from tilestep.language.tile import Tile, as_tile, extent_values, fitted
 from tilestep.language.trace import Trace, current, emit
+from tilestep.language.traps import Bindings, refuse_difference, refuse_jumps
 
 _MAX_REHEARSALS = 8
 
 
 def _in_place(combine: Callable[[Any, Any], Any]) -> Callable[[Var, Any], Var]:
     def update(self: Var, other: Any) -> Var:
-        self.set(combine(self, other))
+        # A weak variable must not shrink to the other side's type: a total of int8s would wrap.
+        narrower = self.weak and isinstance(other, Tile) and category(other.dtype) <= category(self.dtype)
+        self.set(combine(self, other.astype(self.dtype) if narrower else other))
         return self
 
     return update
@@ -85,32 +89,16 @@ def refuse_unfinished(trace: Trace, expected: Block) -> None:
         raise KernelError("`break` and `return` cannot leave a ts.range loop; use ts.when", trace.opened_at[-1])
 
 
-def _refuse_rebinding(trace: Trace, frame: FrameType, before: dict[str, Any], where: Location) -> None:
-    """Python runs a body once, whatever happens at run time. A tile made inside is caught when used; these are not."""
-    for name, new in frame.f_locals.items():
-        old = before.get(name, new)
-        if old is new or not isinstance(old, Tile | int | float) or not isinstance(new, Tile | int | float):
-            continue
-        if isinstance(old, Tile) and not trace.builder.visible(old.value):
-            continue
-        if trace.builder.visible(new.value) if isinstance(new, Tile) else isinstance(old, Tile) or old != new:
-            raise KernelError(
-                f"`{name}` is assigned inside this run-time loop or branch, which would take effect whether or not "
-                f"it runs; make it `{name} = ts.var(...)` and use `{name}.set(...)`, or give it another name inside",
-                where,
-            )
-
-
 def range(start: Any, stop: Any = None, step: int = 1) -> Iterator[Tile]:
     """A run-time loop: `for i in ts.range(n)`. The bounds may be run-time integers; the step is a Python int."""
     trace, frame = current(), author_frame()
-    if operator.index(step) == 0:
-        raise KernelError("a loop's step cannot be 0")
+    if isinstance(step, Tile) or operator.index(step) == 0:
+        raise KernelError("a loop's step is a Python int other than 0; for a run-time step, multiply the index by it")
     bounds = [as_tile(bound) for bound in ((0, start) if stop is None else (start, stop))]
     if any(bound.shape or bound.dtype.kind not in "iu" for bound in bounds):
         raise KernelError(f"a loop's bounds are integer scalars, not {bounds[0].value.type} and {bounds[1].value.type}")
     limits = [bound.astype(t.int64).value for bound in bounds]
-    scope, names = _Scope(trace), dict(frame.f_locals)
+    scope, bindings, first_tile = _Scope(trace), Bindings(frame), len(trace.tiles)
 
     def begin_pass() -> Tile:
         block = scope.enter()
@@ -118,75 +106,52 @@ def range(start: Any, stop: Any = None, step: int = 1) -> Iterator[Tile]:
         scope.assign([block.add_arg(value.type) for value in scope.before])
         return index
 
-    index = begin_pass()
-    yield index
+    yield begin_pass()
     body = scope.leave()
-    names = {name: old for name, old in names.items() if frame.f_locals.get(name) is not index}
-    del index
 
     # The body runs again, and is thrown away, to find anything that Python carried from one pass to the next.
     # A delay line shows only after several passes, so go on while tiles of the first are still held.
     if not trace.finished_passes:
-        count, made = trace.builder.count, _tiles_of(frame, body)
+        count, made = trace.builder.count, trace.tiles[first_tile:]
+
+        def still_held() -> bool:
+            tiles = [tile for reference in made if (tile := reference()) is not None]
+            return any(not trace.builder.visible(tile.value) for tile in tiles)
+
         trace.finished_passes.add(body)
         for _ in builtins.range(_MAX_REHEARSALS):
             yield begin_pass()
             again = scope.leave()
-            _refuse_difference(body, again, {}, scope.where)
+            refuse_difference(body, again, {}, scope.where)
             trace.finished_passes.add(again)
             trace.builder.count = count
-            if not any(reference() is not None for reference in made) or not _tiles_of(frame, body):
+            if not still_held():
                 break
+        else:
+            gc.collect()
+            if still_held():
+                raise KernelError(
+                    "Python keeps tiles from this loop's earlier passes, but the body is compiled only once; "
+                    "keep them in a ts.var or in ts.scratch",
+                    scope.where,
+                )
         trace.finished_passes.clear()
-    _refuse_rebinding(trace, frame, names, scope.where)
+    bindings.refuse_changes(trace, scope.where)
     scope.assign(trace.builder.control("for", limits + scope.before, [body], scope.where, step=int(step)).results)
-
-
-def _tiles_of(frame: FrameType, block: Block) -> list[weakref.ref[Tile]]:
-    """The tiles made in `block` that the frame holds, directly or in a list or tuple."""
-    held = [x for value in frame.f_locals.values() for x in (value if isinstance(value, list | tuple) else [value])]
-    return [weakref.ref(x) for x in held if isinstance(x, Tile) and x.value.block is block]
-
-
-def _refuse_difference(first: Block, second: Block, twins: dict[Value, Value], where: Location) -> None:
-    def same(these: Any, those: Any) -> bool:
-        return len(these) == len(those) and all(twins.get(a, a) is b for a, b in zip(these, those, strict=True))
-
-    twins.update(zip(first.args, second.args, strict=False))
-    for a, b in zip(first.ops, second.ops, strict=False):
-        if a.name != b.name or a.attrs != b.attrs or not same(a.operands, b.operands):
-            where = b.where
-            break
-        for blocks in zip(a.blocks, b.blocks, strict=True):
-            _refuse_difference(*blocks, twins, a.where)
-        twins.update(zip(a.results, b.results, strict=True))
-    else:
-        if len(first.ops) == len(second.ops) and same(first.yields, second.yields):
-            return
-    raise KernelError(
-        "this depends on something that Python changes from one pass of the loop to the next, but the body is "
-        "compiled only once; keep what changes in a ts.var",
-        where,
-    )
 
 
 class _Branch:
     def __enter__(self) -> None:
-        self.scope, self.frame = _Scope(current()), author_frame()
-        self.names = dict(self.frame.f_locals)
+        self.scope, self.bindings = _Scope(current()), Bindings(author_frame())
         self.begin()
         self.scope.enter()
 
     def __exit__(self, error: Any, *_: Any) -> None:
         if error is None:
-            block = self.scope.leave()
-            if not block.ops and block.yields == self.scope.before:
-                _refuse_rebinding(self.scope.trace, self.frame, self.names, self.scope.where)
-                raise KernelError(
-                    "this branch does nothing at run time (`break`, `continue` and `return` act only on the trace)",
-                    self.scope.where,
-                )
-            _refuse_rebinding(self.scope.trace, self.frame, self.names, self.scope.where)
+            scope = self.scope
+            block = scope.leave()
+            self.bindings.refuse_changes(scope.trace, scope.where)
+            refuse_jumps(scope.where, is_empty=not block.ops and block.yields == scope.before)
             self.end(block)
 
     def begin(self) -> None:
@@ -217,8 +182,9 @@ class otherwise(_Branch):
 
     def begin(self) -> None:
         scope = self.scope
-        branch, ops = scope.trace.last_branch, [op for op in scope.trace.builder.block.ops if op.operands]
-        if not branch or not ops or ops[-1] is not branch or list(branch.results) != scope.before:
+        branch, ops = scope.trace.last_branch, reversed(scope.trace.builder.block.ops)
+        latest = next((op for op in ops if op.operands or not OPS[op.name].pure), None)
+        if not branch or latest is not branch or list(branch.results) != scope.before:
             raise KernelError("`with ts.otherwise()` must directly follow a `with ts.when(...)` block")
         self.branch = branch
         scope.trace.builder.block.ops.remove(branch)  # constants that this side needs go ahead of it

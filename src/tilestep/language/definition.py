@@ -50,7 +50,7 @@ def rebuilt(tree: Any, new: Iterator[Any]) -> Any:
 
 def structure(tree: Any) -> Hashable:
     if _is_sequence(tree):
-        return tuple([structure(branch) for branch in tree])
+        return getattr(tree, "_fields", None), *[structure(branch) for branch in tree]
     if isinstance(tree, dict):
         return tuple([(key, structure(branch)) for key, branch in tree.items()])
     return tree is not None
@@ -63,10 +63,10 @@ def is_scalar(leaf: Any) -> bool:
 def constants_key(constants: Mapping[str, Any]) -> Hashable:
     """Tells apart what Python holds equal but a kernel does not: 1, 1.0 and True, or 0.0 and -0.0."""
 
-    def exact(value: Any) -> Hashable:
+    def exact(value: Any) -> Any:
         if isinstance(value, tuple):
-            return tuple([exact(item) for item in value])
-        return type(value), value.hex() if isinstance(value, float) else value
+            return type(value), *[exact(item) for item in value]
+        return type(value), float(value).hex() if isinstance(value, float | np.floating) else value
 
     key = tuple([(name, exact(value)) for name, value in constants.items()])
     try:

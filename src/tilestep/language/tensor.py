@@ -41,6 +41,7 @@ def span(start: Any, size: int, valid: Any = None) -> Span:
     The span stops at the tensor's edge. With `valid`, exactly the first `valid` elements are touched instead (no more
     than `size`), and those must lie inside the tensor.
     """
+    start, valid = (Tile(x.value) if isinstance(x, Tile) else x for x in (start, valid))  # a ts.var may change later
     return Span(start, as_shape(size)[0], valid)
 
 
@@ -52,7 +53,7 @@ class NeedsStaticExtent(BaseException):
 
 
 class _Reach(NamedTuple):
-    index: list[Value]
+    index: list[Value]  # type: ignore[assignment]
     steps: tuple[int | None, ...]
     shape: t.Shape
     extents: Extents

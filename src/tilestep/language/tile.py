@@ -174,7 +174,8 @@ class Tile:
     def __getitem__(self, key: Any) -> Tile:
         """Static indexing with ints, slices, None and `...`."""
         items = expand_ellipsis(key, self.ndim)
-        start, sizes, extents, shape = [], [], [], []
+        start: list[int] = []
+        sizes, extents, shape = [], [], []
         for item in items:
             if item is None:
                 shape.append(1)

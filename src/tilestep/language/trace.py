@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -16,6 +17,7 @@ class Trace:
     def __init__(self, builder: Builder | None = None) -> None:
         self.builder = builder or Builder()
         self.variables: list[Any] = []  # each ts.var in scope
+        self.tiles: list[weakref.ref[Any]] = []  # each one made inside a loop or branch
         self.opened_at: list[Location] = []  # each loop and branch in progress
         self.finished_passes: set[Block] = set()  # bodies of the loops whose rehearsal is in progress
         self.last_branch: Op | None = None
@@ -42,6 +44,12 @@ def current() -> Trace:
         return _current.get()
     except LookupError:
         raise KernelError("tiles exist only inside a function marked with @ts.kernel") from None
+
+
+def note_tile(tile: Any) -> None:
+    trace = _current.get(None)
+    if trace and trace.opened_at:
+        trace.tiles.append(weakref.ref(tile))
 
 
 @contextmanager

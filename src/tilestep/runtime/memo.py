@@ -11,6 +11,8 @@ T = TypeVar("T")
 _CAPACITY = 512
 _all: weakref.WeakSet[Any] = weakref.WeakSet()
 _interpreting = 0
+epoch = 0
+"""Counts the times that the caches were emptied, for those who hold a plan outside one."""
 
 
 def nothing_fits(*args: Any) -> None:
@@ -40,6 +42,8 @@ class PlanCache(Generic[T]):
 
 
 def forget_plans() -> None:
+    global epoch
+    epoch += 1
     for plans in list(_all):
         plans.clear()
 

@@ -70,7 +70,7 @@ def _absolute(code: Code, dtype: DType, x: Reg) -> Reg:
 
 
 # Each takes the code, the operands' element type, and the operands.
-ARITHMETIC: dict[str, Callable[..., Reg]] = {
+ARITHMETIC: dict[str, Any] = {
     "add": lambda code, dtype, a, b: a + b,
     "subtract": lambda code, dtype, a, b: a - b,
     "multiply": lambda code, dtype, a, b: a * b,

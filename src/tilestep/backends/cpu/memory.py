@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from tilestep.backends.cpu.block_copy import copied_as_block
 from tilestep.backends.cpu.elementwise import STORED
 from tilestep.backends.cpu.emit import Code, Int, Reg, Slot
 from tilestep.backends.cpu.nest import Cursor, Storage, packed, unpacked
@@ -124,6 +125,8 @@ def _read(tiles: Tiles, op: Op, cursor: Cursor, memo: Memo) -> Reg:
 
 @lowers(STATEMENTS, "store", "scatter")
 def _write(tiles: Tiles, op: Op) -> None:
+    if copied_as_block(tiles, op):
+        return
     code, access = tiles.code, Access.of(op)
 
     def sink(cursor: Cursor, memo: Memo) -> None:

@@ -47,7 +47,7 @@ class Index(NamedTuple):
 class Cursor(NamedTuple):
     """`lanes` consecutive elements along a tile's last axis. The first is at a multiple of `lanes`, as a rule."""
 
-    index: tuple[Index, ...]
+    index: tuple[Index, ...]  # type: ignore[assignment]
     lanes: int
 
     def moved(self, axis: int, index: Index) -> Cursor:

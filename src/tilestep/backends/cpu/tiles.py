@@ -237,8 +237,8 @@ def _reshape(tiles: Tiles, op: Op, cursor: Cursor, memo: Memo) -> Reg:
         if not cursor.index[-1].lies_below(shape[-1], cursor.lanes):
             at = code.minimum(at, source.type.size - piece)
         position = zip(t.dense_strides(source.shape), source.shape, strict=True)
-        index = tuple(Index(at // stride % size, frozenset([size])) for stride, size in position)
-        parts.append(tiles.evaluate(source, Cursor(index, piece), memo))
+        within = tuple(Index(at // stride % size, frozenset([size])) for stride, size in position)
+        parts.append(tiles.evaluate(source, Cursor(within, piece), memo))
     return code.concatenate(parts)
 
 

@@ -1,0 +1,77 @@
+"""The accuracy of the compiled exp, log, tanh and sigmoid, against a wider type."""
+
+import numpy as np
+import pytest
+
+import tilestep as ts
+
+EXACT = {"exp": np.exp, "log": np.log, "tanh": np.tanh, "sigmoid": lambda x: 1 / (1 + np.exp(-x))}
+types = pytest.mark.parametrize("dtype", [np.float32, np.float64])
+
+
+@ts.kernel
+def mapped(x, out, *, name):
+    part = ts.span(ts.worker() * 4096, 4096)
+    out[part] = getattr(ts, name)(x[part])
+
+
+def computed(name, x):
+    out = np.empty_like(x)
+    mapped[ts.cdiv(len(x), 4096)](x, out, name=name)
+    return out
+
+
+def samples(dtype):
+    """Of every size, subnormals too, and closely spaced where the functions bend, underflow and overflow."""
+    rng, info = np.random.default_rng(0), np.finfo(dtype)
+    anything = np.frombuffer(rng.bytes(200_000 * info.bits // 8), dtype)
+    reach = -np.log(float(info.smallest_subnormal)) + 3
+    ranges = [(-1, 1), (0.5, 2), (-20, 20), (-reach, reach), (0, float(info.tiny))]
+    return np.concatenate([anything[np.isfinite(anything)], *(rng.uniform(*r, 100_000).astype(dtype) for r in ranges)])
+
+
+def errors(name, dtype):
+    """Absolute, and in units of the last place."""
+    x = samples(dtype)
+    with np.errstate(all="ignore"):
+        found, exact = computed(name, x), EXACT[name](x.astype(np.longdouble if dtype == np.float64 else np.float64))
+        rounded = exact.astype(dtype)
+    finite = np.isfinite(rounded)
+    np.testing.assert_array_equal(found[~finite], rounded[~finite])
+    absolute = abs(found[finite] - exact[finite])
+    return absolute, absolute / np.spacing(abs(rounded[finite]))
+
+
+@types
+@pytest.mark.parametrize("name", ["exp", "log"])
+def test_exp_and_log_are_within_two_ulps(name, dtype):
+    assert errors(name, dtype)[1].max() < 2
+
+
+@types
+@pytest.mark.parametrize("name", ["tanh", "sigmoid"])
+def test_activations_are_within_the_contract(name, dtype):
+    absolute, ulps = errors(name, dtype)
+    assert absolute.max() < (5e-7 if dtype == np.float32 else 1e-15)
+    assert name == "sigmoid" or ulps.max() < 5
+
+
+@types
+def test_special_values(backend, dtype):
+    huge, inf, nan = np.finfo(dtype).max, np.inf, np.nan
+    x = np.array([-inf, -huge, -1000, 0, 1000, huge, inf, nan], dtype)
+    np.testing.assert_array_equal(computed("sigmoid", x), [0, 0, 0, 0.5, 1, 1, 1, nan])
+    np.testing.assert_array_equal(computed("tanh", x), [-1, -1, -1, 0, 1, 1, 1, nan])
+    np.testing.assert_array_equal(computed("exp", x), [0, 0, 0, 1, inf, inf, inf, nan])
+    x = np.array([-inf, -1, -0.0, 0, 1, inf, nan], dtype)
+    np.testing.assert_array_equal(computed("log", x), [nan, nan, -inf, -inf, 0, inf, nan])
+
+
+@types
+def test_activations_saturate_and_never_overshoot(dtype):
+    x = samples(dtype)
+    tanh, sigmoid = computed("tanh", x), computed("sigmoid", x)
+    assert abs(tanh).max() == sigmoid.max() == 1
+    assert sigmoid.min() == 0
+    assert (tanh[abs(x) > 20] == np.sign(x[abs(x) > 20])).all()
+    assert (sigmoid[x > 40] == 1).all()

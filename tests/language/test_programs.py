@@ -1,0 +1,65 @@
+"""The compiler, held to the interpreter on generated programs."""
+
+import functools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from language import programs
+
+import tilestep as ts
+from tilestep.backends.cpu.lower import LOWERED
+from tilestep.backends.cpu.target import NAMED
+from tilestep.backends.interpreter.run import EFFECTS
+from tilestep.ir.table import OPS
+
+SEEDS = range(100)
+# Rows that generated programs do not reach, and the test that holds the back ends together on each.
+TESTED_ELSEWHERE = {
+    **dict.fromkeys(["exp", "log", "tanh", "sigmoid"], "language/test_activations.py::test_special_values"),
+    **dict.fromkeys(["worker", "workers", "barrier"], "runtime/test_threads.py::test_barriers_order_memory"),
+    "check": "language/test_hazards.py::test_a_failed_check_raises_the_chosen_error",
+    "bitcast": "language/test_operations.py::test_views_keep_every_bit",
+}
+check = functools.cache(programs.check)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_back_ends_agree(seed):
+    check(seed)
+
+
+@pytest.mark.parametrize(("cpu", "first"), [("sse2", 1000), ("avx2", 2000), ("neon", 3000)])
+def test_back_ends_agree_at_other_vector_widths(cpu, first):
+    command = [sys.executable, "-m", "language.programs", str(first), str(first + 16)]
+    done = subprocess.run(
+        command, cwd=Path(__file__).parents[1], env=os.environ | {"TILESTEP_CPU": cpu}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_every_row_has_a_lowering_and_a_meaning():
+    assert set(OPS) <= LOWERED
+    assert {name for name, row in OPS.items() if not row.meaning} <= {*EFFECTS, "for", "if", "barrier"}
+
+
+def test_every_row_has_a_case():
+    assert set(OPS) - set().union(*map(check, SEEDS)) <= set(TESTED_ELSEWHERE)
+    for test in TESTED_ELSEWHERE.values():
+        file, name = test.split("::")
+        assert f"def {name}(" in (Path(__file__).parents[1] / file).read_text()
+
+
+@pytest.mark.parametrize("cpu", NAMED)
+def test_assembly_for_any_cpu(cpu):
+    @ts.kernel(flush_subnormals=True)
+    def layer(x, w, out):
+        out[ts.span(0, 8), :] = ts.tanh(x[ts.span(0, 8), :] @ w[:, :])
+
+    x, w = np.zeros((8, 32), np.float32), np.zeros((32, 32), np.float16)
+    instruction = "fmla" if "neon" in cpu else "mulps" if cpu == "sse2" else "zmm" if "512" in cpu else "vfmadd"
+    assert instruction in layer.assembly(x, w, x, cpu=cpu)
+    assert "= dot(" in layer.ir(x, w, x)

@@ -10,6 +10,7 @@ import pytest
 
 import tilestep as ts
 from tilestep.ops.repeat_interleave import reference
+from tilestep.runtime.memo import forget_plans
 
 
 def noise(rng, shape, dtype):
@@ -26,14 +27,16 @@ def assert_same(found, expected):
 
 
 def check(x, repeats, axis=None):
-    """Also writes into the middle of a larger array, whose ends must stay as they are."""
+    """Before the call has a plan of its own, and after. The ends of the memory around `out` must stay as they are."""
     expected = np.repeat(x, repeats, axis)
-    assert_same(ts.repeat_interleave(x, repeats, axis), expected)
-    fenced = np.full(expected.nbytes + 258, 0xA5, np.uint8)
-    out = fenced[129:-129].view(expected.dtype).reshape(expected.shape)
-    assert ts.repeat_interleave(x, repeats, axis, out=out) is out
-    assert_same(out, expected)
-    assert (fenced[:129] == 0xA5).all() and (fenced[-129:] == 0xA5).all()
+    for _ in range(2):
+        assert_same(ts.repeat_interleave(x, repeats, axis), expected)
+        fenced = np.full(expected.nbytes + 258, 0xA5, np.uint8)
+        out = fenced[129:-129].view(expected.dtype).reshape(expected.shape)
+        assert ts.repeat_interleave(x, repeats, axis, out=out) is out
+        assert_same(out, expected)
+        assert (fenced[:129] == 0xA5).all() and (fenced[-129:] == 0xA5).all()
+        ts.repeat_interleave.plan(x, repeats, axis)
 
 
 SCHEDULES = [
@@ -153,6 +156,7 @@ def test_counts_alone_give_indices(backend, dtype, rows, most):
     counts = np.random.default_rng(rows).integers(most, size=rows, dtype=dtype)
     expected = torch.repeat_interleave(torch.from_numpy(counts)).numpy()
     assert_same(ts.repeat_interleave(counts), expected)
+    assert_same(ts.repeat_interleave.plan(counts)(counts)[0], expected)
     np.testing.assert_array_equal(reference.repeat_interleave(counts), expected)
 
 
@@ -196,8 +200,10 @@ def test_empty(backend, shape, repeats, axis):
 def test_bad_counts_raise_before_any_write(shape, repeats, size, message):
     x, out = np.ones(shape), np.zeros((shape[0], size, shape[2]))
     repeats = np.asarray(repeats) if isinstance(repeats, list) else repeats
-    for output_size in (size, None):
-        ts.repeat_interleave(x, np.array([size, 0, 0]), 1, output_size=output_size)  # so that a plan is at hand
+    forget_plans()
+    for output_size, earlier_calls in [(size, 0), (None, 0), (size, 20), (None, 20)]:
+        for _ in range(earlier_calls):  # so that a plan is at hand
+            ts.repeat_interleave(x, np.array([size, 0, 0]), 1, output_size=output_size)
         for call in (ts.repeat_interleave, ts.repeat_interleave.plan):
             with pytest.raises(ValueError, match=message):
                 call(x, repeats, 1, output_size=output_size, out=out)
@@ -265,6 +271,16 @@ def test_a_plan_runs_on_the_callers_buffers_and_checks_new_counts(dtype):
     with pytest.raises(ValueError, match="must not be negative"):
         plan(x[::-1], counts, out=[out])
     assert_same(out, expected)
+
+
+def test_shapes_that_keep_changing_share_a_few_plans(monkeypatch):
+    made, init = [], ts.Plan.__init__
+    monkeypatch.setattr(ts.Plan, "__init__", lambda *args, **named: made.append(init(*args, **named)))
+    forget_plans()
+    for rows in range(300, 500):
+        x, counts = np.arange(rows * 20.0).reshape(rows, 20), np.arange(rows) % 5
+        assert_same(ts.repeat_interleave(x, counts, 0), x.repeat(counts, 0))
+    assert len(made) <= 2
 
 
 def test_strided_rows_are_read_in_place():

@@ -50,21 +50,23 @@ class Repeats:
             if not -rank <= self.axis < rank:
                 raise np.exceptions.AxisError(self.axis, len(shape))
             self.axis = self.axis % rank if shape else None
-        outer, self.rows, inner = folded(shape, self.axis)
+        self.outer, self.rows, self.inner = folded(shape, self.axis)
         if self.count is not None and self.count < 0:
             raise ValueError(f"repeats is {self.count}; expected a count of 0 or more")
         if self.arrays and self.arrays[0].size not in (1, self.rows):
             raise ValueError(f"repeats has {self.arrays[0].size} counts; expected 1, or {self.rows}: one for each row")
 
+        self.vary = bool(self.arrays) and self.arrays[0].size != 1
+
         # A wrong total is found natively, and `explain` then says why; so this sum may wrap around.
         if output_size is not None:
             self.total = integer(output_size, "output_size")
-        elif self.count is None and self.arrays[0].size != 1:
+        elif self.vary:
             self.total = int(np.add.reduce(self.arrays[0], dtype=np.int64))
         else:
             self.total = self.exact_total()
-        size = self.total * max(1, outer) * max(1, inner)
-        if not 0 <= size < _SUSPICIOUS_SIZE or not self.arrays or self.arrays[0].size == 1:
+        size = self.total * max(1, self.outer) * max(1, self.inner)
+        if not 0 <= size < _SUSPICIOUS_SIZE or not self.vary:
             self.explain()
         if size >= _MAX_SIZE:
             raise ValueError(f"{name} would give {size} elements, which no array can hold")
@@ -83,15 +85,15 @@ class Repeats:
     def exact_total(self) -> int:
         if self.count is not None:
             return self.count * self.rows
-        return exact_sum(self.arrays[0], self.name) * (self.rows if self.arrays[0].size == 1 else 1)
+        return exact_sum(self.arrays[0], self.name) * (1 if self.vary else self.rows)
 
     def explain(self) -> None:
         """Raises the error that the counts deserve, if any."""
         total = self.exact_total()
         if total >= _MAX_SIZE:
-            raise ValueError(f"{self.name} would give {total} rows, which no array can hold")
+            raise ValueError(f"{self.name} would give {total} rows, which no array can hold") from None
         if total != self.total:
-            raise ValueError(f"output_size is {self.total}; expected {total}, the sum of the counts")
+            raise ValueError(f"output_size is {self.total}; expected {total}, the sum of the counts") from None
 
 
 def checked_shape(shape: Any) -> tuple[int, ...]:

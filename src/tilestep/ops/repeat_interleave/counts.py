@@ -53,7 +53,7 @@ def single_count(program: Program, counts: int | Buffer, rows: int, total: int) 
 
 
 def offsets_of(program: Program, counts: Buffer, total: int, slabs: int = 1) -> Buffer:
-    """Adds the launch that checks `counts` and sums them up, `slabs` times in a row. Later ones can trust the result."""
+    """Adds the launch that checks `counts` and sums them up, `slabs` times in a row. The result can be trusted."""
     offsets = program.temporary((slabs * counts.size + 1,), ts.int64)
     program.launch(_prefix_sums, 1, counts, offsets, total, seconds=counts.size * 5e-10)
     return offsets
@@ -105,19 +105,23 @@ def _prefix_sums(counts: ts.Tensor, offsets: ts.Tensor, total: ts.Tile) -> None:
         offsets[row] = offsets[row - counts.shape[0]] + total
 
 
-@kernel(checked=False)
-def _share_sums(counts: ts.Tensor, sums: ts.Tensor, total: ts.Tile) -> None:
-    (first, last), so_far = share_of(counts.shape[0], 0), ts.var(0)
+def checked_sum(counts: ts.Tensor, first: Any, last: Any, total: ts.Tile) -> ts.Tile:
+    so_far = ts.var(0)
     for block in ts.range(first, last, _BLOCK):
         some = counts[ts.span(block, _BLOCK, last - block)].astype(ts.int64)
         so_far += some.sum()
         ts.check(at_most(some.astype(ts.uint64).max(), total) & at_most(so_far, total), BAD_COUNTS, ValueError)
-    sums[ts.worker()] = so_far
+    return so_far.get()
+
+
+@kernel(checked=False)
+def _share_sums(counts: ts.Tensor, sums: ts.Tensor, total: ts.Tile) -> None:
+    sums[ts.worker()] = checked_sum(counts, *share_of(counts.shape[0], 0), total)
 
 
 def exact_sum(counts: Array, name: str) -> int:
     """What the kernels above check, with the offending value named. The sum cannot overflow."""
     if (wrong := np.flatnonzero(counts < 0)).size:
-        raise ValueError(f"{name}[{wrong[0]}] is {counts.flat[wrong[0]]}; expected a count of 0 or more")
+        raise ValueError(f"{name}[{wrong[0]}] is {counts.flat[wrong[0]]}; expected a count of 0 or more") from None
     safe = int(counts.max(initial=0)) * counts.size < 1 << 63
     return int(counts.sum(dtype=np.int64 if safe else object))

@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import tilestep.language as ts
-from tilestep.ops.repeat_interleave.counts import BAD_COUNTS, Runs, at_most, share_of
+from tilestep.ops.repeat_interleave.counts import BAD_COUNTS, Runs, at_most, checked_sum, share_of
 from tilestep.runtime.kernel import kernel
 
 LONG_ROW = 16 << 10  # bytes, from which a row is copied as one tile
@@ -42,7 +42,7 @@ def _whole(start: Any, lanes: int) -> Any:
 
 def _passes(size: Any, step: Any) -> ts.Tile:
     """`ts.cdiv`, without the work for negative numbers."""
-    return (size + step - 1).astype(ts.uint64) // ts.var(step, ts.uint64)
+    return ((size + step - 1).astype(ts.uint64) // ts.var(step, ts.uint64)).astype(ts.int64)
 
 
 def _fill(out: ts.Tensor, at: Any, size: Any, end: Any, vector: ts.Tile, step: Any) -> None:
@@ -57,36 +57,76 @@ def _fill(out: ts.Tensor, at: Any, size: Any, end: Any, vector: ts.Tile, step: A
             out[ts.span(at + i * step, lanes, end - at - i * step)] = vector
 
 
+class _Copier:
+    """Writes the copies of one row. Rows within a vector come with `cycle`, the picks that fill a vector with one."""
+
+    def __init__(self, out: ts.Tensor, end: Any, width: Any, cycle: ts.Tensor | None, lanes: int, long: bool) -> None:
+        self.out, self.end, self.width, self.lanes, self.long = out, end, width, lanes, long
+        self.picks = None if cycle is None else cycle[_whole(0, lanes)] % lanes
+        self.step = lanes - lanes % width
+
+    def write(self, x: ts.Tensor | None, start: Any, low: Any, high: Any, columns: tuple[Any, Any]) -> None:
+        """The row that begins at `start` goes to rows `low` to `high`. Only a long row is split by `columns`."""
+        out, end, width, lanes = self.out, self.end, self.width, self.lanes
+        if x is None:
+            _fill(out, low, high - low, end, ts.full(lanes, start, out.dtype), lanes)
+        elif self.picks is not None:
+            vector = ts.take(x[ts.span(start, lanes, width)], self.picks)
+            _fill(out, low * width, (high - low) * width, end * width, vector, self.step)
+        elif self.long:
+            for band in ts.range(*columns, _BAND):
+                for copy in ts.range(low, high):
+                    out[ts.span(copy * width + band, _BAND)] = x[ts.span(start + band, _BAND, columns[1] - band)]
+        else:
+            for copy in ts.range(low, high):
+                for column in ts.range(0, width - lanes, lanes):
+                    out[_whole(copy * width + column, lanes)] = x[_whole(start + column, lanes)]
+                out[_whole((copy + 1) * width - lanes, lanes)] = x[_whole(start + width - lanes, lanes)]
+
+
 @kernel(checked=False)
 def copy_rows(
     x: ts.Tensor | None, out: ts.Tensor, runs: Runs, sizes: Sizes, cycle: ts.Tensor | None, *, lanes: int, long: bool
 ) -> None:
-    """Each worker writes a share of the output's rows, or of their columns. Rows within a vector come with `cycle`."""
+    """Each worker writes a share of the output's rows, or of their columns."""
     outer, rows, total, width = sizes
-    begin, end = share_of(outer * total, 1)
-    left, right = share_of(width, 0)
+    (begin, end), columns = share_of(outer * total, 1), share_of(width, 0)
     first_slab, last_slab = begin // total, (end - 1) // total
     first_row, last_row = runs.row_at(begin - first_slab * total), runs.row_at(end - 1 - last_slab * total)
-    step = lanes - lanes % width
+    copier = _Copier(out, end, width, cycle, lanes, long)
     for slab in ts.range(first_slab, last_slab + 1):
         stop = ts.where(slab == last_slab, last_row + 1, rows)
         for row in ts.range(ts.where(slab == first_slab, first_row, 0), stop):
             low = ts.maximum(slab * total + runs.start(row), begin)
             high = ts.minimum(slab * total + runs.start(row + 1), end)
-            if x is None:
-                _fill(out, low, high - low, end, ts.full(lanes, row, out.dtype), lanes)
-            elif cycle is not None:
-                vector = ts.take(x[slab, row, ts.span(0, lanes)], cycle[_whole(0, lanes)])
-                _fill(out, low * width, (high - low) * width, end * width, vector, step)
-            elif long:
-                for band in ts.range(left, right, _BAND):
-                    for copy in ts.range(low, high):
-                        out[ts.span(copy * width + band, _BAND)] = x[slab, row, ts.span(band, _BAND, right - band)]
-            else:
-                for copy in ts.range(low, high):
-                    for column in ts.range(0, width - lanes, lanes):
-                        out[_whole(copy * width + column, lanes)] = x[slab, row, _whole(column, lanes)]
-                    out[_whole((copy + 1) * width - lanes, lanes)] = x[slab, row, _whole(width - lanes, lanes)]
+            copier.write(x and x.at(slab, row), row if x is None else 0, low, high, columns)
+
+
+@kernel(checked=False)
+def copy_any_rows(
+    x: ts.Tensor | None,
+    out: ts.Tensor,
+    counts: ts.Tensor | None,
+    sizes: ts.Tensor,
+    cycle: ts.Tensor | None,
+    *,
+    lanes: int,
+    long: bool,
+) -> None:
+    """`copy_rows` with the sizes in memory and no workspace. Each worker checks all the counts before it writes."""
+    outer, rows, total, width = (sizes[i] for i in range(len(Sizes._fields)))
+    if counts is not None:
+        ts.check(checked_sum(counts, 0, rows, total) == total, BAD_COUNTS, ValueError)
+    (begin, end), each = share_of(outer * total, 0), total // rows
+    copier = _Copier(out, end, width, cycle, lanes, long)
+    for slab in ts.range(begin // total, ts.cdiv(end, total)):
+        at = ts.var(slab * total)
+        for row in ts.range(rows):
+            low = ts.maximum(at, begin)
+            at += each if counts is None else counts[row].astype(ts.int64)
+            high = ts.minimum(at, end)
+            with ts.when(low < high):
+                copier.write(x, (slab * rows + row) * width, low, high, (0, width))
 
 
 @kernel(checked=False)

@@ -10,9 +10,11 @@ import numpy as np
 import tilestep.language as ts
 from tilestep.ir.types import DTYPES, FLOATS, DType
 from tilestep.ops.operator import Operator
+from tilestep.ops.repeat_interleave import unplanned
 from tilestep.ops.repeat_interleave.arguments import Repeats, checked_shape
 from tilestep.ops.repeat_interleave.gradient import add_gradient
-from tilestep.ops.repeat_interleave.schedule import add_repeat, folded, row_strides
+from tilestep.ops.repeat_interleave.kernels import Sizes
+from tilestep.ops.repeat_interleave.schedule import add_repeat, row_strides
 from tilestep.runtime.arrays import Array, as_array, as_target, layout, view_of
 from tilestep.runtime.memo import PlanCache, is_interpreting, nothing_fits
 from tilestep.runtime.plan import Plan, run_into
@@ -20,11 +22,27 @@ from tilestep.runtime.program import Program
 
 _NATIVE = frozenset(DTYPES)
 _WORTH_STRIDES = 64  # bytes in a row; shorter ones are quicker to pack together first
-_MAX_SHORTCUTS = 256
+_WORTH_A_PLAN = 8  # calls with the same shapes
+_MAX_REMEMBERED = 1024
+_sightings: dict[Hashable, int] = {}
 _shortcuts: dict[Hashable, Callable[..., Any]] = {}  # the entry point that last served each kind of call
 
 
+def _remember(table: dict[Hashable, Any], key: Hashable, value: Any) -> None:
+    if len(table) >= _MAX_REMEMBERED:
+        table.clear()
+    table[key] = value
+
+
 class _Plans(PlanCache[Plan]):
+    def is_due(self, key: Hashable) -> bool:
+        """Whether this plan exists, or has now been wanted often enough."""
+        if key in self._plans:
+            return True
+        seen = _sightings.get(key, 0) + 1
+        _remember(_sightings, key, seen)
+        return seen >= _WORTH_A_PLAN
+
     def clear(self) -> None:
         super().clear()
         _shortcuts.clear()
@@ -61,32 +79,50 @@ class _PartsPlan(Plan):
 
 
 class _Request:
-    """`inputs` become an array of this shape and type."""
+    """`inputs` become an array of this shape and type. Requests with the same `key` share a plan."""
 
     inputs: list[Array]
     shape: tuple[int, ...]
     dtype: DType
     repeats: Repeats
     out: Any
+    key: Hashable
+
+    def build(self) -> Plan:
+        raise NotImplementedError
 
     def plan(self) -> Plan:
-        raise NotImplementedError
+        return _plans.get(self.key, self.build)
 
     def run(self, plan: Plan | None = None) -> Array:
         plan, target = plan or self.plan(), self.target()
         try:
             if type(plan) is Plan:
                 return run_into(plan, self.inputs, target)[0]
-            if target is None or (target.dtype == self.dtype and self.can_write(target)):
+            if target is None or self.can_write(target):
                 return plan(*self.inputs, out=[target])[0]
             target[...] = plan(*self.inputs)[0]
             return target
-        except (ValueError, MemoryError) as error:
-            try:
-                self.repeats.explain()
-            except ValueError as cause:
-                raise cause from None
-            raise error
+        except (ValueError, MemoryError):
+            self.repeats.explain()
+            raise
+
+    def run_unplanned(self, x: Array | None) -> Array | None:
+        """The result, or None if the call needs or deserves a plan of its own."""
+        repeats = self.repeats
+        sizes = Sizes(repeats.outer, repeats.rows, repeats.total, repeats.inner * self.dtype.itemsize)
+        if not (x is None or x.flags.c_contiguous) or not unplanned.suits(sizes) or _plans.is_due(self.key):
+            return None
+        if (target := self.target()) is None:
+            target = np.empty(self.shape, self.dtype)
+        elif not self.can_write(target):
+            return None
+        try:
+            unplanned.run(x, repeats.arrays[0] if repeats.vary else None, sizes, target)
+        except ValueError:
+            repeats.explain()
+            raise
+        return target
 
     def target(self) -> Array | None:
         if self.out is None:
@@ -98,7 +134,8 @@ class _Request:
         return target
 
     def can_write(self, target: Array) -> bool:
-        return target.flags.c_contiguous and not any(np.may_share_memory(target, array) for array in self.inputs)
+        apart = not any(np.may_share_memory(target, array) for array in self.inputs)
+        return apart and target.flags.c_contiguous and target.dtype == self.dtype
 
 
 class _Indices(_Request):
@@ -106,14 +143,12 @@ class _Indices(_Request):
         self.repeats, self.out = Repeats(counts, None, axis, output_size), out
         self.inputs, self.shape = self.repeats.arrays, self.repeats.shape
         self.dtype = ts.int32 if self.inputs[0].dtype == ts.int32 and self.repeats.rows <= 1 << 31 else ts.int64
+        self.key = self.repeats.key
 
-    def plan(self) -> Plan:
-        def build() -> Plan:
-            program = Program()
-            add_repeat(program, None, self.repeats.declare(program), None, program.output("y", self.shape, self.dtype))
-            return Plan(program)
-
-        return _plans.get(self.repeats.key, build)
+    def build(self) -> Plan:
+        program = Program()
+        add_repeat(program, None, self.repeats.declare(program), None, program.output("y", self.shape, self.dtype))
+        return Plan(program)
 
 
 class _Repeat(_Request):
@@ -126,14 +161,11 @@ class _Repeat(_Request):
             x = x.copy()
         x = as_array(x, "x") if x.dtype in _NATIVE else x
         self.inputs, self.shape, self.dtype = [x, *self.repeats.arrays], self.repeats.shape, x.dtype
+        self.key = layout(x), self.repeats.key
 
     def reads_in_place(self, x: Array) -> bool:
-        axis = self.repeats.axis
-        wide = folded(x.shape, axis)[2] * x.itemsize > _WORTH_STRIDES
-        return wide and row_strides(x.shape, x.strides, axis, x.itemsize) is not None
-
-    def plan(self) -> Plan:
-        return _plans.get((layout(self.inputs[0]), self.repeats.key), self.build)
+        wide = self.repeats.inner * x.itemsize > _WORTH_STRIDES
+        return wide and row_strides(x.shape, x.strides, self.repeats.axis, x.itemsize) is not None
 
     def build(self) -> Plan:
         program, axis, native = Program(), self.repeats.axis, self.dtype in _NATIVE
@@ -160,7 +192,7 @@ def repeat_interleave(
     """
     # A plain function and not an `Operator`, whose layers would take longer than a small call does. An entry point
     # checks its arrays, and a plan its counts, so the one that served the last such call is tried unseen.
-    kind = None
+    kind: Hashable = None
     if (
         type(x) is np.ndarray
         and (axis is None or type(axis) is int)
@@ -178,12 +210,14 @@ def repeat_interleave(
         if type(result) is tuple:
             return result[0]
     request = _request(x, repeats, axis, output_size, out)
+    if (y := request.run_unplanned(None if repeats is None else request.inputs[0])) is not None:
+        return y
     plan = request.plan()
     takes_the_same = (repeats is None or type(repeats) is int) == (len(request.inputs) == 1)
-    if kind and takes_the_same and type(plan) is Plan and not is_interpreting():  # the interpreter raises on stale counts
-        if len(_shortcuts) >= _MAX_SHORTCUTS:
-            _shortcuts.clear()
-        _shortcuts[kind] = plan.entry
+    if (
+        kind and takes_the_same and type(plan) is Plan and not is_interpreting()
+    ):  # the interpreter raises on stale counts
+        _remember(_shortcuts, kind, plan.entry)
     return request.run(plan)
 
 
@@ -215,9 +249,7 @@ class _Gradient(_Request):
             raise ValueError(f"grad has shape {grad.shape}; expected {self.repeats.shape}, that of the result")
         grad = np.ascontiguousarray(grad, self.dtype)
         self.inputs = [as_array(grad, "grad") if self.part == self.dtype else grad, *self.repeats.arrays]
-
-    def plan(self) -> Plan:
-        return _plans.get(("gradient", self.dtype, self.shape, self.repeats.key), self.build)
+        self.key = "gradient", self.dtype, self.shape, self.repeats.key
 
     def build(self) -> Plan:
         program, axis, parts = Program(), self.repeats.axis, () if self.part == self.dtype else (2,)

@@ -18,7 +18,8 @@ from tilestep.runtime.program import Buffer, Program
 _LONG_RUN = 4  # vectors of copies of one row, beyond which it pays to loop over them
 _SMALL_VECTOR = 16  # bytes
 _SLAB_BYTES = 2 << 10  # that a table of shuffles should cover, to outweigh the work of starting it
-_SECONDS_PER_BYTE, _SECONDS_PER_ROW = 2e-11, 6e-10
+SECONDS_PER_BYTE = 2e-11
+_SECONDS_PER_ROW = 6e-10
 
 
 def repeated_shape(shape: Sequence[int], axis: int | None, total: int) -> tuple[int, ...]:
@@ -77,7 +78,7 @@ class _Job:
     def __init__(self, program: Program, x: Buffer | None, axis: int | None, out: Buffer, sizes: Sizes) -> None:
         self.program, self.x, self.axis, self.out, self.sizes = program, x, axis, out, sizes
         self.lanes = program.target.vector_bytes // out.dtype.itemsize
-        self.seconds = out.size * out.dtype.itemsize * _SECONDS_PER_BYTE
+        self.seconds = out.size * out.dtype.itemsize * SECONDS_PER_BYTE
         self.workers = workers_for(program, out.size * out.dtype.itemsize)
 
     def note(self, name: str, reason: str) -> None:
@@ -110,7 +111,7 @@ class _Job:
             self.shuffle(steps, Sizes(ts.cdiv(outer * rows, period), period, period * count, width))
 
     def many_counts(self, counts: Buffer) -> None:
-        program, (outer, rows, total, width) = self.program, self.sizes
+        program, outer, total = self.program, self.sizes.outer, self.sizes.total
         if not self.out.size:
             self.note("nothing", "the output is empty")
             offsets_of(program, counts, total)
@@ -125,10 +126,9 @@ class _Job:
             self.spread_rows(counts)
 
     def cycle(self) -> Buffer | None:
-        """The picks that fill a vector with copies of a row."""
         if self.x is None or self.sizes.width > self.lanes:
             return None
-        return self.program.constant(_cycle(self.sizes.width, self.lanes))
+        return self.program.constant(cycle_of(self.sizes.width, self.lanes))
 
     def copy_rows(self, runs: Runs) -> None:
         (outer, rows, total, width), x = self.sizes, self.x
@@ -181,7 +181,8 @@ class _Job:
 
 
 @lru_cache(128)
-def _cycle(width: int, lanes: int) -> Array:
+def cycle_of(width: int, lanes: int) -> Array:
+    """The picks that fill a vector with copies of a row."""
     return (np.arange(lanes) % width).astype(np.uint8)
 
 

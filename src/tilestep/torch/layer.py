@@ -97,9 +97,8 @@ def _gradients(
     named = {f"d{name}": seed for name, seed in zip(options.form().results, seeds, strict=True) if seed is not None}
     if not wanted or not named:
         return [None] * len(given)
-    route = route_of([*named.values(), *given.values()])
-    batched = any(map(torch._C._functorch.is_legacy_batchedtensor, named.values()))
-    if torch.is_grad_enabled() or batched or route not in (DIRECT, OPERATOR):
+    route = route_of([*named.values(), *given.values()], backward=True)
+    if torch.is_grad_enabled() or route not in (DIRECT, OPERATOR):
         found = _replayed_gradients(options.form(), given, seeds, wanted)
     elif route == DIRECT:
         found = run_backward(options, given | named, tape, wanted)

@@ -5,7 +5,7 @@ What is not a call that they can run, a wrong one included, goes to PyTorch's `f
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from tilestep.ops.recurrent.call import Form, Operation
 from tilestep.ops.recurrent.forward import Results
 from tilestep.ops.recurrent.layer import add_layer
 from tilestep.runtime.program import Program
-from tilestep.torch import programs
+from tilestep.torch import dynamo, programs
 from tilestep.torch.cells import CELLS, OF_MODE, PROJECTED_LSTM
 from tilestep.torch.layer import Options, run_layer
 from tilestep.torch.routes import DIRECT, FLOATS, FOREIGN, autocast_type, cast, needs_gradient, route_of
@@ -27,7 +27,7 @@ _STATES = ("h0", "c0")
 _STEP_WEIGHTS = {"weight_ih": "w_ih", "weight_hh": "w_hh", "bias_ih": "b_ih", "bias_hh": "b_hh"}
 
 
-def current_weights(module: nn.Module, names: Sequence[str]) -> dict[str, Any]:
+def current_weights(module: nn.Module, names: Iterable[str]) -> dict[str, Any]:
     """A parametrisation or pruning puts an attribute in a parameter's place."""
     parameters = module._parameters
     return {name: parameters[name] if name in parameters else getattr(module, name) for name in names}
@@ -131,34 +131,63 @@ def _add_step(program: Program, cell: str) -> None:
     add_layer(program, step.layer, step.batch.x, step.batch.rows, step.initial, Results(None, final))
 
 
-class RNN(nn.RNN):
+class Fused:
+    """What the drop-ins share."""
+
+    original: Any  # the class that this one stands in for
+
+    def __prepare_scriptable__(self) -> Any:
+        """TorchScript gets the original, on the same parameters."""
+        if "original" not in vars(type(self)):
+            return self
+        twin = object.__new__(self.original)
+        twin.__dict__ = self.__dict__
+        return twin
+
+
+dynamo.admit(Fused)
+
+
+class RNN(nn.RNN, Fused):
+    original = nn.RNN
+
     def forward(self, input: Any, hx: Tensor | None = None) -> tuple[Any, Tensor]:
         return _run_sequence(self, input, hx) or super().forward(input, hx)
 
 
-class GRU(nn.GRU):
+class GRU(nn.GRU, Fused):
+    original = nn.GRU
+
     def forward(self, input: Any, hx: Tensor | None = None) -> tuple[Any, Tensor]:
         return _run_sequence(self, input, hx) or super().forward(input, hx)
 
 
-class LSTM(nn.LSTM):
+class LSTM(nn.LSTM, Fused):
+    original = nn.LSTM
+
     def forward(self, input: Any, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Any, tuple[Tensor, Tensor]]:
         return _run_sequence(self, input, hx) or super().forward(input, hx)
 
 
-class RNNCell(nn.RNNCell):
+class RNNCell(nn.RNNCell, Fused):
+    original = nn.RNNCell
+
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
         cell = OF_MODE.get(f"RNN_{self.nonlinearity.upper()}")
         h = _run_step(self, cell, input, hx) if cell else None
         return super().forward(input, hx) if h is None else h
 
 
-class GRUCell(nn.GRUCell):
+class GRUCell(nn.GRUCell, Fused):
+    original = nn.GRUCell
+
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
         h = _run_step(self, OF_MODE["GRU"], input, hx)
         return super().forward(input, hx) if h is None else h
 
 
-class LSTMCell(nn.LSTMCell):
+class LSTMCell(nn.LSTMCell, Fused):
+    original = nn.LSTMCell
+
     def forward(self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
         return _run_step(self, OF_MODE["LSTM"], input, hx) or super().forward(input, hx)

@@ -19,7 +19,7 @@ FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _PLAIN = frozenset([Tensor, torch.nn.Parameter])
 
 
-def route_of(tensors: Sequence[Tensor]) -> str:
+def route_of(tensors: Sequence[Tensor], backward: bool = False) -> str:
     first = tensors[0]
     if not first.is_cpu and first.device.type not in BACK_ENDS:
         return FOREIGN
@@ -29,6 +29,8 @@ def route_of(tensors: Sequence[Tensor]) -> str:
         return FOREIGN if torch.onnx.is_in_onnx_export() else OPERATOR
     if torch._C._is_tracing() or not _PLAIN.issuperset(map(type, tensors)):
         return FOREIGN
+    if backward and any(map(torch._C._functorch.is_legacy_batchedtensor, tensors)):  # from `is_grads_batched`
+        return TRANSFORMED
     return DIRECT
 
 

@@ -1,0 +1,198 @@
+"""A `torch.nn.Module` for any cell."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.utils.rnn import PackedSequence
+
+from tilestep.ops.recurrent.arguments import initial_states, refuse_unknown
+from tilestep.ops.recurrent.cell import CellDefinition, Sizes
+from tilestep.ops.recurrent.stack import torch_name
+from tilestep.torch.cells import CELLS, name_of
+from tilestep.torch.layer import Options
+from tilestep.torch.modules import current_weights, reordered, repacked
+from tilestep.torch.routes import autocast_type, cast, route_of
+from tilestep.torch.stack import Stacking, run_stack
+
+Initialiser = float | Callable[[Tensor], Any]
+_BY_PREFIX = {"gain": 1.0, "scale": 1.0, "gamma": 1.0, "shift": 0.0, "beta": 0.0}
+
+
+class Recurrent(nn.Module):
+    """Layers of `cell`, with the arguments, parameter names and shapes of `torch.nn.LSTM`.
+
+    A cell's own parameter `gain` is `gain_l0`, `gain_l0_reverse` and so on. `init` maps its name, or "weight_hh" and
+    the like, to a number or to a function that fills a tensor. `recurrent_dropout` drops the same units of h from the
+    hidden product at every step of a sequence. `recompute` trains in memory of the order of sqrt(steps).
+    """
+
+    def __init__(
+        self,
+        cell: CellDefinition,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        *,
+        recurrent_dropout: float = 0.0,
+        recompute: bool = False,
+        init: Mapping[str, Initialiser] | None = None,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(cell, CellDefinition):
+            raise TypeError(f"cell has type {type(cell).__name__}; expected a function marked with @ts.cell")
+        counts = {"input_size": input_size, "hidden_size": hidden_size, "num_layers": num_layers}
+        for name, count in (counts | ({"proj_size": proj_size} if cell.projected else {})).items():
+            if type(count) is not int or count < 1:
+                raise ValueError(f"{name} is {count!r}; expected a positive int")
+        if proj_size and not cell.projected:
+            raise ValueError(f"proj_size is {proj_size}; expected 0, as {cell.name} is not projected")
+        for name, chance in {"dropout": dropout, "recurrent_dropout": recurrent_dropout}.items():
+            if isinstance(chance, bool) or not 0 <= chance <= 1:
+                raise ValueError(f"{name} is {chance!r}; expected a probability")
+        if recurrent_dropout and not cell.hidden_gates:
+            raise ValueError(f"recurrent_dropout acts on the hidden product, and {cell.name} has none")
+        self.cell, self._cell_name, self.init = cell, name_of(cell), dict(init or {})
+        self.input_size, self.hidden_size, self.proj_size = input_size, hidden_size, proj_size
+        self.num_layers, self.bidirectional, self.bias = num_layers, bool(bidirectional), bool(bias)
+        self.batch_first, self.recompute = bool(batch_first), bool(recompute)
+        self.dropout, self.recurrent_dropout = float(dropout), float(recurrent_dropout)
+        if unknown := [name for name in self.init if name not in self._shapes(0)]:
+            raise ValueError(f"init names {unknown[0]!r}; expected some of {', '.join(self._shapes(0))}")
+        self._parts: dict[str, str] = {}  # what each parameter is of its layer
+        for layer in range(num_layers):
+            for d in range(self._directions):
+                for part, shape in self._shapes(layer).items():
+                    self._parts[name := torch_name(part, layer, d)] = part
+                    self.register_parameter(name, nn.Parameter(torch.empty(shape, device=device, dtype=dtype)))
+        self.reset_parameters()
+
+    @property
+    def _directions(self) -> int:
+        return 2 if self.bidirectional else 1
+
+    def _shapes(self, layer: int) -> dict[str, tuple[int, ...]]:
+        cell, sizes = self.cell, Sizes(self.hidden_size, self.proj_size or self.hidden_size)
+        from_x, from_h = cell.gates * sizes.hidden, cell.hidden_gates * sizes.hidden
+        shapes: dict[str, tuple[int, ...]] = {
+            "weight_ih": (from_x, self._directions * sizes.output if layer else self.input_size),
+            "weight_hh": (from_h, sizes.output),
+            "bias_ih": (from_x * self.bias,),
+            "bias_hh": (from_h * self.bias,),
+        }
+        if clash := [name for name in cell.params if name in shapes]:
+            raise ValueError(f"{cell.name} has a parameter called {clash[0]!r}, which is the name of a layer's own")
+        shapes |= {name: tuple(map(sizes.of, shape)) for name, shape in cell.params.items()}
+        return {name: shape for name, shape in shapes.items() if shape[0]}
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Uniform, as in `torch.nn`; but 1 for a name that starts with gain, scale or gamma, 0 for shift or beta."""
+        bound = self.hidden_size**-0.5
+        for name, weight in current_weights(self, self._parts).items():
+            part = self._parts[name]
+            rule = self.init.get(part, next((v for prefix, v in _BY_PREFIX.items() if part.startswith(prefix)), None))
+            if rule is None:
+                weight.uniform_(-bound, bound)
+            elif callable(rule):
+                rule(weight)
+            else:
+                weight.fill_(rule)
+
+    def forward(
+        self,
+        input: Any,
+        state: Any = None,
+        lengths: Any = None,
+        *,
+        mask: Any = None,
+        reset: Any = None,
+        save: Sequence[str] = (),
+        **inputs: Any,
+    ) -> tuple[Any, ...]:
+        """Gives (y, state), and with `save` also a dict of those states or named values at every step.
+
+        `inputs` are the cell's own. They, `mask` and `reset` go to every layer, and are packed if `input` is.
+        """
+        cell, packed = CELLS[self._cell_name], isinstance(input, PackedSequence)
+        refuse_unknown(cell, inputs, [*cell.step_inputs, *cell.sequence_inputs])
+        save = [save] if isinstance(save, str) else save
+        named = {"x": input, **initial_states(cell, state), "mask": mask, "reset": reset, **inputs}
+        given = {name: _tensor(name, value, input) for name, value in named.items() if value is not None or name == "x"}
+        x = given["x"]
+        if x.dim() not in (2, 3):
+            raise ValueError(f"x has shape {tuple(x.shape)}; expected 3 axes, or 2 for one sequence")
+        if lengths is not None:
+            given["lengths"] = lengths if isinstance(lengths, Tensor) else torch.tensor(lengths, device=x.device)
+        if packed:
+            given["batch_sizes"] = input.batch_sizes
+        self._check_states(given)
+        for name in [*[f"{name}0" for name in cell.states], *cell.sequence_inputs] if packed else []:
+            if name in given:
+                given[name] = reordered(given[name], input.sorted_indices, given[name].dim() - 2)
+        if self.training and self.recurrent_dropout:
+            given["keep"] = functional.dropout(x.new_ones(self._state_shape(given, 0)), self.recurrent_dropout)
+        weights = current_weights(self, self._parts)
+        if (dtype := autocast_type(x)) is not None:
+            given, weights = [dict(zip(d, cast(list(d.values()), dtype), strict=True)) for d in (given, weights)]
+
+        options = Options(self._cell_name, self._directions, self.batch_first, " ".join(save), self.recompute)
+        stacking = Stacking(options, self.num_layers, self.dropout if self.training else 0.0)
+        y, *rest = run_stack(route_of([*given.values(), *weights.values()]), stacking, given, weights)
+        final, saved = rest[: len(cell.states)], rest[len(cell.states) :]
+        if packed:
+            y, *saved = [repacked(rows, input) for rows in (y, *saved)]
+            final = [reordered(part, input.unsorted_indices) for part in final]
+        results = y, final[0] if len(final) == 1 else tuple(final)
+        return (*results, dict(zip(save, saved, strict=True))) if save else results
+
+    def _state_shape(self, given: Mapping[str, Tensor], number: int) -> tuple[int, ...]:
+        shape, width = given["x"].shape, self.hidden_size if number else self.proj_size or self.hidden_size
+        batch = [] if len(shape) == 2 else [shape[0 if self.batch_first else 1]]
+        if "batch_sizes" in given:
+            batch = [int(given["batch_sizes"][0])]
+        return self.num_layers * self._directions, *batch, width
+
+    def _check_states(self, given: Mapping[str, Tensor]) -> None:
+        """Each layer sees only its own slice, so would miss one too many."""
+        for number, state in enumerate(CELLS[self._cell_name].states):
+            if (name := f"{state}0") in given and given[name].shape != (expected := self._state_shape(given, number)):
+                raise ValueError(f"{name} has shape {tuple(given[name].shape)}; expected {expected}")
+
+    def extra_repr(self) -> str:
+        usual = {"num_layers": 1, "bias": True, "batch_first": False, "dropout": 0, "bidirectional": False}
+        usual |= {"proj_size": 0, "recurrent_dropout": 0, "recompute": False}
+        unusual = [f"{name}={getattr(self, name)}" for name, value in usual.items() if getattr(self, name) != value]
+        return ", ".join([repr(self.cell), str(self.input_size), str(self.hidden_size), *unusual])
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_cell_name": name_of(state["cell"])})
+
+
+def _tensor(name: str, value: Any, input: Any) -> Tensor:
+    if isinstance(value, PackedSequence):
+        if value is not input and not _packed_alike(value, input):
+            raise ValueError(f"{name} is packed, but not with the lengths and order of the input")
+        return value.data
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} has type {type(value).__name__}; expected a tensor")
+    return value
+
+
+def _packed_alike(a: PackedSequence, b: Any) -> bool:
+    def arrangement(packed: PackedSequence) -> tuple[list[int], list[int]]:
+        sizes, order = packed.batch_sizes.tolist(), packed.sorted_indices
+        return sizes, list(range(sizes[0])) if order is None else order.tolist()
+
+    return isinstance(b, PackedSequence) and arrangement(a) == arrangement(b)

@@ -1,0 +1,120 @@
+"""`torch.repeat_interleave`, and its transpose, which sums each row's copies. Each is the other's gradient."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilestep.ops.repeat_interleave.arguments import Repeats
+from tilestep.ops.repeat_interleave.gradient import add_gradient
+from tilestep.ops.repeat_interleave.schedule import add_repeat, repeated_shape, row_strides
+from tilestep.runtime.program import Program
+from tilestep.torch import programs
+from tilestep.torch.routes import DIRECT, OPERATOR, route_of
+
+
+class RepeatError(RuntimeError, ValueError):
+    """Wrong counts, which are a RuntimeError to PyTorch and a ValueError to `ts.repeat_interleave`."""
+
+
+def repeat_interleave(
+    input: Tensor, repeats: Tensor | int | None = None, dim: int | None = None, *, output_size: int | None = None
+) -> Tensor:
+    """As `torch.repeat_interleave`. Without `repeats`, `input` holds the counts of the indices 0, 1, ..."""
+    if not isinstance(input, Tensor):
+        raise TypeError(f"input has type {type(input).__name__}; expected a tensor")
+    if repeats is None:
+        if input.dim() != 1:
+            raise RepeatError(f"input has shape {tuple(input.shape)}; expected counts along one axis")
+        input, repeats = torch.arange(input.shape[0], dtype=input.dtype, device=input.device), input
+    counts = repeats if isinstance(repeats, Tensor) else None
+    route = route_of([input] if counts is None else [input, counts])
+    if (route != DIRECT and route != OPERATOR) or not (input.dtype in programs.OUR_TYPES or input.is_complex()):
+        return torch.repeat_interleave(input, repeats, dim, output_size=output_size)
+    if dim is None:
+        input, dim = input if input.dim() == 1 else input.reshape(-1), 0
+    if not -input.dim() <= dim < input.dim():
+        raise IndexError(f"dim is {dim}; expected one of the {input.dim()} axes of input")
+    axis, size = operator.index(dim) % input.dim(), output_size
+    if counts is None:
+        count = repeats if isinstance(repeats, (int, torch.SymInt)) else operator.index(repeats)
+        size = count * input.shape[axis]
+        if count < 0:
+            raise RepeatError(f"repeats is {count}; expected a count of 0 or more")
+        if output_size is not None and output_size != size:
+            raise RepeatError(f"output_size is {output_size}; expected {size}, the sum of the counts")
+    elif counts.dtype not in (torch.int64, torch.int32):
+        raise RepeatError(f"repeats has type {counts.dtype}; expected int32 or int64")
+    elif counts.dim() > 1 or counts.numel() not in (1, input.shape[axis]):
+        raise RepeatError(f"repeats has shape {tuple(counts.shape)}; expected 1 count, or {input.shape[axis]}")
+    else:
+        counts = counts.reshape(-1).contiguous()
+    if input.is_complex():
+        return torch.view_as_complex(_apply(route, torch.view_as_real(input.resolve_conj()), counts, axis, size, False))
+    return _apply(route, input, counts, axis, size, False)
+
+
+def _apply(route: str, x: Tensor, *rest: Any) -> Tensor:
+    if route != DIRECT:
+        return torch.ops.tilestep.repeat_rows(x, *rest)
+    return _Repeat.apply(x, *rest) if x.requires_grad and torch.is_grad_enabled() else _run(x, *rest)
+
+
+def _run(x: Tensor, counts: Tensor | None, axis: int, size: int | None, summed: bool) -> Tensor:
+    """The result has `size` rows along the axis. Without `counts`, each row has as many copies as that takes."""
+    if not x.is_contiguous() and (summed or row_strides(x.shape, x.stride(), axis, 1) is None):
+        x = x.contiguous()
+    if counts is None:
+        return programs.run(_add, (axis, size, summed), ("x",), [x])[0]
+    try:
+        if size is None or (counts.is_cpu and not summed and (len(counts) == 1 or not 0 <= size * x.numel() < 1 << 32)):
+            size = Repeats(counts.cpu(), tuple(x.shape), axis, size).total
+        try:
+            return programs.run(_add, (axis, size, summed), ("x", "repeats"), [x, counts.contiguous()])[0]
+        except ValueError:  # native code has refused the counts before writing anything; this says which was wrong
+            if not summed:
+                Repeats(counts.cpu(), tuple(x.shape), axis, size).explain()
+            raise
+    except ValueError as error:
+        raise RepeatError(str(error)) from None
+
+
+def _add(program: Program, axis: int, size: int, summed: bool) -> None:
+    x, *counts = program.inputs
+    y = program.output("y", repeated_shape(x.shape, axis, size), x.dtype)
+    few, many = (size, x.shape[axis]) if summed else (x.shape[axis], size)
+    (add_gradient if summed else add_repeat)(program, x, counts[0] if counts else many // max(1, few), axis, y)
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any = None) -> None:
+    x, counts, axis, _, summed = inputs
+    ctx.save_for_backward(counts)
+    ctx.axis, ctx.rows, ctx.summed = axis, x.shape[axis], summed
+
+
+def _backward(ctx: Any, seed: Tensor) -> tuple[Tensor | None, ...]:
+    route = route_of([seed], backward=True)
+    return _apply(route, seed, ctx.saved_tensors[0], ctx.axis, ctx.rows, not ctx.summed), None, None, None, None
+
+
+class _Repeat(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        _setup_context(ctx, inputs)
+        return _run(*inputs)
+
+    backward = staticmethod(_backward)
+
+
+repeat_rows = torch.library.custom_op("tilestep::repeat_rows", _run, mutates_args=())
+repeat_rows.register_autograd(_backward, setup_context=_setup_context)
+
+
+@repeat_rows.register_fake
+def _(x: Tensor, counts: Tensor | None, axis: int, size: Any, summed: bool) -> Tensor:
+    return x.new_empty(
+        repeated_shape(x.shape, axis, torch.library.get_ctx().new_dynamic_size() if size is None else size)
+    )

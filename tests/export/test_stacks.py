@@ -157,3 +157,13 @@ def test_the_benchmark_runs_exported_c(link):
     prepared = exported.stack(problem, 1)
     for found, wanted in zip(prepared.answer(prepared.call()), problem.expected(), strict=True):
         np.testing.assert_allclose(found, wanted, rtol=0, atol=2e-6)
+
+
+@pytest.mark.parametrize("cpu", ["sse2", "avx2", "avx512-vnni", "neon", "neon-dot"])
+@pytest.mark.parametrize(("precision", "tolerance"), [("int16", 2e-3), ("int8", 5e-2)])
+def test_integer_precision(link, cpu, precision, tolerance):
+    module, _ = model("GRU", 7, 37)
+    stack, x = ts.GRU.from_weights(module.state_dict(), precision=precision), normal(9, 5, 7)
+    run = link(to_c(stack, "model", cpu=cpu, batch=5), cpu)
+    check(run, [x, None], expected(module, x), 9, tolerance=tolerance)
+    check(run, [x, None], stack(x), 9, tolerance=tolerance / 10)

@@ -40,7 +40,8 @@ def read(path: Path) -> list[Found]:
         raise
     except pickle.UnpicklingError as error:
         wanted = re.search(r"GLOBAL (\S+)", str(error))
-        cause = f"it asks to run {wanted[1]}" if wanted else "it is damaged, or holds more than tensors and plain data"
+        cause = f"it asks to run {wanted[1]}" if wanted else "it holds more than tensors and plain data"
+        cause += "" if wanted and zipfile.is_zipfile(path) else ", or is truncated or damaged"
         raise ValueError(
             f"{path} was not loaded: {cause}. Pickled code is never run; save the model's state_dict() by itself"
         ) from None

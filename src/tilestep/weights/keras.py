@@ -54,7 +54,7 @@ def read(file: Any, config: dict[str, Any] | None, version: str | bytes | None) 
 def _within(names: Parts, path: Parts) -> bool:
     """The older layout repeats some names, and puts the model's own among them."""
     rest = iter(path)
-    return names[0] == path[0] and names[-1] == path[-1] and all(name in rest for name in names)
+    return names[0] == path[0] and all(name in rest for name in names)
 
 
 def _stored(file: Any) -> dict[tuple[Parts, bool], dict[int, list[Array]]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from tilestep.ops.recurrent.stack import TORCH_NAMES
@@ -36,24 +37,26 @@ def _flattened(tree: Any, path: str, parents: tuple[int, ...]) -> Iterator[tuple
 
 def among(keys: Iterable[str], read: Callable[[str], Any]) -> list[Found]:
     """Only the recurrent weights are read."""
-    keys, found = list(keys), []
-    for prefix, one_cell in dict.fromkeys(match.groups() for match in map(_ANCHOR.fullmatch, keys) if match):
-        own = {key[len(prefix) :]: key for key in keys if key.startswith(prefix) and "." not in key[len(prefix) :]}
-        weights = {}
-        for name, key in own.items():
-            if (new := _stack_name(name, one_cell is not None)) and (value := read(key)) is not None:
-                weights[new] = as_array(value, key)
-        found.append(Found(prefix, _kind(weights), weights))
-    return found
+    keys = list(keys)
+    anchors = [match for match in map(_ANCHOR.fullmatch, keys) if match]
+    groups = {anchor[1]: Found(anchor[1], None) for anchor in anchors}
+    numbered = {anchor[1] for anchor in anchors if not anchor[2]}
+    for key in keys:
+        cuts = range(len(key), key.rfind("."), -1)  # the longest prefix that leaves no dot
+        prefix = next((key[:cut] for cut in cuts if key[:cut] in groups), None)
+        if prefix is None or not (name := _stack_name(key[len(prefix) :], prefix in numbered)):
+            continue
+        if (value := read(key)) is not None:
+            groups[prefix].weights[name] = as_array(value, key)
+    return [replace(found, kind=_kind(found.weights)) for found in groups.values()]
 
 
-def _stack_name(name: str, one_cell: bool) -> str | None:
+def _stack_name(name: str, numbered: bool) -> str | None:
     """A near miss, such as `bias_hh_l0_orig`, is kept for the stack to refuse: dropping it would change the model."""
     near = name.startswith(("weight_", "bias_"))
-    if one_cell:
-        return f"{TORCH_NAMES.get(name, name)}_l0" if near or name in TORCH_NAMES else None
-    anchor = _ANCHOR.fullmatch(name)
-    return name if (near or NUMBERED.fullmatch(name)) and not (anchor and anchor[1]) else None
+    if numbered:
+        return name if near or NUMBERED.fullmatch(name) else None
+    return f"{TORCH_NAMES.get(name, name)}_l0" if near or name in TORCH_NAMES else None
 
 
 def _kind(weights: Mapping[str, Array]) -> str | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,7 @@ class _Reader:
     """A scope maps each value's name to the node or initializer that makes it, or to None for an input."""
 
     def __init__(self, onnx: Any, model: Any) -> None:
-        self.onnx = onnx
+        self.onnx, self.model = onnx, model
         self.opsets = {opset.domain: opset.version for opset in model.opset_import}
         self.names: dict[str, str] = {}  # of each recurrent node, by its Y
         self.taken: set[str] = set()
@@ -137,8 +138,29 @@ class _Reader:
                 axes = "".join(axes[axis] for axis in order) if len(order) == len(axes) else ""
             elif step.op_type != "Identity":
                 joins = axes.endswith("DH") or (directions == 1 and axes.replace("D", "").endswith("H"))
+                joins = joins and (step.op_type == "Squeeze" or self.keeps_steps_and_rows(step, axes, scope))
                 axes = axes.replace("D", "") if joins and "D" in axes else ""
         return self.names[value] if axes == leading + "H" else None
+
+    def keeps_steps_and_rows(self, reshape: Any, axes: str, scope: Mapping[str, Any]) -> bool:
+        try:
+            wanted = self.constant(reshape.input[1], scope)
+        except _NotConstant:  # exporters work it out from the shape that it has
+            return True
+        if len(wanted) != 3:
+            return False
+        before = [axis for axis, label in enumerate(axes) if label in "TB"]
+        return all(
+            size == -1 or (size == 0 and axis == position) or self.sizes.get((reshape.input[0], axis)) == size
+            for position, (axis, size) in enumerate(zip(before, wanted, strict=False))
+        )
+
+    @cached_property
+    def sizes(self) -> dict[tuple[str, int], int]:
+        """Of each axis of each value, where it is fixed."""
+        values = self.onnx.shape_inference.infer_shapes(self.model).graph.value_info
+        dims = [(v.name, axis, dim) for v in values for axis, dim in enumerate(v.type.tensor_type.shape.dim)]
+        return {(name, axis): dim.dim_value for name, axis, dim in dims if dim.HasField("dim_value")}
 
 
 def _lengths(node: Any) -> str:

@@ -1,7 +1,9 @@
+import contextlib
 import enum
 import pickle
 import subprocess
 import sys
+import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +11,8 @@ import numpy as np
 import pytest
 
 import tilestep as ts
-from tilestep.ops.repeat_interleave import reference
+from tilestep.ops.repeat_interleave import kernels, reference
+from tilestep.ops.repeat_interleave.schedule import cycle_of
 from tilestep.runtime.memo import forget_plans
 
 
@@ -281,6 +284,37 @@ def test_shapes_that_keep_changing_share_a_few_plans(monkeypatch):
         x, counts = np.arange(rows * 20.0).reshape(rows, 20), np.arange(rows) % 5
         assert_same(ts.repeat_interleave(x, counts, 0), x.repeat(counts, 0))
     assert len(made) <= 2
+
+
+@pytest.mark.parametrize("width", [3, 21, kernels.LONG_ROW])
+def test_the_shared_kernel_stays_in_bounds(width):
+    """Its plans take addresses, which the interpreter does not, so it is launched here on arrays."""
+    x, counts = noise(np.random.default_rng(0), (2, 4, width), np.uint8), np.array([0, 7, 1, 2])
+    out, cycle = np.empty((2, 10, width), np.uint8), cycle_of(width, 16) if width <= 16 else None
+    with ts.interpreted():
+        args = x.ravel(), out.ravel(), counts, np.array([2, 4, 10, width]), cycle
+        kernels.copy_any_rows[3](*args, lanes=16, long=width == kernels.LONG_ROW)
+    assert_same(out, x.repeat(counts, 1))
+
+
+def test_counts_that_change_during_a_call_cannot_take_it_out_of_bounds():
+    x, counts, done = np.ones(200_000, np.uint8), np.ones(200_000, np.int64), threading.Event()
+    fenced, plan = np.zeros(3 * len(x), np.uint8), ts.repeat_interleave.plan(x, counts)
+
+    def meddle():
+        while not done.is_set():
+            for value in (100_000, 1, -100_000, 1):
+                counts[150_000::50] = value
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(meddle)
+        try:
+            for _ in range(100):
+                with contextlib.suppress(ValueError):
+                    plan(x, counts, out=[fenced[len(x) : -len(x)]])
+        finally:
+            done.set()
+    assert not fenced[: len(x)].any() and not fenced[-len(x) :].any()
 
 
 def test_strided_rows_are_read_in_place():

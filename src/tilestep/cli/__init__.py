@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from tilestep.version import __version__
 
-COMMANDS = ("demo", "bench", "export")
+COMMANDS = ("demo", "run", "bench", "explain", "export", "info")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,4 +1,4 @@
-"""Time tilestep against the installed peers, and check every answer."""
+"""Time tilestep against the installed peers, on the suites or on your MODEL, and check every answer."""
 
 import argparse
 from contextlib import ExitStack
@@ -7,11 +7,14 @@ import tilestep as ts
 from tilestep.bench import report, suites
 from tilestep.bench.interfaces import INTERFACES
 from tilestep.bench.rows import Settings
+from tilestep.cli import bench_model
 from tilestep.cli.arguments import names, positive_int, seconds
+from tilestep.cli.model import add_model_arguments, refuse_without_model
 from tilestep.files import replacing
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser, required=False)
     add = parser.add_argument
     add(
         "--suite",
@@ -39,6 +42,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from tqdm import tqdm
 
+    if args.model:
+        return bench_model.run(args)
+    refuse_without_model(args, "precision")
     threads = 1 if INTERFACES[args.interface].one_thread else args.threads or ts.get_num_threads()
     settings = Settings(threads, args.interface, args.budget, args.sweep, args.seed)
     rows = suites.select(args.suite, args.only, settings)

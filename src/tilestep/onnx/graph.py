@@ -85,7 +85,7 @@ class Scope:
         """The nodes that make `names`, going back through those that `follow` accepts; and the values it stops at."""
         nodes: dict[Node, None] = {}
         sources: dict[str, None] = {}
-        pending: list[str | Node] = list(names)[::-1]
+        pending: list[str | Node] = [*reversed(list(names))]
         seen: set[Node] = set()
         while pending:
             item = pending.pop()

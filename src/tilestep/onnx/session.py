@@ -175,7 +175,18 @@ class InferenceSession:
     def get_outputs(self) -> list[Any]:
         if self._described:
             return self._described.get_outputs()
-        return self._host.describe(self._host.model.graph.output).get_inputs()
+        # A model need not declare the types of its outputs.
+        inferred, unknown = (
+            self._choices[frozenset()].scope.types,
+            onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, None),
+        )
+        outputs = [
+            value
+            if value.type.ByteSize()
+            else onnx.helper.make_value_info(value.name, inferred.get(value.name, unknown))
+            for value in self._host.model.graph.output
+        ]
+        return self._host.describe(outputs).get_inputs()
 
     def get_overridable_initializers(self) -> list[Any]:
         if self._described:
@@ -196,7 +207,7 @@ class InferenceSession:
         self._step_aside()
 
     def __getattr__(self, name: str) -> Any:
-        """The rest of ONNX Runtime's interface, such as I/O binding, works on the model as ONNX Runtime alone runs it."""
+        """The rest of ONNX Runtime's interface, such as I/O binding, runs the model on ONNX Runtime alone."""
         if name.startswith("_") or not hasattr(onnxruntime.InferenceSession, name):
             raise AttributeError(f"InferenceSession has no attribute {name!r}")
         return getattr(self._whole, name)

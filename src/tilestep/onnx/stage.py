@@ -66,8 +66,7 @@ class Host:
         wanted = [name for name in (*(n for node in nodes for n in node.reads), *outputs) if name in scope.constants]
         constant_nodes, stored = scope.closure(wanted, scope.is_constant)
         graph = helper.make_graph([], "stage", inputs, [*map(_untyped, outputs)])
-        only_copies = not (constant_nodes or inputs) and all(node.op == "Identity" for node in nodes)
-        model = _plain_model(graph) if only_copies else with_graph(self.model, graph)
+        model = with_graph(self.model, graph) if constant_nodes or nodes else _plain_model(graph)
         model.graph.node.extend(node.proto for node in constant_nodes + nodes)
         for tensor in (scope.tensors[name] for name in stored):
             (model.graph.initializer if isinstance(tensor, TensorProto) else model.graph.sparse_initializer).append(
@@ -79,9 +78,11 @@ class Host:
         """Constants. ONNX Runtime computes them, so it decides what external, sparse and shared initializers hold."""
         if not names:
             return {}
-        copies = [Node(helper.make_node("Identity", [name], [f"tilestep.copy.{name}"])) for name in names]
-        outputs = [node.outputs[0] for node in copies]  # a sparse initializer is made dense only for a node
-        results = self.session(scope, copies, [], outputs).run_with_ort_values(outputs, {})
+        # A sparse initializer is made dense only for a node.
+        sparse = [name for name in names if isinstance(scope.tensors.get(name), onnx.SparseTensorProto)]
+        copies = {name: Node(helper.make_node("Identity", [name], [f"tilestep.dense.{name}"])) for name in sparse}
+        outputs = [copies[name].outputs[0] if name in copies else name for name in names]
+        results = self.session(scope, list(copies.values()), [], outputs).run_with_ort_values(outputs, {})
         return dict(zip(names, map(_array, results), strict=True))
 
 

@@ -1,0 +1,179 @@
+"""A user's model file and its inputs, as `run`, `bench` and `explain` take them."""
+
+from __future__ import annotations
+
+import argparse
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import tilestep as ts
+from tilestep import weights
+from tilestep.bench.onnx_calls import import_runtime
+from tilestep.cli.arguments import add_stack_arguments, named_shape
+from tilestep.ops.recurrent.words import PRECISIONS
+from tilestep.runtime.arrays import Array
+
+Arrays = dict[str, Array]
+DEFAULT_STEPS = 100
+
+
+def add_model_arguments(parser: argparse.ArgumentParser, required: bool) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", nargs=None if required else "?", help="an ONNX model, or a file of saved weights")
+    add("inputs", metavar="INPUT", nargs="*", help="FILE.npz, NAME=FILE.npy, or FILE.npy for the next input in order")
+    add(
+        "--random",
+        action="append",
+        type=named_shape,
+        default=[],
+        metavar="NAME=2,100,16",
+        help="random numbers of this shape for an input",
+    )
+    add("--take-all", action="store_true", help="take an ONNX model's recurrent nodes even where that is slower")
+    add("--precision", choices=PRECISIONS, help="multiply in integers, which is faster and less exact")
+    add_stack_arguments(parser)
+
+
+def refuse_without_model(args: argparse.Namespace, *more: str) -> None:
+    if given := [name for name in ("random", "take_all", "prefix", "option", *more) if getattr(args, name)]:
+        raise ValueError(f"--{given[0].replace('_', '-')} needs a MODEL")
+
+
+class Input(NamedTuple):
+    dtype: Any
+    shape: list[int | str]  # a name stands for a size that the model leaves open
+    required: bool = True
+    example: tuple[int, ...] | None = None
+
+
+class OnnxModel:
+    def __init__(self, path: str, threads: int, **options: Any) -> None:
+        runtime = import_runtime("onnxruntime")
+        import onnx
+
+        from tilestep.onnx import InferenceSession
+
+        settings = runtime.SessionOptions()
+        settings.intra_op_num_threads = threads
+        self.path, self.session = path, InferenceSession(path, settings, **options)
+        required, self.inputs = self.session.get_inputs(), {}
+        for number, value in enumerate([*required, *self.session.get_overridable_initializers()]):
+            element = value.type.removeprefix("tensor(").removesuffix(")").upper()
+            if element not in onnx.TensorProto.DataType.keys():  # noqa: SIM118
+                raise ValueError(f"the input {value.name!r} is a {value.type}, which no .npy file can hold")
+            dtype = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.DataType.Value(element))
+            shape = ["?" if size is None else size for size in value.shape]
+            fixed = tuple(value.shape) if all(type(size) is int for size in shape) else None
+            self.inputs[value.name] = Input(dtype, shape, number < len(required), fixed)
+
+    def run(self, feed: Arrays) -> Arrays:
+        names = [value.name for value in self.session.get_outputs()]
+        return dict(zip(names, self.session.run(names, feed), strict=True))
+
+    def explain(self, feed: Arrays) -> str:
+        return self.session.explain(feed)
+
+
+class StackModel:
+    def __init__(self, stack: ts.Stack) -> None:
+        self.stack, self.states = stack, [f"{name}0" for name in stack.cell.states]
+        axes: list[int | str] = ["batch", "steps"] if stack.batch_first else ["steps", "batch"]
+        example = (1, DEFAULT_STEPS) if stack.batch_first else (DEFAULT_STEPS, 1)
+        self.inputs = {"x": Input(stack.dtype, [*axes, stack.input_size], True, (*example, stack.input_size))}
+        self.inputs |= {name: Input(stack.dtype, [], False) for name in self.states}
+        self.inputs["lengths"] = Input(np.dtype(np.int64), [], False)
+
+    def arguments(self, feed: Arrays) -> tuple[Any, ...]:
+        state = tuple(map(feed.get, self.states))
+        return feed["x"], state if feed.keys() & self.states else None, feed.get("lengths")
+
+    def run(self, feed: Arrays) -> Arrays:
+        y, state = self.stack(*self.arguments(feed))
+        return dict(zip(("y", *self.stack.cell.states), (y, *(state if self.states[1:] else [state])), strict=True))
+
+    def explain(self, feed: Arrays) -> str:
+        return f"{self.stack}\n\n{self.stack.plan(*self.arguments(feed))}"
+
+
+def open_model(args: argparse.Namespace) -> OnnxModel | StackModel:
+    """An ONNX file is run whole, unless --prefix or --option asks for a stack out of it."""
+    from tilestep.weights.formats import is_onnx
+
+    if args.threads:
+        ts.set_num_threads(args.threads)
+    if is_onnx(Path(args.model)) and not args.prefix and not args.option:
+        return OnnxModel(args.model, ts.get_num_threads(), take_all=args.take_all, precision=args.precision)
+    options = {"precision": args.precision} | dict(args.option)
+    return StackModel(weights.load(args.model, args.prefix, **options))
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """ONNX Runtime's errors, and arrays of the wrong type, are the user's to mend: they get no traceback."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, TypeError) or type(error).__module__.startswith(("onnxruntime", "onnx.")):
+            raise ValueError(error) from None
+        raise
+
+
+def feed_for(inputs: dict[str, Input], args: argparse.Namespace, invent: bool) -> Arrays:
+    """With `invent`, an input that is not given is random, if its shape is known."""
+    rng, feed, unnamed = np.random.default_rng(0), {}, []
+
+    def add(name: str, array: Array) -> None:
+        if name not in inputs:
+            raise ValueError(f"the model has no input {name!r}; it takes {', '.join(inputs)}")
+        if name in feed:
+            raise ValueError(f"the input {name!r} is given twice")
+        # A .npy file cannot hold bfloat16.
+        feed[name] = array.astype(ts.bfloat16) if inputs[name].dtype == ts.bfloat16 else array
+
+    def add_random(name: str, shape: tuple[int, ...]) -> None:
+        dtype = inputs[name].dtype if name in inputs else ts.float32
+        if dtype.kind not in "fV":
+            raise ValueError(f"the input {name!r} holds {dtype}, where random numbers would mean nothing; give a file")
+        add(name, np.asarray(rng.standard_normal(shape)).astype(dtype))
+
+    for text in args.inputs:
+        name, _, path = ("", "", text) if Path(text).exists() or "=" not in text else text.partition("=")
+        loaded = _load(path)
+        if isinstance(loaded, dict):
+            if name:
+                raise ValueError(f"{path} names its own arrays; leave out '{name}='")
+            for key, array in loaded.items():
+                add(key, array)
+        elif name:
+            add(name, loaded)
+        else:
+            unnamed.append(loaded)
+    for name, shape in args.random:
+        add_random(name, shape)
+    free = [name for name in inputs if name not in feed]
+    if len(unnamed) > len(free):
+        raise ValueError(f"there are more files than inputs; the model takes {', '.join(inputs)}")
+    for name, array in zip(free, unnamed, strict=False):
+        add(name, array)
+    for name, wanted in inputs.items():
+        if wanted.required and name not in feed:
+            if not invent or wanted.example is None:
+                shape = ",".join(map(str, wanted.shape))
+                raise ValueError(f"the input {name!r} is missing; give {name}=FILE.npy, or --random {name}={shape}")
+            add_random(name, wanted.example)
+    return feed
+
+
+def _load(path: str) -> Array | Arrays:
+    try:
+        with open(path, "rb") as file:
+            loaded = np.load(file)
+            return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
+    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        cause = "" if "pickle" in str(error) else f" ({error})"  # NumPy takes whatever it cannot read for a pickle
+        raise ValueError(f"{path} is not a whole .npy or .npz file of numbers{cause}") from None

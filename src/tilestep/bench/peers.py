@@ -15,12 +15,13 @@ from tilestep.bench.race import Contestant, Prepared
 
 # Sessions of ONNX Runtime and OpenVINO are built from a graph, which takes the onnx package.
 MODULES = {"pytorch": ["torch"], "onnxruntime": ["onnxruntime", "onnx"], "openvino": ["openvino", "onnx"], "numpy": []}
+CELL_MODULES = MODULES | {"jax": ["jax"]}  # JAX takes part only where the cell is a user's
 
 Way = tuple[str, str, Callable[[int], Prepared]]  # library, way of calling, and a function of the thread count
 
 
 def is_installed(library: str) -> bool:
-    return all(find_spec(module) for module in MODULES[library])
+    return all(find_spec(module) for module in CELL_MODULES[library])
 
 
 def thread_counts(most: int) -> list[int]:

@@ -35,8 +35,8 @@ def machine() -> dict[str, Any]:
     from llvmlite import binding
 
     versions = {"tilestep": __version__, "python": platform.python_version()}
-    for library in filter(peers.is_installed, peers.MODULES):
-        module = (peers.MODULES[library] or [library])[0]
+    for library in filter(peers.is_installed, peers.CELL_MODULES):
+        module = (peers.CELL_MODULES[library] or [library])[0]
         versions[library] = metadata.version(metadata.packages_distributions()[module][0])
     return {"cpu": binding.get_host_cpu_name(), "system": f"{platform.system()} {platform.machine()}", **versions}
 

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from tilestep.bench import interfaces, limits, peers, workloads
+from tilestep.bench.custom import custom
 from tilestep.bench.interfaces import INTERFACES
 from tilestep.bench.problem import HALF_TYPES, TOLERANCES, Problem
 from tilestep.bench.race import race
@@ -68,6 +69,7 @@ SUITES: dict[str, Callable[[Settings], Iterable[Row]]] = {
     "inference": inference,
     "repeat": repeat,
     "training": training,
+    "custom": custom,
     "half": half,
     "integer": integer,
     "startup": startup,

@@ -20,9 +20,10 @@ from tilestep.bench.workloads import Recurrent
 
 TOLERANCE = 1e-4  # a gradient sums over every step and row
 
+Entrants = Callable[[Problem, int], list[Contestant]]  # of the problem and the thread count: us, and then the peers
+
 
 def _contestants(problem: Problem, threads: int, in_loop: bool = False) -> list[Contestant]:
-    """Us, and then the peers."""
     prepare = partial(torch_calls.training, in_loop=in_loop)
     ours = interfaces.contestant("", threads, partial(prepare, problem, threads, interfaces.TORCH_ADAPTER))
     return [ours, *peers.contestants(list(peers.pytorch_ways(problem, prepare)), threads)]
@@ -41,16 +42,24 @@ def peak_growth(call: Callable[[], object]) -> int:
     return _resident_bytes("VmHWM") - before
 
 
-def _step_memory(shape: Recurrent, settings: Settings, index: int) -> int:
+def _step_memory(contestants: Entrants, shape: Recurrent, settings: Settings, index: int) -> int:
     """Runs in a fresh process, so that workspaces which a library keeps between calls count too."""
     # A two-step run loads the code and starts the threads first.
     short = replace(shape, steps=2, shortest=shape.shortest and 1)
     warm_up, step = (
-        _contestants(Problem.draw(each, settings.seed), settings.threads)[index].prepare() for each in (short, shape)
+        contestants(Problem.draw(each, settings.seed), settings.threads)[index].prepare() for each in (short, shape)
     )
     with step.setting():
         warm_up.call()
         return peak_growth(step.call)
+
+
+def weigh(result: Result, contestants: Entrants, shape: Recurrent, settings: Settings) -> None:
+    """Fills in the peak memory of our call and of the fastest peer's."""
+    for index, score in enumerate([result.ours, *result.peers] if platform.libc_ver()[0] == "glibc" else []):
+        if score.rounds and (score is result.ours or score is result.rival):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+                score.peak_bytes = fresh.submit(_step_memory, contestants, shape, settings, index).result()
 
 
 def _measure(shape: Recurrent, in_loop: bool, settings: Settings) -> Result:
@@ -62,19 +71,21 @@ def _measure(shape: Recurrent, in_loop: bool, settings: Settings) -> Result:
     scores = race([ours], rivals, expected, TOLERANCE, settings.budget)
     # Backward has two products for each one of forward.
     result = Result(scores[0], scores[1:], 3 * limits.recurrent_time(problem, settings.threads), 3 * problem.flops)
-    if not in_loop and platform.libc_ver()[0] == "glibc":
-        for index, score in enumerate(scores):
-            if score.rounds and (score is result.ours or score is result.rival):
-                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-                    score.peak_bytes = fresh.submit(_step_memory, shape, settings, index).result()
+    if not in_loop:
+        weigh(result, _contestants, shape, settings)
     return result
 
 
-def training(settings: Settings) -> Iterator[Row]:
-    if settings.interface not in (Settings.interface, "torch"):  # the one way to train needs no flag
-        return
+def runs_through_torch(suite: str, settings: Settings) -> bool:
+    """For a suite with one way of calling us, which so needs no flag."""
     if not peers.is_installed("pytorch"):
-        raise ValueError("the training suite needs torch installed")
+        raise ValueError(f"the {suite} suite needs torch installed")
+    return settings.interface in (Settings.interface, "torch")
+
+
+def training(settings: Settings) -> Iterator[Row]:
+    if not runs_through_torch("training", settings):
+        return
     for in_loop, suffix in ((False, "train"), (True, "loop")):
         for shape in workloads.recurrent(settings.sweep, settings.seed):
             if shape.steps > 1:

@@ -20,12 +20,12 @@ _PLAIN = frozenset([Tensor, torch.nn.Parameter])
 
 
 def route_of(tensors: Sequence[Tensor], backward: bool = False) -> str:
-    first = tensors[0]
-    if not first.is_cpu and first.device.type not in BACK_ENDS:
+    first, compiling = tensors[0], torch.compiler.is_compiling()
+    if (compiling or not first.is_cpu) and first.device.type not in BACK_ENDS:
         return FOREIGN
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if torch._C._functorch.get_dynamic_layer_stack_depth() or forward_ad._current_level >= 0:
         return TRANSFORMED
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+    if compiling or torch._C._len_torch_dispatch_stack():
         return FOREIGN if torch.onnx.is_in_onnx_export() else OPERATOR
     if torch._C._is_tracing() or not _PLAIN.issuperset(map(type, tensors)):
         return FOREIGN

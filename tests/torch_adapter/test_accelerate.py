@@ -1,0 +1,118 @@
+import copy
+import io
+import os
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations, parametrize, prune
+from torch_twins import assert_same
+
+import tilestep.torch as tt
+
+
+class Doubled(nn.GRU):
+    def forward(self, x):
+        return super().forward(x)[0] * 2, None
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.head = nn.ModuleDict({"rnn": Doubled(4, 8)}), nn.Linear(8, 2)
+
+    def forward(self, x):
+        return self.head(self.inner.rnn(x)[0])
+
+
+def test_parameters_hooks_and_forward_are_kept(launches):
+    model, calls = Model(), []
+    before, parameters = copy.deepcopy(model), list(model.parameters())
+    model.inner.rnn.register_forward_hook(lambda *_: calls.append(1))
+    assert tt.accelerate(tt.accelerate(model)) is model
+    assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
+    assert isinstance(model.inner.rnn, Doubled) and repr(model) == repr(before)
+    assert_same(before, model, torch.randn(5, 3, 4))
+    assert calls == [1] and launches == ["forward", "backward"]
+
+
+@pytest.mark.parametrize("build", [Model, lambda: nn.GRU(4, 8)])
+def test_copies_stay_accelerated(build, launches):
+    before, file = build(), io.BytesIO()
+    model = tt.accelerate(copy.deepcopy(before))
+    torch.save(model, file)
+    file.seek(0)
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), torch.load(file, weights_only=False)):
+        assert_same(before, twin, torch.randn(5, 3, 4))
+    assert launches == ["forward", "backward"] * 3
+
+
+@pytest.mark.parametrize("early", [False, True])
+def test_parametrisations_and_pruning(early, launches):
+    def build(ours):
+        torch.manual_seed(0)
+        module = tt.accelerate(nn.GRU(4, 8)) if ours and early else nn.GRU(4, 8)
+        prune.l1_unstructured(parametrizations.weight_norm(module, "weight_hh_l0"), "weight_ih_l0", 0.5)
+        return tt.accelerate(module) if ours else module
+
+    theirs, ours, x = build(False), build(True), torch.randn(5, 3, 4)
+    assert_same(theirs, ours, x)
+    for module in (theirs, ours):
+        parametrize.remove_parametrizations(module, "weight_hh_l0")
+    assert_same(theirs, ours, x)
+    assert type(ours) is tt.GRU and launches == ["forward", "backward"] * 2
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_the_report():
+    parts = {"plain": nn.LSTMCell(4, 8), "own": Doubled(4, 8), "patched": nn.GRU(4, 8), "linear": nn.Linear(1, 1)}
+    parts |= {"script": torch.jit.script(nn.RNN(4, 8)), "meta": nn.GRU(4, 8, device="meta")}
+    model = nn.ModuleDict(parts)
+    model.patched.forward = print
+    assert not any(entry.taken for entry in tt.report(model))
+    entries = tt.report(tt.accelerate(model))
+    expected = {"plain": "runs on", "own": "own forward", "patched": "instance", "script": "Script", "meta": "on meta"}
+    assert [entry.name for entry in entries] == list(expected)
+    assert all(expected[entry.name] in entry.reason for entry in entries)
+    assert [entry.name for entry in entries if not entry.taken] == ["patched", "script"]
+
+
+TRAIN = """
+import sys, torch, tilestep.torch
+from torch.nn.parallel import DistributedDataParallel
+
+rank, folder = int(sys.argv[1]), sys.argv[2]
+torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+weights, batches = torch.load(f"{folder}/given.pt")
+model = tilestep.torch.accelerate(torch.nn.GRU(4, 8))
+model.load_state_dict(weights)
+wrapped, optimiser = DistributedDataParallel(model), torch.optim.SGD(model.parameters(), 0.5)
+for x in batches:
+    optimiser.zero_grad()
+    wrapped(x.chunk(2, 1)[rank].contiguous())[0].square().mean().backward()
+    optimiser.step()
+torch.save(model.state_dict(), f"{folder}/{rank}.pt")
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_two_processes_train_as_one(tmp_path):
+    model, batches = nn.GRU(4, 8), torch.randn(3, 5, 6, 4)
+    torch.save((model.state_dict(), batches), tmp_path / "given.pt")
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    ranks = [subprocess.Popen([sys.executable, "-c", TRAIN, rank, tmp_path], env=environment) for rank in "01"]
+    optimiser = torch.optim.SGD(model.parameters(), 0.5)
+    for x in batches:
+        optimiser.zero_grad()
+        model(x)[0].square().mean().backward()
+        optimiser.step()
+    try:
+        assert [rank.wait(300) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    for rank in "01":
+        torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pt"), model.state_dict())

@@ -1,0 +1,62 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tilestep.torch as tt
+
+
+@settings(max_examples=20)
+@given(st.randoms(use_true_random=True))
+def test_matches_pytorch(random):
+    shape = [random.randint(0, 5) for _ in range(random.randint(0, 3))]
+    dtype = random.choice([torch.float32, torch.float32, torch.complex64, torch.int64, torch.bool])
+    x = (torch.randn(shape[::-1]) * 9).to(dtype).permute(list(range(len(shape)))[::-1])
+    dim = random.choice([None, *range(-len(shape), len(shape))])
+    rows = x.numel() if dim is None else shape[dim]
+    repeats = random.choice([random.randint(0, 3), torch.tensor(2), torch.randint(4, (2 * rows,))[::2]])
+    x.requires_grad_(x.is_floating_point() or x.is_complex())
+    found, expected = tt.repeat_interleave(x, repeats, dim), torch.repeat_interleave(x, repeats, dim)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    if x.requires_grad:
+        seed = torch.randn_like(expected)
+        torch.testing.assert_close(*(torch.autograd.grad(y, x, seed) for y in (found, expected)))
+
+
+def test_indices(launches):
+    counts = torch.tensor([2, 0, 3], dtype=torch.int32)
+    torch.testing.assert_close(tt.repeat_interleave(counts), torch.repeat_interleave(counts))
+    assert launches
+
+
+def test_every_kind_of_derivative():
+    x, counts = torch.randn(3, 2, dtype=torch.float64, requires_grad=True), torch.tensor([2, 0, 3])
+
+    def call(x):
+        return tt.repeat_interleave(x, counts, 0, output_size=5)
+
+    assert torch.autograd.gradcheck(call, x, check_forward_ad=True, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(call, x)
+    torch.testing.assert_close(torch.vmap(call, 1, 1)(x), call(x))
+
+
+def test_compile_with_a_size_that_depends_on_the_counts():
+    compiled, x = torch.compile(tt.repeat_interleave, fullgraph=True, backend="aot_eager"), torch.randn(3, 2)
+    for counts in torch.tensor([[2, 0, 3], [1, 1, 7]]):
+        assert torch.equal(compiled(x, counts, 0), x.repeat_interleave(counts, 0))
+
+
+@pytest.mark.parametrize(
+    ("counts", "size", "message"),
+    [
+        ([-1, -1, 2], 0, "-1"),
+        ([2**62, 2**62, 0], None, "no array can hold"),
+        ([2, 3, 5], 9, "output_size is 9; expected 10"),
+        ([2, 3, 5], 2**50, "expected 10"),
+        ([2, 3], None, "expected 1 count, or 3"),
+        ([1.0, 1.0, 1.0], None, "int32 or int64"),
+    ],
+)
+def test_wrong_counts(counts, size, message):
+    with pytest.raises(RuntimeError, match=message):
+        tt.repeat_interleave(torch.ones(3), torch.tensor(counts), output_size=size)

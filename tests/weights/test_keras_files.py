@@ -149,6 +149,6 @@ def test_a_model_with_dropout_and_an_optimiser(tmp_path, suffix):
 
 
 def test_bfloat16(tmp_path):
-    model = sequential(layers.SimpleRNN(4, dtype="bfloat16"))
+    model = sequential(layers.SimpleRNN(4, dtype="bfloat16", recurrent_initializer="zeros"))
     stack = ts.RNN.load(saved(model, tmp_path, "keras"), dtype=np.float32)
     np.testing.assert_array_equal(stack.weights()["weight_ih_l0"].T, model.weights[0].value.detach().float())

@@ -1,11 +1,9 @@
 """Compile saved recurrent weights to an object file and a C header."""
 
 import argparse
-import ast
-from typing import Any
 
 from tilestep import weights
-from tilestep.cli.arguments import names, positive_int
+from tilestep.cli.arguments import add_stack_arguments, names, positive_int
 from tilestep.export import CPUS, SYSTEMS, to_c
 from tilestep.export.stacks import OPTIONAL_INPUTS
 
@@ -15,30 +13,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help="a safetensors, .npz, PyTorch, ONNX or Keras file")
     add("--name", default="model", help="of the two files, and the prefix of every C name (default: %(default)s)")
     add("-o", "--output", default=".", metavar="FOLDER", help="where to write them (default: here)")
-    add("--prefix", action="append", help="which of the file's recurrent layers; repeat it to stack several")
-    add(
-        "--option",
-        action="append",
-        type=_option,
-        default=[],
-        metavar="KEY=VALUE",
-        help="an option of the stack, such as nonlinearity=relu, batch_first=True or dtype=float32",
-    )
+    add_stack_arguments(parser)
     add("--cpu", choices=CPUS, default="native", help="the CPU to compile for (default: this machine's)")
     add("--system", choices=SYSTEMS, help="the operating system to compile for (default: this machine's)")
     add("--batch", type=positive_int, metavar="N", help="sequences in a call (default: 1)")
     add("--steps", type=positive_int, metavar="N", help="fix the steps in a call (default: a run-time argument)")
     add("--inputs", type=names, default=(), metavar="NAME,...", help=f"add any of {', '.join(OPTIONAL_INPUTS)}")
-
-
-def _option(text: str) -> tuple[str, Any]:
-    key, equals, value = text.partition("=")
-    if not equals:
-        raise argparse.ArgumentTypeError(f"expected KEY=VALUE, got {text!r}")
-    try:
-        return key, ast.literal_eval({"true": "True", "false": "False"}.get(value, value))
-    except (ValueError, SyntaxError):
-        return key, value
 
 
 def run(args: argparse.Namespace) -> int:

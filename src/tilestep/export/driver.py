@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from contextlib import ExitStack
 from enum import IntEnum
 
@@ -124,7 +125,9 @@ class Driver:
         spans = []
         for argument, address in zip(arguments, addresses, strict=True):
             is_absent = address.equals(0)
-            is_empty = functools.reduce(Reg.__or__, [self._at(n).equals(0) for n in argument.shape], is_absent.like(0))
+            is_empty = functools.reduce(
+                operator.or_, [self._at(n).equals(0) for n in argument.shape], is_absent.like(0)
+            )
             if not argument.is_state:
                 self._refuse(is_absent & ~is_empty, Status.NULL_POINTER)
             low = address + self._at(argument.low)
@@ -204,7 +207,7 @@ def _image(array: Array) -> tuple[bytes, int]:
         return b"", 0
     low, high = byte_bounds(array)
     image, first = bytearray(high - low), array.ctypes.data - low
-    np.ndarray(array.shape, array.dtype, image, first, array.strides)[...] = array  # type: ignore[arg-type]
+    np.ndarray(array.shape, array.dtype, image, first, array.strides)[...] = array
     return bytes(image), first
 
 

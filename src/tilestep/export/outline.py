@@ -96,7 +96,7 @@ def _grid(launch: Launch) -> tuple[int, ...]:
 def _words(args: Sequence[Any], workspace: Allocation | None, ends: dict[Allocation, set[Line]]) -> list[Word]:
     if type(args[0]) is not Buffer:
         scalars = [np.asarray(arg, np.int64 if type(arg) is int else None) for arg in args]
-        return [Word(*_lines([[int.from_bytes(scalar.tobytes(), "little", signed=True)] for scalar in scalars]))]
+        return [Word(_lines([[int.from_bytes(scalar.tobytes(), "little", signed=True)] for scalar in scalars])[0])]
     base, start = args[0].allocation, 0
     if base.kind == "temporary":
         base, start = (workspace, base.start) if workspace else (base, 0)

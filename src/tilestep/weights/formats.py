@@ -52,6 +52,10 @@ def read(path: Path) -> list[Found]:
         ) from error
 
 
+def is_onnx(path: Path) -> bool:
+    return _format(path)[1] == "onnx"
+
+
 def _format(path: Path) -> tuple[str, str, Callable[[Any, Path], list[Found]]]:
     with path.open("rb") as file:
         head = file.read(32)

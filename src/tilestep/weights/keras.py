@@ -95,7 +95,7 @@ def _converted(name: str, directions: list[list[Array]]) -> Found:
         if not found.kind or shapes not in ([], [(columns,)], [(2, 3 * hidden)]):
             found.refusal = "its weights are not those of Keras's LSTM, GRU or SimpleRNN"
             break
-        biases = np.atleast_2d(bias[0]) if bias else []
+        biases = list(np.atleast_2d(bias[0])) if bias else []
         parts = {"w_ih": kernel.T, "w_hh": recurrent.T} | dict(zip(("b_ih", "b_hh"), biases, strict=False))
         if len(biases) == 1:
             parts["b_hh"] = np.zeros_like(parts["b_ih"])
@@ -138,7 +138,7 @@ def _source(entry: dict[str, Any]) -> str | None:
 
 
 def _configure(found: Found, layer: _Layer, major: int) -> None:
-    sides = [{"class_name": layer.class_name, "config": layer.config}]
+    sides: list[dict[str, Any]] = [{"class_name": layer.class_name, "config": layer.config}]
     if layer.class_name == "Bidirectional":
         sides = [layer.config[key] for key in ("layer", "backward_layer") if layer.config.get(key)]
         found.summed = _SUMMED.get(layer.config.get("merge_mode", "concat"))

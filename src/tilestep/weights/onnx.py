@@ -36,7 +36,7 @@ def node_weights(
         if array is not None and array.shape != (directions, *shape):
             raise ValueError(f"{name} has shape {array.shape}; expected {(directions, *shape)} for this {op_type}")
 
-    weights = {}
+    weights: dict[str, Array] = {}
     for d in range(directions):
         parts = {"w_ih": w[d], "w_hh": r[d]} | ({} if b is None else {"b_ih": b[d, :rows], "b_hh": b[d, rows:]})
         parts = {part: reordered(array, order) for part, array in parts.items()}

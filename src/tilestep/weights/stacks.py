@@ -77,7 +77,7 @@ class LSTM(Stack):
     kind = "LSTM"
 
     @staticmethod
-    def _cell(  # type: ignore[override]
+    def _cell(
         weights: Arrays,
         gate_order: str | None = None,
         forget_bias: float | None = None,
@@ -104,7 +104,7 @@ class GRU(Stack):
     kind = "GRU"
 
     @staticmethod
-    def _cell(  # type: ignore[override]
+    def _cell(
         weights: Arrays,
         reset_after: bool | None = True,
         activation: str | None = None,
@@ -121,7 +121,7 @@ class GRU(Stack):
 
 
 def _reset_before(weights: Arrays) -> Arrays:
-    converted = {}
+    converted: Arrays = {}
     for number, layer in enumerate(stack.read_layers(cells.gru, weights)):
         for d, direction in enumerate(layer.weights):
             parts = reset_before(_set(**dict(zip(stack.TORCH_NAMES, direction, strict=False))))  # type: ignore[arg-type]

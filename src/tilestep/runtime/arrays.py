@@ -16,6 +16,14 @@ _DL_CPU, _DL_UINT, _DL_BFLOAT = 1, 1, 4
 _TYPE_CODE_AT = 20  # in a DLTensor: after its data pointer, device and rank
 
 
+class OnGpu(ValueError):
+    """An array is on a GPU. The calls that can run there catch this, so the others pay nothing for the choice."""
+
+
+def is_on_gpu(value: Any) -> bool:
+    return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in (2, 13)  # CUDA's, or managed by it
+
+
 def view_of(value: Any, name: str) -> Array:
     """`value` as an ndarray, sharing its memory if it has any."""
     if type(value) is np.ndarray:
@@ -28,7 +36,8 @@ def view_of(value: Any, name: str) -> Array:
         except ValueError as error:
             raise ValueError(f"{name} is not an array: {error}") from None
     if value.__dlpack_device__()[0] not in (_DL_CPU, 3):  # 3 is pinned host memory
-        raise ValueError(f"{name} is on {getattr(value, 'device', 'another device')}; expected memory on the CPU")
+        error = OnGpu if is_on_gpu(value) else ValueError
+        raise error(f"{name} is on {getattr(value, 'device', 'another device')}; expected memory on the CPU")
     if getattr(value, "requires_grad", False):
         value = value.detach()
     if hasattr(value, "resolve_neg"):  # PyTorch negates lazily, and DLPack has no word for that

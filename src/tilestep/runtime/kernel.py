@@ -15,7 +15,7 @@ from tilestep.ir.printer import show
 from tilestep.ir.types import TileType
 from tilestep.language.definition import Definition, constants_key, is_scalar, leaves, rebuilt, structure
 from tilestep.runtime import compiled, memo
-from tilestep.runtime.arrays import Array, as_array, as_target, layout
+from tilestep.runtime.arrays import Array, OnGpu, as_array, as_target, layout
 from tilestep.runtime.memo import PlanCache
 from tilestep.runtime.plan import Plan
 from tilestep.runtime.program import Launch, Program, as_grid
@@ -108,7 +108,12 @@ class Kernel:
                                 plan.finish(result)
                             return
             epoch = memo.epoch
-            recent = _Recent.of(self._launch(grid, args, constants), epoch, args, constants)
+            try:
+                recent = _Recent.of(self._launch(grid, args, constants), epoch, args, constants)
+                return
+            except OnGpu:
+                from tilestep.runtime.cuda import launch_kernel
+            launch_kernel(self, grid, args, constants)
 
         return launch
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tilestep.ops.recurrent.arguments import Batch, check_weights, expect, explain_failure, gathered, packed_batch
 from tilestep.ops.recurrent.backward import Seeds
 from tilestep.ops.recurrent.cell import CellDefinition
@@ -12,7 +14,7 @@ from tilestep.ops.recurrent.forward import Results
 from tilestep.ops.recurrent.layer import Direction, Layer, add_layer
 from tilestep.ops.recurrent.results import Named, Result
 from tilestep.ops.recurrent.training import Gradients, Training
-from tilestep.runtime.arrays import Array, as_array, layout
+from tilestep.runtime.arrays import Array, OnGpu, as_array, is_on_gpu, layout
 from tilestep.runtime.memo import PlanCache
 from tilestep.runtime.plan import Plan, run_into
 from tilestep.runtime.program import Buffer, Program
@@ -144,6 +146,12 @@ def _plan(form: Form, arrays: dict[str, Array], phase: str, *details: Any) -> Pl
     return plan
 
 
+def _gpu() -> Any:
+    from tilestep.ops.recurrent.gpu import call
+
+    return call
+
+
 class Call:
     def __init__(
         self, cell: CellDefinition, given: dict[str, Any], reverse: bool, save: tuple[str, ...], out: Any
@@ -152,22 +160,37 @@ class Call:
         self.given = {name: value for name, value in given.items() if value is not None}
 
     def plan(self) -> Plan:
-        return _plan(Form(self.cell, self.reverse, self.save), gathered(self.given), "inference")
+        form = Form(self.cell, self.reverse, self.save)
+        if any(map(is_on_gpu, self.given.values())):
+            return _gpu().planned(form, self.given, "inference")[0]
+        return _plan(form, gathered(self.given), "inference")
 
     def run(self) -> Result:
         recent = _recent.get((self.cell, self.reverse, self.save, *self.given), list)
         outputs = recent[0](*self.given.values()) if recent and self.out is None else None
         if type(outputs) is not tuple:
-            arrays = gathered(self.given)
-            plan = _plan(Form(self.cell, self.reverse, self.save), arrays, "inference")
-            outputs = run_into(plan, list(arrays.values()), self.out)
-            recent[:] = [plan.entry]
+            form = Form(self.cell, self.reverse, self.save)
+            if (arrays := self._on_cpu()) is None:
+                outputs = _gpu().run(form, self.given, "inference", out=self.out)
+            else:
+                plan = _plan(form, arrays, "inference")
+                outputs = run_into(plan, list(arrays.values()), self.out)
+                recent[:] = [plan.entry]
         return Result.split(outputs, self.cell.states, self.save)
 
+    def _on_cpu(self) -> dict[str, Array] | None:
+        try:
+            return gathered(self.given)
+        except OnGpu:
+            return None
+
     def vjp(self, recompute: bool) -> tuple[Result, Pullback]:
-        form, arrays = Form(self.cell, self.reverse, self.save, recompute=bool(recompute)), gathered(self.given)
-        *outputs, tape = run_into(_plan(form, arrays, "forward"), list(arrays.values()), self.out)
-        return Result.split(outputs, self.cell.states, self.save), Pullback(form, arrays, tape)
+        form, arrays = Form(self.cell, self.reverse, self.save, recompute=bool(recompute)), self._on_cpu()
+        if arrays is None:
+            *outputs, tape = _gpu().run(form, self.given, "forward", out=self.out)
+        else:
+            *outputs, tape = run_into(_plan(form, arrays, "forward"), list(arrays.values()), self.out)
+        return Result.split(outputs, self.cell.states, self.save), Pullback(form, arrays or self.given, tape)
 
 
 class Pullback:
@@ -189,5 +212,8 @@ class Pullback:
         if unknown := [name for name in wanted if name not in possible]:
             raise ValueError(f"wrt names {unknown[0]!r}; expected some of {', '.join(possible)}")
         arrays = self._arrays | {"tape": self._tape}
+        if not isinstance(self._tape, np.ndarray):
+            arrays |= {f"d{name}": seed for name, seed in given.items() if seed is not None}
+            return Named.of(_gpu().run(form, arrays, "backward", wanted), wanted)
         arrays |= {f"d{name}": as_array(seed, f"d{name}") for name, seed in given.items() if seed is not None}
         return Named.of(_plan(form, arrays, "backward", wanted)(*arrays.values()), wanted)

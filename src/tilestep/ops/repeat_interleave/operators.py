@@ -15,7 +15,7 @@ from tilestep.ops.repeat_interleave.arguments import Repeats, checked_shape
 from tilestep.ops.repeat_interleave.gradient import add_gradient
 from tilestep.ops.repeat_interleave.kernels import Sizes
 from tilestep.ops.repeat_interleave.schedule import add_repeat, row_strides
-from tilestep.runtime.arrays import Array, as_array, as_target, layout, view_of
+from tilestep.runtime.arrays import Array, OnGpu, as_array, as_target, is_on_gpu, layout, view_of
 from tilestep.runtime.memo import PlanCache, is_interpreting, nothing_fits
 from tilestep.runtime.plan import Plan, run_into
 from tilestep.runtime.program import Program
@@ -209,7 +209,14 @@ def repeat_interleave(
             result = _shortcuts.get(kind, nothing_fits)(x, repeats, out)
         if type(result) is tuple:
             return result[0]
-    request = _request(x, repeats, axis, output_size, out)
+    try:
+        request = _request(x, repeats, axis, output_size, out)
+    except OnGpu:
+        if not is_on_gpu(x):
+            raise
+        from tilestep.ops.repeat_interleave import gpu
+
+        return gpu.repeat_interleave(x, repeats, axis, output_size, out)
     if (y := request.run_unplanned(None if repeats is None else request.inputs[0])) is not None:
         return y
     plan = request.plan()
@@ -264,6 +271,10 @@ class _Gradient(_Request):
 @Operator
 def repeat_interleave_gradient(
     grad: Any, repeats: Any, shape: Sequence[int], axis: int | None = None, *, out: Any = None
-) -> _Gradient:
+) -> Any:
     """The gradient for an `x` of this shape, given that for `repeat_interleave(x, repeats, axis)`."""
+    if type(grad) is not np.ndarray and is_on_gpu(grad):
+        from tilestep.ops.repeat_interleave import gpu
+
+        return gpu.Gradient(grad, repeats, shape, axis, out)
     return _Gradient(grad, repeats, shape, axis, out)

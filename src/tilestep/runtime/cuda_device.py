@@ -1,0 +1,173 @@
+"""A GPU and its tensors. PyTorch provides the memory and the current stream, and Triton the launcher."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tilestep.backends.cuda.lower import Lowered
+from tilestep.backends.cuda.target import Gpu
+from tilestep.backends.interpreter.run import failure
+from tilestep.ir import types as t
+from tilestep.ir.nodes import Op
+from tilestep.ir.source import KernelError
+from tilestep.runtime.arrays import Array, is_on_gpu
+from tilestep.runtime.memo import PlanCache
+from tilestep.runtime.program import Buffer, Program
+
+TORCH_TYPES = {dtype: getattr(torch, dtype.name) for dtype in t.DTYPES}
+OUR_TYPES = {theirs: ours for ours, theirs in TORCH_TYPES.items()}
+CODE_BITS = 32  # a failure's code is its launch's number, from 1, and then so many bits that say what failed
+
+Launcher = Callable[..., None]
+"""Takes the words of a launch, and `stream=`."""
+
+
+class Device:
+    def __init__(self, place: torch.device) -> None:
+        self.place, self.gpu = place, self._describe(place)
+        self.report = self._pinned(np.zeros(1, np.int64))
+        """Where kernels say that they have failed. It is host memory, so reading it waits for nothing."""
+        self._reported = self.report.numpy()
+        self._fallible: list[Op] = []
+        self._first_codes: dict[Op, int] = {}
+        self._lock = threading.Lock()
+        self._compiled: dict[Any, Any] = {}
+        self._uploads: PlanCache[list[Tensor]] = PlanCache()
+        self._captured: list[Tensor] = []
+        _devices.add(self)
+
+    def _describe(self, place: torch.device) -> Gpu:
+        if torch.version.hip:
+            raise ValueError(f"{place} is an AMD GPU; expected one of NVIDIA's")
+        found = torch.cuda.get_device_properties(place)
+        if found.major < 8:
+            raise ValueError(f"{found.name} has compute capability {found.major}.{found.minor}; expected 8.0 or later")
+        return Gpu(10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin)
+
+    def _pinned(self, array: Array) -> Tensor:
+        return torch.from_numpy(array).pin_memory()
+
+    def _capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
+    @contextmanager
+    def current(self) -> Iterator[int]:
+        """Makes this the current device, which is where Triton loads and launches. Gives its current stream."""
+        with torch.cuda.device(self.place):
+            yield torch.cuda.current_stream().cuda_stream
+
+    def wait(self) -> None:
+        torch.cuda.synchronize(self.place)
+
+    def empty(self, shape: t.Shape, dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.place)
+
+    def launcher(self, kernel: Lowered, divisors: tuple[int, ...], blocks: int) -> Launcher:
+        from tilestep.backends.cuda import machine  # here, so that a missing Triton is an error only when it is needed
+
+        key = kernel.source, kernel.flush_subnormals, divisors
+        if key not in self._compiled:
+            self._compiled[key] = machine.compiled(kernel, divisors, self.gpu.capability)
+        needed = self._compiled[key].metadata.shared
+        if needed > self.gpu.shared_bytes:
+            raise KernelError(
+                f"{kernel.name} needs {needed:,} bytes of shared memory, and a block has {self.gpu.shared_bytes:,}; "
+                "use smaller tiles"
+            )
+        return self._compiled[key][blocks, 1, 1]
+
+    def upload(self, array: Array) -> Tensor:
+        """A copy of a small array, queued on the current stream. A graph gets the copy that its warm-up run made."""
+        array = np.array(array, order="C")
+        latest = self._uploads.get((array.dtype, array.shape, array.tobytes()), list)
+        with self.current():
+            if not self._capturing():
+                latest[:] = [copy := self._pinned(array).to(self.place, non_blocking=True)]
+                return copy
+        if not latest:
+            raise RuntimeError("lengths or counts on the CPU are new to this capture; run the same call once before it")
+        self._captured += latest
+        return latest[0]
+
+    def failure_codes(self, kernel: Lowered) -> int:
+        """The number from which the kernel's failures are counted."""
+        with self._lock:
+            if kernel.fallible and kernel.fallible[0] not in self._first_codes:
+                self._first_codes[kernel.fallible[0]] = len(self._fallible)
+                self._fallible += kernel.fallible
+        return self._first_codes[kernel.fallible[0]] if kernel.fallible else 0
+
+    def raise_failure(self) -> None:
+        """Raises the error of a launch that has failed since this was last called, if one has."""
+        if code := int(self._reported[0]):
+            self._reported[0] = 0
+            error = failure(self._fallible[code % (1 << CODE_BITS) - 1])
+            error.add_note(f"This comes from an earlier call on {self.place}, whose results are undefined.")
+            raise error
+
+
+_devices: weakref.WeakSet[Device] = weakref.WeakSet()
+
+
+@cache
+def device_at(place: torch.device) -> Device:
+    return Device(place)
+
+
+def synchronize() -> None:
+    """Waits for each GPU that tilestep has used, and raises the error of any check that failed on it."""
+    for device in list(_devices):
+        device.wait()
+        device.raise_failure()
+
+
+def as_tensor(value: Any) -> Tensor:
+    """Shares the memory. Another library's tensor is handed over to PyTorch's current stream."""
+    return value.detach().resolve_conj().resolve_neg() if isinstance(value, Tensor) else torch.from_dlpack(value)
+
+
+def on_one_device(given: Mapping[str, Any], device: Device | None = None) -> tuple[Device, dict[str, Tensor]]:
+    """All of `given` must be on `device`: by default, the GPU of the first that is on one."""
+    tensors = {name: as_tensor(value) for name, value in given.items() if is_on_gpu(value)}
+    if not tensors and not device:
+        raise ValueError(f"{next(iter(given))} is on the CPU, but another argument is on a GPU")
+    device = device or device_at(next(iter(tensors.values())).device)
+    for name in given:
+        if name not in tensors or tensors[name].device != device.place:
+            found = tensors[name].device if name in tensors else getattr(given[name], "device", "the CPU")
+            raise ValueError(f"{name} is on {found}; expected {device.place}, where the call runs")
+    return device, tensors
+
+
+def layout(tensor: Tensor) -> tuple[Any, ...]:
+    """What a plan is specific to."""
+    return tensor.dtype, tensor.shape, tensor.stride()
+
+
+def declare(program: Program, name: str, tensor: Tensor) -> Buffer:
+    if tensor.dtype not in OUR_TYPES:
+        raise TypeError(f"{name} has type {tensor.dtype}; expected bools, integers or floats")
+    return program.input(name, tensor.shape, OUR_TYPES[tensor.dtype], tensor.stride())
+
+
+def fill(device: Device, out: Any, results: tuple[Tensor, ...]) -> tuple[Any, ...]:
+    """Copies an operator's leading results to `out`, which may therefore have any strides and overlap the inputs."""
+    given = [] if out is None else list(out) if isinstance(out, tuple | list) else [out]
+    if len(given) > len(results):
+        raise ValueError(f"out has {len(given)} arrays; expected at most {len(results)}")
+    pairs = [(target, result) for target, result in zip(given, results, strict=False) if target is not None]
+    for target, result in pairs:
+        if layout(found := on_one_device({"out": target}, device)[1]["out"])[:2] != layout(result)[:2]:
+            raise ValueError(f"out is {found.dtype}{list(found.shape)}; expected {result.dtype}{list(result.shape)}")
+    for target, result in pairs:
+        (target.detach() if isinstance(target, Tensor) else as_tensor(target)).copy_(result)
+    return tuple(r if t is None else t for r, t in zip(results, [*given, *[None] * len(results)], strict=False))

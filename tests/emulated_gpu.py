@@ -1,0 +1,113 @@
+"""A GPU made of Triton's interpreter. Its tensors are PyTorch's on the CPU, which say that they are on a GPU.
+
+The interpreter runs blocks one after another, so a barrier could never complete. Here a kernel is made a generator
+that yields where it spins, and the blocks take turns: the barrier's own code runs too.
+"""
+
+from contextlib import contextmanager
+from functools import cache
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+from tilestep.backends.cuda import machine
+from tilestep.backends.cuda.lower import SPIN
+from tilestep.backends.cuda.target import H100
+from tilestep.ir import types as t
+from tilestep.runtime.cuda_device import Device
+
+
+class Pretended(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __dlpack_device__(self):
+        return 2, 0
+
+
+def _binary_op(left, right, op):
+    """The interpreter labels a comparison with its operands' type, and then broadcasts it as that."""
+    result = interpreter.InterpreterBuilder.binary_op(interpreter.interpreter_builder, left, right, op)
+    return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
+
+
+interpreter.interpreter_builder.binary_op = _binary_op
+
+
+@cache
+def _generator(name, source):
+    return machine.python_function(name, source.replace(SPIN, "yield arrivals") + "    yield\n")
+
+
+def interpret(kernel, divisors, blocks, words):
+    assert all(word % divisor == 0 for word, divisor in zip(words, divisors, strict=True))
+    types = [tl.str_to_ty(machine.type_name(word), None) for word in kernel.words]
+    arrays = [
+        np.array([word], np.uint64 if type.is_ptr() else np.int64) for word, type in zip(words, types, strict=True)
+    ]
+    args = [tl.tensor(interpreter.TensorHandle(array, type), type) for array, type in zip(arrays, types, strict=True)]
+    waiting, started = {}, []
+
+    def advance(run):
+        """Whether it got anywhere."""
+        before, goal = waiting.pop(run, None), next(run, None)
+        if goal is not None:
+            waiting[run] = goal.handle.data.item()
+        return goal is None or waiting[run] != before
+
+    def block():
+        started.append(_generator(kernel.name, kernel.source)(*args))
+        advance(started[-1])
+        while len(started) == blocks and waiting:
+            assert any([advance(run) for run in list(waiting)]), "deadlock"
+
+    with np.errstate(all="ignore"):
+        interpreter.GridExecutor(block, [], (blocks,))()
+
+
+class Emulated(Device):
+    def __init__(self, gpu=H100):
+        self._given, self.capturing, self.launched = gpu, False, []
+        super().__init__(torch.device("cpu"))
+
+    def _describe(self, place):
+        return self._given
+
+    def _pinned(self, array):
+        return torch.from_numpy(array)
+
+    def _capturing(self):
+        return self.capturing
+
+    @contextmanager
+    def current(self):
+        yield 0
+
+    def wait(self):
+        pass
+
+    def empty(self, shape, dtype):
+        """Full of NaN, as far as types allow."""
+        tensor = super().empty(shape, dtype)
+        tensor.untyped_storage().fill_(0xFF if dtype != torch.bool else 1)
+        return tensor.as_subclass(Pretended)
+
+    def launcher(self, kernel, divisors, blocks):
+        def launch(*words, stream):
+            self.launched.append((kernel, divisors))
+            interpret(kernel, divisors, blocks, words)
+
+        return launch
+
+
+def tensor_of(array):
+    """Shares the memory."""
+    if array.dtype == t.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def array_of(tensor):
+    tensor = tensor.detach().cpu()
+    return tensor.view(torch.int16).numpy().view(t.bfloat16) if tensor.dtype == torch.bfloat16 else tensor.numpy()

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import llvmlite
-import platformdirs
 
 from tilestep.backends.cpu.target import host
 from tilestep.files import replacing
@@ -24,7 +23,11 @@ _DIGEST_BYTES = 32
 
 
 def folder() -> Path:
-    return Path(os.environ.get("TILESTEP_CACHE") or platformdirs.user_cache_dir("tilestep"))
+    if chosen := os.environ.get("TILESTEP_CACHE"):
+        return Path(chosen)
+    import platformdirs
+
+    return Path(platformdirs.user_cache_dir("tilestep"))
 
 
 @cache

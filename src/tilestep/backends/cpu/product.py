@@ -22,7 +22,7 @@ from tilestep.backends.cpu.tiles import DRIVERS, Sink, Tiles, lowers
 from tilestep.backends.cpu.words import multiply_add
 from tilestep.ir.nodes import Op
 
-_CHAINS = 8  # independent sums that keep two multiply-add pipes of latency four busy
+_LATENCY = 4  # cycles of a multiply-add: each pipe needs as many independent sums
 _MAX_HEIGHT = 8
 _ROWS_WORTH_PACKING = 24
 
@@ -56,6 +56,7 @@ class _Product:
         rows, self.depth, columns = tiles.limited((*self.a.shape, self.b.shape[1]), op.operands[2:])
         self.rows, self.columns = rows | region[0], columns | region[1]
         self.dtype = op.result.dtype
+        self.chains = _LATENCY * (2 if tiles.target.x86 else 4)
         self.lanes = min(tiles.target.vector_bytes // self.dtype.itemsize, tiles.nests.unit)
 
     def zeros(self, lanes: int) -> Slot:
@@ -156,7 +157,7 @@ class _Product:
     def block(self, rows: list[Index], columns: list[Index], right: Callable[[Index, int], Reg]) -> None:
         code, lanes, depth = self.code, self.lanes, self.nests.least(self.depth)
         chains = max(
-            1, min(power_of_two_below(max(1, _CHAINS // (len(rows) * len(columns)))), static_part(self.depth) // 4)
+            1, min(power_of_two_below(max(1, self.chains // (len(rows) * len(columns)))), static_part(self.depth) // 4)
         )
         totals = [[[self.zeros(lanes) for _ in columns] for _ in rows] for _ in range(chains)]
 
@@ -194,7 +195,7 @@ class _Product:
         tiles, code, nests = self.tiles, self.code, self.nests
         assert self.b.op
         (source,), height, size = self.b.op.operands, static_part(self.rows), static_part(self.columns)
-        count = min(self.lanes, _CHAINS, power_of_two_below(tiles.target.registers * 3 // 4 // height))
+        count = min(self.lanes, self.chains, power_of_two_below(tiles.target.registers * 3 // 4 // height))
         count = min(count, power_of_two_above(size))
         stop, filled = nests.least(self.columns), nests.least(self.rows)
         exact = isinstance(stop, int) and stop % count == 0

@@ -19,7 +19,7 @@ class Team(_Record):
     LIMIT = auto()
     GROW = auto()  # a Python callable that starts threads
     ALONE_UNTIL = auto()  # the machine was busy; avoid barriers until this time
-    STALLED = auto()  # the last launch with barriers was held up
+    WARY_UNTIL = auto()  # a launch was held up; another before this time shows a busy machine
     LAST_LAUNCH = auto()  # when the latest ended
     SPARE = auto()  # a workspace to use again
     OMP_PARALLEL = auto()  # three functions of the host framework's OpenMP, if plans may borrow its threads

@@ -21,7 +21,7 @@ _LONG_WAIT = 1_000_000
 _STALL_TOLERATED = 200_000
 _LONGEST_ALONE = 500_000_000
 _BETWEEN_SIGNAL_CHECKS = 50_000_000
-_ALONE_PER_STALL = 8  # so that a busy machine costs about an eighth of the time
+_ALONE_PER_STALL = 12  # so that a busy machine costs about a twelfth of the time
 _LEAST_PATIENCE = 2_000_000
 
 _START_AGAIN_ALONE = -2
@@ -228,7 +228,8 @@ class TeamCode:
 
         began, job[Job.PATIENCE] = self.now(code), (1 << 63) - 1
         with code.when(can_go_alone):
-            code.jump_if((wanted > team[Team.LIMIT]) | ((gang > 1) & (began < team[Team.ALONE_UNTIL])), alone)
+            stalls_matter = (gang > 1) | (launch[Launch.NANOSECONDS] < _LONG_WAIT)
+            code.jump_if((wanted > team[Team.LIMIT]) | (stalls_matter & (began < team[Team.ALONE_UNTIL])), alone)
             code.jump_if(~team.replace(Team.BUSY, 0, 1), alone)
             short = launch[Launch.NANOSECONDS] < _WORTH_WAKING
             with code.when(short & ~borrows & _seat(team, 1).acquire(Seat.STATE).equals(_ASLEEP)):
@@ -259,11 +260,11 @@ class TeamCode:
                 self._run_on_team(code, job, context)
         ended, stalled = self.now(code), job[Job.STALLED]
         team[Team.LAST_LAUNCH] = ended
-        with code.when(gang > 1):  # one hiccup does not make a busy machine
-            held_up = (stalled > _STALL_TOLERATED) & (stalled * 4 > ended - began)
-            with code.when(held_up & team[Team.STALLED].differs(0)):
-                team[Team.ALONE_UNTIL] = ended + code.minimum((ended - began) * _ALONE_PER_STALL, _LONGEST_ALONE)
-            team[Team.STALLED] = code.cast("zext", held_up, "i64")
+        with code.when((stalled > _STALL_TOLERATED) & (stalled * 4 > ended - began)):
+            spell = code.minimum((ended - began) * _ALONE_PER_STALL, _LONGEST_ALONE)
+            with code.when(began < team[Team.WARY_UNTIL]):  # one hiccup does not make a busy machine
+                team[Team.ALONE_UNTIL] = ended + spell
+            team[Team.WARY_UNTIL] = code.maximum(team[Team.ALONE_UNTIL], ended) + spell // 4
         team.release(Team.BUSY, 0)
         with code.when(~job.replace(Job.STATUS, _START_AGAIN_ALONE, 0)):
             code.give()

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+import itertools
+from typing import Any, NamedTuple
 
 import tilestep.language as ts
 from tilestep.language.derivatives import Gradient, pull_back
 from tilestep.ops.recurrent.backward import Flows, Seeds
 from tilestep.ops.recurrent.forward import Tape
-from tilestep.ops.recurrent.gpu.block import Block, Shared, Turn
+from tilestep.ops.recurrent.gpu.block import Block, Shared, Turn, prefetched
 from tilestep.ops.recurrent.gpu.schedule import Layout
 from tilestep.ops.recurrent.worker import only_where
 from tilestep.runtime.kernel import kernel
@@ -35,16 +36,27 @@ def reverse_recurrence(
     first, end = shared.rows.turns
     for turn in ts.range(end - 1, first - 1, -1):
         now = block.at(turn)
-        block.recompute(now)  # first, as it need not wait for the other blocks
+        step = block.recompute(now)  # first, as it need not wait for the other blocks
         if layout.exchanges:
             later = block.at(turn + 1)
             block.meet()
             block.finish(later, block.multiply(later))
-        d_u = block.pull_through_cell(now)
+        d_u = block.pull_through_cell(now, step)
         if not layout.exchanges:
             pairs = zip(d_u, block.weights, strict=True)
             block.finish(now, [gate.astype(block.storage) @ weights for gate, (weights,) in pairs])
     block.store_states(block.states, final)
+
+
+class _Step(NamedTuple):
+    x: list[ts.Tile]
+    u: list[ts.Tile]
+    old: list[ts.Tile]
+    extras: dict[str, ts.Tile]
+    new: list[ts.Tile]
+    seeds: list[tuple[ts.Tile, ts.Tile]]  # each output, and its gradient
+    taken: ts.Tile | None
+    used: ts.Tile | None  # where the step's inputs count at all
 
 
 class _Backward(Block):
@@ -58,18 +70,17 @@ class _Backward(Block):
         return self.shared.w_hh[self.direction, gate, part, self.units].filled(0)
 
     def multiply(self, turn: Turn) -> list[ts.Tile]:
-        layout, depth = self.layout, self.sizes.hidden
+        layout, depth, place = self.layout, self.sizes.hidden, (*turn.group_at, self.direction)
         sources = (self.flows.u or self.flows.x)[: self.cell.hidden_gates]
         total = ts.var(ts.zeros((layout.rows, layout.units), self.dtype))
         if layout.on_chip:
-            for source, weights in zip(sources, self.weights, strict=True):
-                for part, right in zip(self.slices(depth), weights, strict=True):
-                    total += source[*turn.group_at, self.direction, part].filled(0) @ right
+            lefts = (source[*place, part].filled(0) for source in sources for part in self.slices(depth))
+            for left, right in zip(prefetched(lefts), itertools.chain(*self.weights), strict=True):
+                total += left @ right
         else:
             for gate, source in enumerate(sources):
-                for start in ts.range(0, depth, layout.depth):
-                    inner = ts.span(start, layout.depth, depth - start if depth % layout.depth else layout.depth)
-                    total += source[*turn.group_at, self.direction, inner].filled(0) @ self._weights(gate, inner)
+                for inner in self.each_slice(depth):
+                    total += source[*place, inner].filled(0) @ self._weights(gate, inner)
         return self.regrouped(turn, [total.get()], self.sizes.output)
 
     def finish(self, turn: Turn, products: list[ts.Tile]) -> None:
@@ -79,7 +90,7 @@ class _Backward(Block):
             self.states[0] += self.only_in(turn, total if self.keep is None else total * self.keep)
         self.apply_reset(turn, self.states)
 
-    def recompute(self, now: Turn) -> None:
+    def recompute(self, now: Turn) -> _Step:
         cell, tape, place, hidden = self.cell, self.tape, (*now.own_at, self.direction), self.columns("H")
         taken = self.taken(now)
         # What a skipped step was given may be NaN, which a gradient of zero would not cancel.
@@ -98,11 +109,11 @@ class _Backward(Block):
             (name, t) for name, t in [(cell.states[0], self.seeds.y), *self.seeds.saved.items()] if t is not None
         ]
         seeds = [(named[name], tensor[*place, self.columns(self.traits.exposed[name])]) for name, tensor in outputs]
-        self._step = x, u, old, extras, new, seeds, taken, used
+        return _Step(x, u, old, extras, new, seeds, taken, used)
 
-    def pull_through_cell(self, now: Turn) -> list[ts.Tile]:
+    def pull_through_cell(self, now: Turn, step: _Step) -> list[ts.Tile]:
         """Gives the gradients of the hidden gates."""
-        x, u, old, extras, new, seeds, taken, used = vars(self).pop("_step")
+        x, u, old, extras, new, seeds, taken, used = step
         flows, summed, place = self.flows, self.traits.summed, (*now.own_at, self.direction)
         seeds = [
             (value.astype(self.dtype), self.only_in(now, only_where(taken, seed.astype(self.dtype), 0)))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections import deque
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import tilestep.language as ts
@@ -11,6 +13,8 @@ from tilestep.language.tile import clamped
 from tilestep.ops.recurrent.gpu.schedule import Layout
 from tilestep.ops.recurrent.rows import Rows
 from tilestep.ops.recurrent.worker import Extras
+
+_AHEAD = 4
 
 
 class Shared(NamedTuple):
@@ -37,6 +41,14 @@ class Turn(NamedTuple):
 
 def conjunction(a: ts.Tile | None, b: ts.Tile | None) -> ts.Tile | None:
     return a if b is None else b if a is None else a & b
+
+
+def prefetched(tiles: Iterator[ts.Tile]) -> Iterator[ts.Tile]:
+    """Loads a few tiles ahead of the one in use, so that their waits for L2 overlap."""
+    queue = deque(itertools.islice(tiles, _AHEAD))
+    while queue:
+        yield queue.popleft()
+        queue.extend(itertools.islice(tiles, 1))
 
 
 class Block:
@@ -122,6 +134,12 @@ class Block:
     def slices(self, depth: int) -> list[Any]:
         """Of the inner axis of the product."""
         return [ts.span(start, self.layout.depth, depth - start) for start in range(0, depth, self.layout.depth)]
+
+    def each_slice(self, depth: int) -> Iterator[Any]:
+        """The same in a run-time loop."""
+        size = self.layout.depth
+        for start in ts.range(0, depth, size):
+            yield ts.span(start, size, depth - start if depth % size else size)
 
     def meet(self) -> None:
         if self.layout.meets:

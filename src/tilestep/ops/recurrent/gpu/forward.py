@@ -6,7 +6,7 @@ from typing import Any
 
 import tilestep.language as ts
 from tilestep.ops.recurrent.forward import Results
-from tilestep.ops.recurrent.gpu.block import Block, Shared, Turn
+from tilestep.ops.recurrent.gpu.block import Block, Shared, Turn, prefetched
 from tilestep.ops.recurrent.gpu.schedule import Layout
 from tilestep.ops.recurrent.worker import only_where
 from tilestep.runtime.kernel import kernel
@@ -68,15 +68,14 @@ class _Forward(Block):
         layout, depth = self.layout, self.sizes.output
         totals = [ts.var(ts.zeros((layout.rows, layout.units), self.dtype)) for _ in range(self.cell.hidden_gates)]
         if layout.on_chip:
-            for number, part in enumerate(self.slices(depth)):
-                left = source[now.group, part].filled(0)
+            for number, left in enumerate(prefetched(source[now.group, k].filled(0) for k in self.slices(depth))):
                 for gate, total in enumerate(totals):
                     total += left @ self.weights[gate][number].T
         else:
-            for start in ts.range(0, depth, layout.depth):
-                inner = ts.span(start, layout.depth, depth - start if depth % layout.depth else layout.depth)
+            for inner in self.each_slice(depth):
+                left = source[now.group, inner].filled(0)
                 for gate, total in enumerate(totals):
-                    total += source[now.group, inner].filled(0) @ self._weights(gate, inner).T
+                    total += left @ self._weights(gate, inner).T
         return self.regrouped(now, [total.get() for total in totals], self.sizes.hidden)
 
     def apply_cell(

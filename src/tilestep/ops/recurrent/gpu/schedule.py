@@ -15,7 +15,8 @@ from tilestep.ops.gpu_products import tile_size
 from tilestep.ops.recurrent.cell import CellDefinition, Sizes
 
 _ROWS, _UNITS = (16, 32, 64), (8, 16, 32, 64)
-_MOST_ELEMENTS = 2048  # of one gate's tile; the cell keeps a dozen such in registers
+_FOUR_WARPS = 512  # elements of a product; in a smaller one, warps repeat each other
+_TILE_BYTES = 8 << 10  # of one gate's tile; the cell keeps a dozen such in registers
 _STAGING_BYTES = 28 << 10  # of shared memory, for the states on their way into a product
 _SLICE_BYTES = 8 << 10
 
@@ -60,6 +61,7 @@ def choose(
     width, depth = reversed(sizes) if backward else sizes
     gates, coupled = cell.hidden_gates, cell.traits(sizes).coupled
     matrix_units = dtype in HALVES or (gpu.tf32 and dtype == float32)
+    most_elements = _TILE_BYTES // arithmetic_type(dtype).itemsize
     room = gpu.shared_bytes - _STAGING_BYTES - _own_matrices(cell, sizes, dtype)
 
     def blocks(layout: Layout) -> int:
@@ -78,7 +80,8 @@ def choose(
 
     def cycles(layout: Layout) -> float:
         """For one step: the block's arithmetic, what it reads through L2, and its turn at the barrier."""
-        arithmetic = layout.rows * layout.units * (gates * depth / (1024 if matrix_units else 64) + 1)
+        tile = layout.rows * layout.units
+        arithmetic = tile + gates * depth * (max(tile, _FOUR_WARPS) / 1024 if matrix_units else tile / 64)
         read = layout.rows * (gates if backward else 1) + (0 if layout.on_chip else gates * layout.units)
         return (arithmetic + read * depth * dtype.itemsize / 32 + 8 * layout.shares) * cdiv(
             blocks(layout), gpu.processors
@@ -89,12 +92,10 @@ def choose(
         units = width if coupled else min(width, 128)
         return schedule(Layout(cell, sizes, rows, units, cdiv(width, units), 0, True), "resident", "no hidden product")
     matrix = power_of_two(width) * power_of_two(depth) * dtype.itemsize
-    if gates * matrix <= room and matrix <= OPERAND_BYTES and rows * max(sizes) <= _MOST_ELEMENTS:
+    if gates * matrix <= room and matrix <= OPERAND_BYTES and rows * max(sizes) <= most_elements:
         return schedule(Layout(cell, sizes, rows, width, 1, depth, True), "resident", "the weights fit in one block")
 
-    tiles = [
-        (r, u) for r, u in itertools.product(_ROWS, _UNITS) if r * u <= _MOST_ELEMENTS * 2 // max(2, dtype.itemsize)
-    ]
+    tiles = [(r, u) for r, u in itertools.product(_ROWS, _UNITS) if r * u <= most_elements]
     kept = [divided(*tile, on_chip=True) for tile in tiles]
     kept = [k for k in kept if gates * k.units * cdiv(depth, k.depth) * k.depth * dtype.itemsize <= room]
     if fitting := [layout for layout in kept if blocks(layout) <= gpu.processors]:

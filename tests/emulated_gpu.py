@@ -26,13 +26,29 @@ class Pretended(torch.Tensor):
         return 2, 0
 
 
-def _binary_op(left, right, op):
-    """The interpreter labels a comparison with its operands' type, and then broadcasts it as that."""
-    result = interpreter.InterpreterBuilder.binary_op(interpreter.interpreter_builder, left, right, op)
-    return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
+class _Mended(interpreter.InterpreterBuilder):
+    """Where the interpreter departs from what Triton compiles."""
+
+    def binary_op(self, left, right, op):
+        """It labels a comparison with its operands' type, and then broadcasts it as that."""
+        result = super().binary_op(left, right, op)
+        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
+
+    def cast_impl(self, source, type):
+        """It keeps bfloat16 as bits, which it rounds wrongly and multiplies as integers."""
+        if type.scalar == tl.bfloat16:
+            return interpreter.TensorHandle(source.data.astype(t.bfloat16).view(np.uint16), tl.bfloat16)
+        return super().cast_impl(self._widened(source), type)
+
+    def create_dot(self, a, b, *rest):
+        return super().create_dot(self._widened(a), self._widened(b), *rest)
+
+    def _widened(self, x):
+        wide = x.dtype.scalar == tl.bfloat16
+        return interpreter.TensorHandle(x.data.view(t.bfloat16).astype(np.float32), tl.float32) if wide else x
 
 
-interpreter.interpreter_builder.binary_op = _binary_op
+interpreter.interpreter_builder.__class__ = _Mended
 
 
 @cache

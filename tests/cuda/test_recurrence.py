@@ -139,8 +139,7 @@ def test_the_checker_would_see_a_missing_barrier(gpu, monkeypatch):
 @pytest.mark.parametrize("regime", ["resident", "shared"])
 def test_other_types(gpu, monkeypatch, regime, dtype, tolerance):
     force(gpu, monkeypatch, **REGIMES[regime])
-    with ts.interpreted() if dtype == ts.bfloat16 and not gpu.real else contextlib.nullcontext():
-        check(gpu, ts.cells.gru, (2, 3, 5, 33), regime, dtype=dtype, tolerance=tolerance)
+    check(gpu, ts.cells.gru, (2, 3, 5, 33), regime, dtype=dtype, tolerance=tolerance)
 
 
 def test_only_some_gradients(gpu):

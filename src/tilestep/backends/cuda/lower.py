@@ -11,7 +11,7 @@ from tilestep.backends.cuda.emit import Emitter, Word, in_memory, spelled, unsig
 from tilestep.backends.cuda.rewrites import elements, rewrites
 from tilestep.backends.cuda.target import Gpu
 from tilestep.ir import types as t
-from tilestep.ir.nodes import GRID_AXES, WRITES, Block, Function, Op, Value
+from tilestep.ir.nodes import GRID_AXES, READS, WRITES, Block, Function, Op, Value
 from tilestep.ir.simplify import simplify
 from tilestep.ir.source import KernelError
 
@@ -152,10 +152,11 @@ def _argument(e: Emitter, position: int, arg: Value) -> str:
 
 
 def _warps(function: Function) -> int:
-    """Enough for each to have one 16 x 8 matrix instruction's part of a product, or a few elements of a store."""
+    """Enough for each to have one 16 x 8 matrix instruction's part of a product, or a few elements of an access."""
     products = [elements(op.result) // 128 for op in function.ops("dot")]
-    stores = [elements(op.operands[-1]) // 256 for op in function.ops(*WRITES)]
-    return min(8, max([4 if products else 1, *products, *stores]))
+    moved = [op.operands[-1] for op in function.ops(*WRITES)]
+    moved += [] if products else [op.result for op in function.ops(*READS)]  # weights do not stay in registers
+    return min(8, max([4 if products else 1, *products, *(elements(tile) // 256 for tile in moved)]))
 
 
 def lower(function: Function, gpu: Gpu, guarded: bool = False) -> Lowered:

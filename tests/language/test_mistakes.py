@@ -326,6 +326,21 @@ def total_is_wider_than_its_terms(x):
     x[0] = total
 
 
+@gives(4)
+def numpy_integers_and_empty_slices(x):
+    x[0] = x[np.int64(-1)] + x[3:3].sum()
+
+
+@gives(4)
+def loops_at_the_ends_of_int64(x):
+    passes, far = ts.var(0), (2**63 - 5) + x.shape[0]
+    for start, stop, step in ((far - 9, far, 7), (9 - far, -far, -7)):
+        for _ in ts.range(start, stop, step):
+            passes += 1
+            ts.check(passes < 9, "the index has wrapped")
+    x[0] = passes
+
+
 @gives(1 + 3 * 4 + 2)
 def python_names_are_reused(x):
     for k in range(5):

@@ -41,6 +41,20 @@ def test_back_ends_agree_at_other_vector_widths(cpu, first):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.parametrize("length", range(58, 63))
+def test_a_long_expression_may_be_cut_anywhere(length):
+    @ts.kernel
+    def chain(x, out):
+        y = x[:, :].reshape(128)[3:99]
+        for _ in range(length):
+            y = y + 1
+        out[:] = y
+
+    x, out = np.arange(256).reshape(4, 64)[:, :32], np.zeros(96, int)
+    chain(x, out)
+    np.testing.assert_array_equal(out, x.ravel()[3:99] + length)
+
+
 def test_every_row_has_a_lowering_and_a_meaning():
     assert set(OPS) <= LOWERED
     assert {name for name, row in OPS.items() if not row.meaning} <= {*EFFECTS, "for", "if", "barrier"}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from tilestep.ir import types as t
@@ -170,12 +171,12 @@ class Tensor:
             raise KernelError("a slice takes Python ints and no step; use ts.span(start, size), or an index tile")
         start = operator.index(item.start or 0)
         if start >= 0 and item.stop is not None and item.stop >= 0:
-            return span(start, item.stop - start)
+            return span(start, item.stop - start) if item.stop > start else span(start, 1, 0)
         chosen = range(self.static_size(axis - len(self._prefix)))[item]
         return span(chosen.start, max(1, len(chosen)), len(chosen))
 
     def _position(self, item: Any, axis: int) -> Tile:
-        return self._integer(self._extent(axis) + item if isinstance(item, int) and item < 0 else item)
+        return self._integer(self._extent(axis) + int(item) if isinstance(item, Integral) and item < 0 else item)
 
     def _integer(self, item: Any) -> Tile:
         tile = as_tile(item)

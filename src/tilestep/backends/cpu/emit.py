@@ -7,7 +7,18 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
-_BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "half": 16, "bfloat": 16, "float": 32, "double": 64, "ptr": 64}
+_BITS = {
+    "i1": 1,
+    "i8": 8,
+    "i16": 16,
+    "i32": 32,
+    "i64": 64,
+    "half": 16,
+    "bfloat": 16,
+    "float": 32,
+    "double": 64,
+    "ptr": 64,
+}
 _SUFFIX = {"half": "f16", "float": "f32", "double": "f64", "ptr": "p0"}
 
 
@@ -316,7 +327,9 @@ class Code:
         self.place(after)
 
     @contextmanager
-    def loop(self, start: Int, stop: Int, step: int = 1) -> Iterator[Reg]:
+    def loop(self, start: Int, stop: Int, step: int = 1, any_stop: bool = False) -> Iterator[Reg]:
+        """With `any_stop`, a step past `stop` may overflow."""
+
         def goes_on(index: Reg) -> Reg:
             return index < stop if step > 0 else index > stop
 
@@ -327,7 +340,10 @@ class Code:
             yield index
             following = self.binary("add nsw", index, index.like(step))
             counter.set(following)
-            self.jump_if(goes_on(following), top)
+            if any_stop and abs(step) > 1:
+                self.jump_if(self.compare("ugt", stop - index if step > 0 else index - stop, abs(step)), top)
+            else:
+                self.jump_if(goes_on(following), top)
 
     def steps(self, start: Int, stop: Int, step: int = 1, unroll: int = 1) -> Iterator[Int]:
         """A loop written as a Python loop. It is unrolled if it is known to make at most `unroll` passes."""

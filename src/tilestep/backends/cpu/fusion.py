@@ -76,6 +76,11 @@ class Fusion:
                     pending.append(user.result)
         return found
 
+    def slice_starts(self, value: Value) -> list[int]:
+        """Only a slice moves a cursor off a multiple of its lanes. These are the ones that may reach `value`."""
+        sources = [value, *(op.result for op in self.readers(value))]
+        return [op.attrs["start"][-1] for source in sources for op in self._users[source] if op.name == "slice"]
+
     def _number(self, block: Block) -> None:
         for op in block.ops:
             self._place(op, block)

@@ -130,7 +130,7 @@ def _for(tiles: Tiles, op: Op) -> None:
     states = [_State(tiles, value) for value in initial]
     for state, value in zip(states, initial, strict=True):
         state.assign(value, None)
-    with tiles.scope(), code.loop(tiles.scalars[start], tiles.scalars[stop], op.attrs["step"]) as index:
+    with tiles.scope(), code.loop(tiles.scalars[start], tiles.scalars[stop], op.attrs["step"], any_stop=True) as index:
         _poll(tiles, body)
         tiles.scalars[body.args[0]] = index
         for state, arg in zip(states, body.args[1:], strict=True):

@@ -52,6 +52,7 @@ def object_code(text: str, target: Target, for_this_process: bool = True) -> byt
 
 def assembly(text: str, target: Target) -> str:
     machine = _machine(target, False)
+    machine.set_asm_verbosity(True)  # marks loops, spills and reloads
     return machine.emit_assembly(_optimised(text, target, machine))
 
 

@@ -19,11 +19,15 @@ UNROLLED_VECTORS = 8  # a tile of at most this many lives in registers
 
 def bounds_of(value: Value) -> Bounds:
     """A scalar as the minimum of simpler ones."""
-    if value.constant is not None:
-        return frozenset([int(value.constant)])
-    if op := value.made_by("minimum"):
-        return bounds_of(op.operands[0]) | bounds_of(op.operands[1])
-    return frozenset([value])
+    pending, seen = [value], {value}
+    bounds: set[Bound] = set()
+    while pending:
+        if op := (value := pending.pop()).made_by("minimum"):
+            pending += [operand for operand in op.operands if operand not in seen]
+            seen.update(op.operands)
+        else:
+            bounds.add(value if value.constant is None else int(value.constant))
+    return frozenset(bounds)
 
 
 def static_part(bounds: Bounds) -> int:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from tilestep.backends.cpu.elementwise import ARITHMETIC, ELEMENT, convert, literal
 from tilestep.backends.cpu.emit import Code, Int, Reg, Slot
 from tilestep.backends.cpu.fusion import Fusion, only_unit_axes_change
-from tilestep.backends.cpu.nest import Bounds, Cursor, Index, Nests, Storage, bounds_of, padded
+from tilestep.backends.cpu.nest import Bounds, Cursor, Index, Nests, Storage, bounds_of, padded, static_part
 from tilestep.backends.cpu.target import Target
 from tilestep.ir import types as t
 from tilestep.ir.nodes import READS, Access, Function, Op, Value
@@ -17,6 +17,9 @@ from tilestep.ir.table import OPS
 
 _STACK_TILE_BYTES = 2048
 _STACK_BYTES = 48 * 1024  # threads may have small stacks; the rest goes to the worker's arena
+# LLVM reasons from every earlier check at each later one, in quadratic time, so checks past these are made opaque.
+_CHECKS_IN_VIEW = 48
+_MOST_BOUNDS = 12
 
 Memo = dict[tuple[Value, Cursor], Reg]
 Sink = Callable[[Cursor, Memo], None]
@@ -56,6 +59,9 @@ class Tiles:
             self.code.jump(self.exit)
 
     def fail_if(self, condition: Reg, op: Op) -> None:
+        if self.statuses[op] > _CHECKS_IN_VIEW and self.function.options.checked:
+            flag = self.code.cast("zext", condition, "i32")
+            condition = self.code.value(f'call i32 asm "", "=r,0"({flag}) nounwind memory(none)', "i32").differs(0)
         self.leave_if(condition, self.statuses[op])
 
     def reserve(self, size: int) -> Reg:
@@ -109,7 +115,8 @@ class Tiles:
                 for axis, bounds in enumerate(self.region(operand)):
                     if operand.shape[axis] == value.shape[axis] > 1:
                         region[axis] |= bounds
-        self._regions[value] = tuple(region)
+        # A region may always be overstated, and a long list of bounds costs more than it saves.
+        self._regions[value] = tuple(b if len(b) <= _MOST_BOUNDS else frozenset([static_part(b)]) for b in region)
 
     def key(self, value: Value, cursor: Cursor) -> tuple[Value, Cursor]:
         """The cursor as `value` sees it: axes that it is broadcast along stay at 0, which is below any bound."""
@@ -230,7 +237,7 @@ def _reshape(tiles: Tiles, op: Op, cursor: Cursor, memo: Memo) -> Reg:
     if kept is not None and kept.strides == t.dense_strides(source.shape):
         return kept._replace(strides=[1]).read(Cursor((Index(flat),), cursor.lanes))
     # In pieces that do not straddle the source's rows.
-    piece = math.gcd(cursor.lanes, source.shape[-1], shape[-1], *_slice_starts(tiles, op.result))
+    piece = math.gcd(cursor.lanes, source.shape[-1], shape[-1], *tiles.fusion.slice_starts(op.result))
     parts = []
     for lane in range(0, cursor.lanes, piece):
         at = flat + lane
@@ -240,8 +247,3 @@ def _reshape(tiles: Tiles, op: Op, cursor: Cursor, memo: Memo) -> Reg:
         within = tuple(Index(at // stride % size, frozenset([size])) for stride, size in position)
         parts.append(tiles.evaluate(source, Cursor(within, piece), memo))
     return code.concatenate(parts)
-
-
-def _slice_starts(tiles: Tiles, value: Value) -> list[int]:
-    """Only a slice moves a cursor off a multiple of its lanes."""
-    return [op.attrs["start"][-1] for op in tiles.fusion.readers(value) if op.name == "slice"]

@@ -36,8 +36,8 @@ def view_of(value: Any, name: str) -> Array:
         except ValueError as error:
             raise ValueError(f"{name} is not an array: {error}") from None
     if value.__dlpack_device__()[0] not in (_DL_CPU, 3):  # 3 is pinned host memory
-        error = OnGpu if is_on_gpu(value) else ValueError
-        raise error(f"{name} is on {getattr(value, 'device', 'another device')}; expected memory on the CPU")
+        refusal = OnGpu if is_on_gpu(value) else ValueError
+        raise refusal(f"{name} is on {getattr(value, 'device', 'another device')}; expected memory on the CPU")
     if getattr(value, "requires_grad", False):
         value = value.detach()
     if hasattr(value, "resolve_neg"):  # PyTorch negates lazily, and DLPack has no word for that

@@ -14,9 +14,10 @@ def launches(monkeypatch):
 
     seen, run = [], programs.run
 
-    def counted(add, details, *rest):
+    def counted(add, details, *rest, **named):
         seen.append(details[0] if details[0] in ("forward", "backward") else "inference")
-        return run(add, details, *rest)
+        return run(add, details, *rest, **named)
 
     monkeypatch.setattr(programs, "run", counted)
+    programs._shortcuts.clear()
     return seen

@@ -6,11 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch_twins import assert_same, flat, outputs_and_gradients, twins
 
 import tilestep as ts
 import tilestep.torch as tt
+from tilestep.torch import tapes
 
 KINDS = ["RNN", "GRU", "LSTM", "RNNCell", "GRUCell", "LSTMCell"]
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections", "ignore:dropout option")
@@ -174,3 +176,42 @@ def test_autocast(kind, launches):
 def test_a_device_with_no_back_end_runs_pytorchs_code(kind, launches):
     x = torch.empty(3, 4, device="meta")
     assert flat(getattr(tt, kind)(4, 8, device="meta")(x))[0].shape == (3, 8) and not launches
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_repeated_call_takes_a_shortcut_only_while_nothing_has_changed(launches):
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            seen.append(str(operator))
+            return operator(*args, **kwargs or {})
+
+    (theirs, ours), x, seen = twins("GRU", 4, 8), torch.randn(3, 3, 4), []
+
+    def after_a_plain_call(call):
+        torch.testing.assert_close(ours(x), theirs(x))
+        torch.testing.assert_close(call(ours), call(theirs))
+
+    with torch.no_grad():
+        after_a_plain_call(lambda module: module(x + 1))
+        assert launches == ["inference"]
+        after_a_plain_call(lambda module: module(x.transpose(0, 1)))
+        after_a_plain_call(lambda module: module(x[:2]))
+        after_a_plain_call(lambda module: module(x._neg_view()))
+        after_a_plain_call(lambda module: torch.jit.trace(module, x, check_trace=False)(x + 1))
+        after_a_plain_call(lambda module: torch.enable_grad()(module)(x)[0].requires_grad)
+        after_a_plain_call(lambda module: torch.func.jvp(module, (x,), (x,)))
+        after_a_plain_call(lambda module: setattr(module, "batch_first", True) or module(x))
+        with Recorder():
+            ours(x)
+    assert seen == ["tilestep.recurrence.default"]
+
+
+def test_a_tapes_memory_is_used_again_but_never_shared():
+    def new():
+        return tapes.new_tape(1 << 20, torch.float32, torch.device("cpu"))
+
+    view, other = new()[:5], new()
+    address = view.data_ptr()
+    assert address not in (other.data_ptr(), (third := new()).data_ptr())
+    del view
+    assert new().data_ptr() == address != third.data_ptr()

@@ -17,20 +17,21 @@ from tilestep.torch.cells import cell_named
 from tilestep.torch.programs import OUR_TYPES
 from tilestep.torch.replay import replay
 from tilestep.torch.routes import DIRECT, OPERATOR, needs_gradient, route_of
+from tilestep.torch.tapes import new_tape
 
 
 class Options(NamedTuple):
     """A `Form`, in the types that an operator's arguments may have."""
 
     cell: str
-    directions: int = 1
+    directions: int = 1  # or 0 for one direction, with no axis for it in the states
     batch_first: bool = False
     save: str = ""  # names, with spaces between
     recompute: bool = False
 
     def form(self) -> Form:
-        save = tuple(self.save.split())
-        return Form(cell_named(self.cell), False, save, self.directions, self.batch_first, self.recompute)
+        save, directions = tuple(self.save.split()), self.directions or None
+        return Form(cell_named(self.cell), False, save, directions, self.batch_first, self.recompute)
 
 
 def run_layer(route: str, options: Options, given: Mapping[str, Tensor]) -> Sequence[Tensor]:
@@ -67,10 +68,10 @@ def checked_batch(given: Mapping[str, Tensor], batch_first: bool) -> int | None:
 
 
 def run_phase(
-    phase: str, options: Options, given: Mapping[str, Tensor], *details: Any, last: Tensor | None = None
+    phase: str, options: Options, given: Mapping[str, Tensor], *details: Any, tape: programs.Allocator = new_tape
 ) -> list[Tensor]:
     """The outputs of `Operation.add_inference`, `add_forward` or `add_backward`."""
-    packed = checked_batch(given, options.batch_first)
+    packed, last = checked_batch(given, options.batch_first), tape if phase == "forward" else None
     return programs.run(_add, (phase, options, packed, *details), tuple(given), list(given.values()), last)
 
 

@@ -5,7 +5,7 @@ What is not a call that they can run, a wrong one included, goes to PyTorch's `f
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -60,33 +60,47 @@ def _run_sequence(module: Any, input: Any, hx: Any) -> Any:
     if (states := _initial(hx, cell)) is None:
         return None
     weights = current_weights(module, module._flat_weights_names)
-    tensors = _agreed([input.data if packed else input, *states, *weights.values()], len(states), cell == "gru")
-    if tensors is None or (route := route_of(tensors)) == FOREIGN:
-        return None
-    x, states, directions = tensors[0], tensors[1 : 1 + len(states)], 2 if module.bidirectional else 1
-    shape, hidden = x.shape, module.hidden_size
-    if len(shape) not in (2, 3 - packed) or shape[-1] != module.input_size or max(hidden * 2, shape[-1]) > MAX_FEATURES:
-        return None
-    batch_first = module.batch_first and len(shape) == 3
-    if not shape[1 if batch_first else 0]:
-        return None
-    given = {"x": x}
-    if packed:
-        given["batch_sizes"] = input.batch_sizes
-    if states:
-        batch = (int(input.batch_sizes[0]),) if packed else shape[:1] if batch_first else shape[1:-1]
-        for name, state, width in zip(_STATES, states, (module.proj_size or hidden, hidden), strict=False):
-            if state.shape != (module.num_layers * directions, *batch, width):
-                if packed:  # PyTorch's LSTM would not look
-                    module.check_forward_args(x, hx, input.batch_sizes)
-                return None
-            given[name] = reordered(state, input.sorted_indices) if packed else state
+    tensors = [input.data if packed else input, *states, *weights.values()]
     dropout = module.dropout if module.training and module.num_layers > 1 else 0.0
-    stacking = Stacking(Options(cell, directions, batch_first), module.num_layers, dropout)
-    y, *final = run_stack(route, stacking, given, dict(zip(weights, tensors[1 + len(states) :], strict=True)))
+    call = cell, len(states), len(weights), module.bias, module.bidirectional, module.batch_first, module.input_size
+    shortcut = None if packed or dropout else programs.shortcut_for(*call, module.hidden_size)
+    results = programs.run_again(shortcut, tensors)
+    if results is None:
+        results = _checked_sequence(module, cell, input if packed else None, tensors, list(weights), dropout, shortcut)
+    if results is None:
+        return None
+    y, *final = results
     if packed:
         y, final = repacked(y, input), [reordered(state, input.unsorted_indices) for state in final]
     return y, final[0] if len(final) == 1 else tuple(final)
+
+
+def _checked_sequence(
+    module: Any, cell: str, packed: Any, found: list[Any], names: list[str], dropout: float, shortcut: Hashable | None
+) -> Sequence[Tensor] | None:
+    count = len(found) - len(names) - 1
+    tensors = _agreed(found, count, cell == "gru")
+    if tensors is None or (route := route_of(tensors)) == FOREIGN:
+        return None
+    x, states, directions = tensors[0], tensors[1 : 1 + count], 2 if module.bidirectional else 1
+    shape, hidden, given = x.shape, module.hidden_size, {"x": x}
+    if len(shape) not in ((2, 3) if packed is None else (2,)) or shape[-1] != module.input_size:
+        return None
+    batch_first = module.batch_first and len(shape) == 3
+    if not shape[1 if batch_first else 0] or max(hidden * directions, module.input_size) > MAX_FEATURES:
+        return None
+    if packed is not None:
+        given["batch_sizes"] = packed.batch_sizes
+    if states:
+        batch = (int(packed.batch_sizes[0]),) if packed is not None else shape[:1] if batch_first else shape[1:-1]
+        for name, state, width in zip(_STATES, states, (module.proj_size or hidden, hidden), strict=False):
+            if state.shape != (module.num_layers * directions, *batch, width):
+                if packed is not None:  # PyTorch's LSTM would not look
+                    module.check_forward_args(x, states if count > 1 else state, packed.batch_sizes)
+                return None
+            given[name] = state if packed is None else reordered(state, packed.sorted_indices)
+    stacking = Stacking(Options(cell, directions, batch_first), module.num_layers, dropout)
+    return run_stack(route, stacking, given, dict(zip(names, tensors[1 + count :], strict=True)), shortcut)
 
 
 def reordered(state: Tensor, indices: Tensor | None, axis: int = 1) -> Tensor:
@@ -101,24 +115,36 @@ def _run_step(module: Any, cell: str, x: Any, hx: Any) -> Any:
     """As `_run_sequence`, for a module of one step."""
     if (states := _initial(hx, cell)) is None:
         return None
-    weights = {_STEP_WEIGHTS[k]: v for k, v in current_weights(module, _STEP_WEIGHTS).items() if v is not None}
-    tensors = _agreed([x, *states, *weights.values()], len(states), cell in ("gru", "lstm"))
+    weights = current_weights(module, _STEP_WEIGHTS)
+    if weights["bias_ih"] is None or weights["bias_hh"] is None:
+        weights = {name: weight for name, weight in weights.items() if weight is not None}
+    tensors = [x, *states, *weights.values()]
+    shortcut = programs.shortcut_for(cell, len(states), *weights, module.input_size, module.hidden_size)
+    final = programs.run_again(shortcut, tensors) or _checked_step(module, cell, tensors, list(weights), shortcut)
+    return None if final is None else final[0] if len(final) == 1 else tuple(final)
+
+
+def _checked_step(
+    module: Any, cell: str, found: list[Any], weights: list[str], shortcut: Hashable | None
+) -> Sequence[Tensor] | None:
+    count = len(found) - len(weights) - 1
+    tensors = _agreed(found, count, cell in ("gru", "lstm"))
     if tensors is None or (route := route_of(tensors)) == FOREIGN:
         return None
-    shape, hidden = x.shape, module.hidden_size
-    if len(shape) not in (1, 2) or shape[-1] != module.input_size or not min(shape[-1], hidden) > 0:
+    shape, hidden = tensors[0].shape, module.hidden_size
+    if len(shape) not in (1, 2) or shape[-1] != module.input_size or not min(module.input_size, hidden) > 0:
         return None
-    if max(shape[-1], hidden) > MAX_FEATURES or any([state.shape != (*shape[:-1], hidden) for state in states]):
+    states, expected = tensors[1 : 1 + count], (*shape[:-1], hidden)
+    if max(module.input_size, hidden) > MAX_FEATURES or any([state.shape != expected for state in states]):
         return None
-    names = ("x", *_STATES[: len(states)], *weights)
+    names = ("x", *_STATES[:count], *[_STEP_WEIGHTS[name] for name in weights])
     if route == DIRECT and not needs_gradient(tensors):
-        final = programs.run(_add_step, (cell,), names, tensors)
-    else:
-        lift = (None,) * (3 - len(shape))
-        tensors[: 1 + len(states)] = [tensor[lift] for tensor in tensors[: 1 + len(states)]]
-        results = run_layer(route, Options(cell), dict(zip(names, tensors, strict=True)))
-        final = [state.view(*shape[:-1], hidden) for state in results[1:]]
-    return final[0] if len(final) == 1 else tuple(final)
+        return programs.run(_add_step, (cell,), names, tensors, shortcut=shortcut)
+    given, batched = dict(zip(names, tensors, strict=True)), len(shape) == 2
+    for name in ("x",) if batched else ("x", *names[: 1 + count]):
+        given[name] = given[name].unsqueeze(0)
+    final = run_layer(route, Options(cell, 0), given)[1:]
+    return final if batched else [state.squeeze(0) for state in final]
 
 
 def _add_step(program: Program, cell: str) -> None:

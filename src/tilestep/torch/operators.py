@@ -51,7 +51,7 @@ def recurrence(
     tape = _blank_tape(options.form(), given, taped)
     if not taped:
         return [*layer.run_phase("inference", options, given), tape]
-    return [*layer.run_phase("forward", options, given, last=tape)[:-1], tape]
+    return [*layer.run_phase("forward", options, given, tape=lambda size, *_: tape.narrow(0, 0, size))[:-1], tape]
 
 
 @recurrence.register_fake
@@ -61,12 +61,12 @@ def _(tensors: list[Tensor], names: str, *rest: Any) -> list[Tensor]:
     if "batch_sizes" not in given:
         batch = x.shape[not form.batch_first]
     elif initial := [given[f"{name}0"] for name in cell.states if f"{name}0" in given]:
-        batch = initial[0].shape[1]
+        batch = initial[0].shape[-2]
     else:
         batch = torch.library.get_ctx().new_dynamic_size()
     widths = cell.traits(sizes).exposed
     y, *saved = (x.new_empty(*x.shape[:-1], directions * widths[name]) for name in (cell.states[0], *form.save))
-    states = [x.new_empty(directions, batch, width) for width in cell.widths(sizes)]
+    states = [x.new_empty(*([directions] if form.directions else []), batch, width) for width in cell.widths(sizes)]
     return [y, *states, *saved, _blank_tape(form, given, rest[-1])]
 
 

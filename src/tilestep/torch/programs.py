@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards, _empty_strided_cpu  # type: ignore[attr-defined]
+from torch.autograd import forward_ad
 
 from tilestep.ir.types import DTYPES, Shape, dense_strides
 from tilestep.runtime.memo import PlanCache
@@ -16,6 +19,8 @@ from tilestep.torch.devices import BACK_ENDS, Runner
 TORCH_TYPES = {dtype: getattr(torch, dtype.name) for dtype in DTYPES}
 OUR_TYPES = {theirs: ours for ours, theirs in TORCH_TYPES.items()}
 
+Allocator = Callable[[int, torch.dtype, torch.device], Tensor]
+
 
 class _Ready(NamedTuple):
     runner: Runner
@@ -24,6 +29,7 @@ class _Ready(NamedTuple):
 
 
 _plans: PlanCache[_Ready] = PlanCache()
+_shortcuts: PlanCache[list[Any]] = PlanCache()
 
 
 def inputs_of(program: Program) -> dict[str, Buffer]:
@@ -50,20 +56,47 @@ def run(
     details: tuple[Hashable, ...],
     names: tuple[str, ...],
     tensors: Sequence[Tensor],
-    last: Tensor | None = None,
+    last: Allocator | None = None,
+    shortcut: Hashable | None = None,
 ) -> list[Tensor]:
     """The outputs of the program that `add(program, *details)` builds over inputs with these names.
 
-    `last` is dense memory for the last output, with room to spare.
+    `last` allocates the last output, if that has one axis and is not to come from PyTorch.
     """
     if any(map(Tensor.is_neg, tensors)):
         tensors = [tensor.resolve_neg() for tensor in tensors]
     layouts = [(tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in tensors]
     key = add, details, names, torch.get_num_threads(), *layouts
     runner, device, shapes = _plans.get(key, lambda: _plan(add, details, names, tensors))
+    if shortcut is not None and device.type == "cpu":
+        guard = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        _shortcuts.get(shortcut, list)[:] = guard.check, runner, shapes
     fresh = shapes if last is None else shapes[:-1]
     outputs = [torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in fresh]
     if last is not None:
-        outputs.append(last.as_strided(*shapes[-1][:2]))
+        outputs.append(last(shapes[-1][0][0], shapes[-1][2], device))
+    runner([*tensors, *outputs])
+    return outputs
+
+
+def shortcut_for(*call: Hashable) -> Hashable | None:
+    """A key for calls that, given tensors of the same kinds, need no further look. None if this call must have one."""
+    if torch.compiler.is_compiling() or forward_ad._current_level >= 0 or torch._C._is_any_autocast_enabled():
+        return None
+    return *call, torch.is_grad_enabled(), torch.get_num_threads()
+
+
+def run_again(shortcut: Hashable | None, tensors: Sequence[Any]) -> list[Tensor] | None:
+    """Repeats the last `run` with this shortcut, if the tensors are like its own: a stream repeats its shapes.
+
+    PyTorch's guard compares class, type, device, shape, strides, `requires_grad` and dispatch keys (the thread's too,
+    so any mode or transform shows) of them all in the time that Python takes for one.
+    """
+    if shortcut is None or not (recent := _shortcuts.get(shortcut, list)):
+        return None
+    fits, runner, shapes = recent
+    if not fits(*tensors):
+        return None
+    outputs = [*starmap(_empty_strided_cpu, shapes)]
     runner([*tensors, *outputs])
     return outputs

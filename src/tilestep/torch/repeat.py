@@ -13,7 +13,7 @@ from tilestep.ops.repeat_interleave.gradient import add_gradient
 from tilestep.ops.repeat_interleave.schedule import add_repeat, repeated_shape, row_strides
 from tilestep.runtime.program import Program
 from tilestep.torch import programs
-from tilestep.torch.routes import DIRECT, OPERATOR, route_of
+from tilestep.torch.routes import DIRECT, OPERATOR, needs_gradient, route_of
 
 
 class RepeatError(RuntimeError, ValueError):
@@ -24,6 +24,10 @@ def repeat_interleave(
     input: Tensor, repeats: Tensor | int | None = None, dim: int | None = None, *, output_size: int | None = None
 ) -> Tensor:
     """As `torch.repeat_interleave`. Without `repeats`, `input` holds the counts of the indices 0, 1, ..."""
+    plain = type(repeats) is int and output_size is None and (dim is None or type(dim) is int)
+    shortcut = programs.shortcut_for(repeats, dim) if plain else None
+    if results := programs.run_again(shortcut, (input,)):
+        return results[0]
     if not isinstance(input, Tensor):
         raise TypeError(f"input has type {type(input).__name__}; expected a tensor")
     if repeats is None:
@@ -34,6 +38,7 @@ def repeat_interleave(
     route = route_of([input] if counts is None else [input, counts])
     if (route != DIRECT and route != OPERATOR) or not (input.dtype in programs.OUR_TYPES or input.is_complex()):
         return torch.repeat_interleave(input, repeats, dim, output_size=output_size)
+    original = input
     if dim is None:
         input, dim = input if input.dim() == 1 else input.reshape(-1), 0
     if not -input.dim() <= dim < input.dim():
@@ -54,13 +59,15 @@ def repeat_interleave(
         counts = counts.reshape(-1).contiguous()
     if input.is_complex():
         return torch.view_as_complex(_apply(route, torch.view_as_real(input.resolve_conj()), counts, axis, size, False))
+    if shortcut and route == DIRECT and input is original and input.is_contiguous() and not needs_gradient([input]):
+        return programs.run(_add, (axis, size, False), ("x",), [input], shortcut=shortcut)[0]
     return _apply(route, input, counts, axis, size, False)
 
 
 def _apply(route: str, x: Tensor, *rest: Any) -> Tensor:
     if route != DIRECT:
         return torch.ops.tilestep.repeat_rows(x, *rest)
-    return _Repeat.apply(x, *rest) if x.requires_grad and torch.is_grad_enabled() else _run(x, *rest)
+    return _Repeat.apply(x, *rest) if needs_gradient([x]) else _run(x, *rest)
 
 
 def _run(x: Tensor, counts: Tensor | None, axis: int, size: int | None, summed: bool) -> Tensor:

@@ -90,8 +90,12 @@ def direction_of(cell: CellDefinition, given: Mapping[str, Any], suffix: str = "
 
 
 def replay(form: Form, given: Mapping[str, Tensor]) -> list[Tensor]:
-    """What `Operation.add_inference` gives, for a form with an axis of directions."""
+    """What `Operation.add_inference` gives."""
     cell, x = form.cell, given["x"]
+    if form.directions is None:
+        lifted = {name: given[name][None] for name in ("keep", *(f"{s}0" for s in cell.states)) if name in given}
+        results = replay(form._replace(directions=1), {**given, **lifted})
+        return [t[0] if name in cell.states else t for name, t in zip(form.results, results, strict=True)]
     tensors = {name: t.to(_wide(t.dtype)) if t.is_floating_point() else t for name, t in given.items()}
     if "batch_sizes" in given:
         counts = given["batch_sizes"].cpu()
@@ -106,7 +110,7 @@ def replay(form: Form, given: Mapping[str, Tensor]) -> list[Tensor]:
         live = (torch.arange(steps, device=x.device)[:, None] < lengths).expand(steps, batch)
     tensors |= {name: arrange(tensors[name]) for name in ("x", "mask", "reset", *cell.step_inputs) if name in tensors}
     with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
-        sides = [_direction(form, tensors, live[..., None], d) for d in range(form.directions or 1)]
+        sides = [_direction(form, tensors, live[..., None], d) for d in range(form.directions)]
     results = [
         torch.stack(parts) if name in cell.states else restore(torch.cat(parts, 2)).contiguous()
         for name, *parts in zip(form.results, *sides, strict=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -24,7 +24,11 @@ class Stacking(NamedTuple):
 
 
 def run_stack(
-    route: str, stacking: Stacking, given: dict[str, Tensor], weights: Mapping[str, Tensor]
+    route: str,
+    stacking: Stacking,
+    given: dict[str, Tensor],
+    weights: Mapping[str, Tensor],
+    shortcut: Hashable | None = None,
 ) -> Sequence[Tensor]:
     """`given` holds "x" and the other arguments that are not weights, as `Form` names them, with the states and "keep"
     of all layers along their first axis. `weights` has PyTorch's names. The results are as `Form.results`."""
@@ -32,7 +36,7 @@ def run_stack(
     tensors = [*given.values(), *weights.values()]
     if route == DIRECT and not dropout and not options.save and not needs_gradient(tensors):
         details = options, len(given), checked_batch(given, options.batch_first)
-        return programs.run(_add_inference, details, (*given, *weights), tensors)
+        return programs.run(_add_inference, details, (*given, *weights), tensors, shortcut=shortcut)
     x, cell = given["x"], CELLS[options.cell]
     if x.dim() != 2 or "batch_sizes" in given:
         return _layer_by_layer(route, stacking, given, weights)

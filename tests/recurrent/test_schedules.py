@@ -12,7 +12,9 @@ from tilestep.ops.recurrent.cell import Sizes
 from tilestep.ops.recurrent.schedule import GROUP_ROWS, Machine, Problem, choose
 from tilestep.runtime.system import Caches
 
-each_machine = pytest.mark.parametrize(("cpu", "threads"), list(itertools.product(["avx2", "avx512", "neon"], [16, 64])))
+each_machine = pytest.mark.parametrize(
+    ("cpu", "threads"), list(itertools.product(["avx2", "avx512", "neon"], [16, 64]))
+)
 
 
 def schedule(cpu, threads, hidden, batch, directions=1, steps=200, cell=ts.cells.lstm):

@@ -1,5 +1,6 @@
 """Frozen stacks against torch.nn, in floats and in integers."""
 
+import base64
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import tilestep as ts
 from tilestep.language.definition import leaves
+from tilestep.ops.recurrent import reference
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 
@@ -142,3 +144,32 @@ def test_integer_products_pass_nan_on(precision):
     x = np.ones((5, 3, 71), np.float32)
     x[0, 1, 9] = np.nan
     assert np.isnan(stack(x)[1][0]).all(-1).tolist() == [False, True, False]
+
+
+# An LSTM with one unit, batch_first and forget_bias=1, as the first release pickled it. It must always open.
+FORMAT_1 = """
+gASVuwEAAAAAAACMF3RpbGVzdGVwLndlaWdodHMuc3RhY2tzlIwETFNUTZSTlCmBlH2UKIwGZm9ybWF0lEsBjARjZWxslIwadGlsZXN0ZXAub3BzLnJl
+Y3VycmVudC5hcGmUjAVfZmluZJSTlIwcdGlsZXN0ZXAub3BzLnJlY3VycmVudC5jZWxsc5SMBGxzdG2UfZSMC2ZvcmdldF9iaWFzlEc/8AAAAAAAAHOH
+lFKUjAd3ZWlnaHRzlH2UKIwMd2VpZ2h0X2loX2wwlIwWbnVtcHkuX2NvcmUubXVsdGlhcnJheZSMDF9yZWNvbnN0cnVjdJSTlIwFbnVtcHmUjAduZGFy
+cmF5lJOUSwCFlEMBYpSHlFKUKEsBSwRLAYaUaBaMBWR0eXBllJOUjAJmNJSJiIeUUpQoSwOMATyUTk5OSv////9K/////0sAdJRiiUMQAACAPgAAAD8A
+AEA/AACAP5R0lGKMDHdlaWdodF9oaF9sMJRoFWgYSwCFlGgah5RSlChLAUsESwGGlGgiiUMQAACAPwAAQD8AAAA/AACAPpR0lGJ1jAtiYXRjaF9maXJz
+dJSIjAlwcmVjaXNpb26UTnViLg==
+"""
+
+
+def test_a_pickle_of_format_1_opens():
+    stack = pickle.loads(base64.b64decode(FORMAT_1))
+    w_ih, x = np.float32([[0.25], [0.5], [0.75], [1]]), np.ones((1, 3, 1), np.float32)
+    expected = reference.lstm(x.swapaxes(0, 1), w_ih, w_ih[::-1], forget_bias=1.0).y.swapaxes(0, 1)
+    assert_same(stack(x)[0], expected)
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_changing_lengths_share_a_fitted_plan(batch_first):
+    module, stack = pair("GRU", 3, 5, 3, batch_first=batch_first, bidirectional=True)
+    for steps in (40, 50, 45, 32, 63, 33, 64, 57):
+        x = torch.randn((2, steps, 3) if batch_first else (steps, 2, 3))
+        assert_same(stack(x), module(x))
+    assert "program" not in vars(stack.plan(x)) and "[57, " in str(stack.plan(x)).replace("[2, ", "[")
+    with pytest.raises(ValueError, match=r"out is float32\[3\]"):
+        stack(x, out=np.zeros(3, np.float32))

@@ -19,6 +19,7 @@ from tilestep.runtime.arrays import Array, as_array, as_target
 from tilestep.runtime.compiled import compiled
 from tilestep.runtime.memo import is_interpreting
 from tilestep.runtime.native.layout import ALIGNMENT, FIRST_ARRAY_BASE, Table
+from tilestep.runtime.native.layout import Array as ArraySpec
 from tilestep.runtime.threads import RUNTIME
 
 _WORTH_A_THREAD = 2e-6  # seconds
@@ -42,9 +43,22 @@ class Plan:
         self.entry: Callable[..., Any] = self._interpret
         """The bare entry point, for callers that count nanoseconds; `native.entry` says what it takes and gives."""
         if not is_interpreting():
-            table = np.array(self._encode(hosted), np.int64).view(_Table)
-            table.program = program
-            self.entry = RUNTIME.bind(table)
+            self._adopt(encode(program, hosted), program)
+
+    def _adopt(self, words: Array, holder: p.Program) -> None:
+        table = words.view(_Table)
+        table.program = holder
+        self.entry, self.workspace_bytes, self._table = RUNTIME.bind(table), int(words[Table.WORKSPACE_BYTES]), table
+
+    def output_shapes(self) -> list[t.Shape]:
+        if not hasattr(self, "_table"):
+            return [buffer.shape for buffer in self.program.outputs]
+        words, at, shapes = self._table.tolist(), int(Table.SIZE), []
+        for _ in range(words[Table.INPUTS] + words[Table.OUTPUTS]):
+            rank, at = words[at + ArraySpec.RANK], at + ArraySpec.SIZE
+            shapes.append(tuple(words[at : at + rank]))
+            at += 2 * rank
+        return shapes[words[Table.INPUTS] :]
 
     def __call__(self, *inputs: Any, out: Sequence[Any] | None = None, workspace: Any = None) -> tuple[Array, ...]:
         """With `out` (an array or None for each output) and `workspace` (uint8), nothing is allocated."""
@@ -88,35 +102,6 @@ class Plan:
             )
         return array.reshape(-1).view(np.uint8)
 
-    def _encode(self, hosted: bool) -> list[int]:
-        program, limit = self.program, self.program.threads
-        bases = {buffer.allocation: FIRST_ARRAY_BASE + i for i, buffer in enumerate(self._buffers)}
-        table = [0] * Table.SIZE
-        for buffer in self._buffers:
-            table += [id(buffer.dtype), len(buffer.shape), buffer.allocation.written, *buffer.bounds(), *buffer.shape]
-            table += [stride * buffer.dtype.itemsize for stride in buffer.strides]
-        arena_bytes = 0
-        for launch in program.launches:
-            kernel, threads = compiled(launch.function), _threads(launch, limit)
-            arena = -(-kernel.arena_bytes // ALIGNMENT) * ALIGNMENT
-            pairs = [number for arg in launch.args for number in _words(arg, bases)]
-            nanoseconds = _UNKNOWN_NANOSECONDS if launch.seconds is None else int(launch.seconds * 1e9)
-            table += [kernel.address, *launch.grid, launch.gang, launch.function.options.elastic, threads]
-            table += [nanoseconds, arena, len(pairs) // 2, *pairs]
-            table[Table.THREADS] = max(table[Table.THREADS], threads)
-            table[Table.MOST_WORDS] = max(table[Table.MOST_WORDS], len(pairs) // 2)
-            arena_bytes = max(arena_bytes, arena * threads)
-        needed = program.temporary_bytes + arena_bytes
-        self.workspace_bytes = table[Table.WORKSPACE_BYTES] = needed + ALIGNMENT if needed else 0
-        table[Table.TEAM], table[Table.ARENAS_AT] = RUNTIME.team_address, program.temporary_bytes
-        table[Table.INPUTS], table[Table.OUTPUTS] = len(program.inputs), len(program.outputs)
-        table[Table.LAUNCHES], table[Table.ALIASED], table[Table.HOSTED] = (
-            len(program.launches),
-            program.aliased,
-            hosted,
-        )
-        return table
-
     def _interpret(self, *given: Any) -> tuple[Array, ...] | None:
         """`entry`, on the interpreter."""
         program, memory, buffers = self.program, Memory(), self._buffers
@@ -138,6 +123,37 @@ class Plan:
             args = [resolve(arg, homes, workspace) if type(arg) is p.Buffer else arg for arg in launch.args]
             interpret(launch.function, launch.grid, args, memory)
         return tuple(arrays[len(program.inputs) :])
+
+
+def encode(program: p.Program, hosted: bool) -> Array:
+    """The table that the native entry point runs. Compiles the kernels."""
+    limit, buffers = program.threads, program.inputs + program.outputs
+    bases = {buffer.allocation: FIRST_ARRAY_BASE + i for i, buffer in enumerate(buffers)}
+    table = [0] * Table.SIZE
+    for buffer in buffers:
+        table += [id(buffer.dtype), len(buffer.shape), buffer.allocation.written, *buffer.bounds(), *buffer.shape]
+        table += [stride * buffer.dtype.itemsize for stride in buffer.strides]
+    arena_bytes = 0
+    for launch in program.launches:
+        kernel, threads = compiled(launch.function), _threads(launch, limit)
+        arena = -(-kernel.arena_bytes // ALIGNMENT) * ALIGNMENT
+        pairs = [number for arg in launch.args for number in _words(arg, bases)]
+        nanoseconds = _UNKNOWN_NANOSECONDS if launch.seconds is None else int(launch.seconds * 1e9)
+        table += [kernel.address, *launch.grid, launch.gang, launch.function.options.elastic, threads]
+        table += [nanoseconds, arena, len(pairs) // 2, *pairs]
+        table[Table.THREADS] = max(table[Table.THREADS], threads)
+        table[Table.MOST_WORDS] = max(table[Table.MOST_WORDS], len(pairs) // 2)
+        arena_bytes = max(arena_bytes, arena * threads)
+    needed = program.temporary_bytes + arena_bytes
+    table[Table.WORKSPACE_BYTES] = needed + ALIGNMENT if needed else 0
+    table[Table.TEAM], table[Table.ARENAS_AT] = RUNTIME.team_address, program.temporary_bytes
+    table[Table.INPUTS], table[Table.OUTPUTS] = len(program.inputs), len(program.outputs)
+    table[Table.LAUNCHES], table[Table.ALIASED], table[Table.HOSTED] = (
+        len(program.launches),
+        program.aliased,
+        hosted,
+    )
+    return np.array(table, np.int64)
 
 
 def resolve(buffer: p.Buffer, homes: dict[p.Allocation, Array], workspace: Array) -> Array:
@@ -213,21 +229,33 @@ def run_into(plan: Plan, inputs: Sequence[Any], out: Any) -> tuple[Array, ...]:
 
     One that the plan cannot write directly, for its strides or because it overlaps an input, is filled by a copy.
     """
-    outputs = plan.program.outputs
     given = [] if out is None else list(out) if isinstance(out, tuple | list) else [out]
-    if len(given) > len(outputs):
-        raise ValueError(f"out has {len(given)} arrays; expected at most {_names(outputs)}")
+    if len(given) > 1 and len(given) > len(plan.output_shapes()):
+        raise ValueError(f"out has {len(given)} arrays; expected at most {_names(plan.program.outputs)}")
     if (result := plan.entry(*inputs, *given)) is not None:
         return plan.finish(result)
-    targets = {i: as_target(array, "out") for i, array in enumerate(given) if array is not None}
-    for i, target in targets.items():
-        if (target.dtype.newbyteorder("="), target.shape) != (outputs[i].dtype, outputs[i].shape):
-            found, wanted = (f"{a.dtype}{list(a.shape)}" for a in (target, outputs[i]))
-            raise ValueError(f"out is {found}; expected {wanted} for {outputs[i].allocation.name}")
-    if (result := plan.entry(*inputs, *map(targets.get, range(len(outputs))))) is not None:
+    targets = [array if array is None else as_target(array, "out") for array in given]
+    if (result := plan.entry(*inputs, *targets)) is not None:
         return plan.finish(result)
-    results = list(plan(*inputs))
-    for i, target in targets.items():
-        target[...] = results[i]
-        results[i] = target
-    return tuple(results)
+    _check_targets(targets, plan.program.outputs)
+    return delivered(plan(*inputs), targets)
+
+
+def delivered(results: tuple[Array, ...], out: Sequence[Any]) -> tuple[Array, ...]:
+    """`results`, with the leading ones copied into those of `out` that are not None."""
+    targets = [array if array is None else as_target(array, "out") for array in out]
+    _check_targets(targets, results)
+    final = list(results)
+    for i, target in enumerate(targets):
+        if target is not None:
+            target[...], final[i] = results[i], target
+    return tuple(final)
+
+
+def _check_targets(targets: Sequence[Array | None], results: Sequence[Any]) -> None:
+    for i, (target, result) in enumerate(zip(targets, results, strict=False)):
+        if target is not None and (
+            target.shape != result.shape or not np.can_cast(target.dtype, result.dtype, "equiv")
+        ):
+            found, wanted = (f"{a.dtype}{list(a.shape)}" for a in (target, result))
+            raise ValueError(f"out is {found}; expected {wanted}" + (f" for result {i}" if len(results) > 1 else ""))

@@ -13,7 +13,8 @@ from tilestep.ops.recurrent.layer import Direction
 from tilestep.ops.recurrent.rows import Rows, check_batch_sizes, check_lengths, packed_rows, padded_rows
 from tilestep.ops.recurrent.worker import Extras
 from tilestep.runtime.arrays import Array, as_array
-from tilestep.runtime.program import Buffer, Program
+from tilestep.runtime.lengths import Described
+from tilestep.runtime.program import Buffer, Program, element_strides
 
 MAX_FEATURES = 1 << 16  # inputs or hidden units
 INDICES = ("lengths", "batch_sizes")
@@ -89,6 +90,24 @@ def packed_batch(arrays: Mapping[str, Array]) -> int | None:
     if arrays["x"].ndim == 2:
         check_batch_sizes(arrays["batch_sizes"], len(arrays["x"]))
     return int(arrays["batch_sizes"][:1].sum())
+
+
+def described(arrays: Mapping[str, Array]) -> dict[str, Described]:
+    return {name: Described(array.dtype, array.shape, element_strides(array)) for name, array in arrays.items()}
+
+
+def new_program(inputs: Mapping[str, Described]) -> Program:
+    program = Program()
+    for name, (dtype, shape, strides) in inputs.items():
+        program.input(name, shape, dtype, strides)
+    return program
+
+
+def step_axes(cell: CellDefinition, inputs: Mapping[str, Described], batch_first: bool) -> dict[str, int]:
+    """The axis of steps in each input that has one. Packed rows have none."""
+    axis = int(batch_first and len(inputs["x"].shape) == 3)
+    names = [] if "batch_sizes" in inputs else ["x", "mask", "reset", *cell.step_inputs]
+    return {name: axis for name in names if name in inputs}
 
 
 def explain_failure(arrays: Mapping[str, Array], steps: int) -> None:

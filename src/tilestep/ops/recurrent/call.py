@@ -7,7 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilestep.ops.recurrent.arguments import Batch, check_weights, expect, explain_failure, gathered, packed_batch
+from tilestep.ops.recurrent.arguments import (
+    Batch,
+    check_weights,
+    described,
+    expect,
+    explain_failure,
+    gathered,
+    new_program,
+    packed_batch,
+    step_axes,
+)
 from tilestep.ops.recurrent.backward import Seeds
 from tilestep.ops.recurrent.cell import CellDefinition
 from tilestep.ops.recurrent.forward import Results
@@ -15,6 +25,7 @@ from tilestep.ops.recurrent.layer import Direction, Layer, add_layer
 from tilestep.ops.recurrent.results import Named, Result
 from tilestep.ops.recurrent.training import Gradients, Training
 from tilestep.runtime.arrays import Array, OnGpu, as_array, is_on_gpu, layout
+from tilestep.runtime.lengths import Described, plan_for_length
 from tilestep.runtime.memo import PlanCache
 from tilestep.runtime.plan import Plan, run_into
 from tilestep.runtime.program import Buffer, Program
@@ -127,16 +138,20 @@ class Operation:
 
 
 _plans: PlanCache[Plan] = PlanCache()
+_families: PlanCache[list[Any]] = PlanCache()
 _recent: PlanCache[list[Any]] = PlanCache()  # for each kind of call, the entry point that served the last one
 
 
 def _plan(form: Form, arrays: dict[str, Array], phase: str, *details: Any) -> Plan:
-    def build() -> Plan:
-        program = Program()
-        for name, array in arrays.items():
-            program.input_like(name, array)
+    def program(inputs: Mapping[str, Described]) -> Program:
+        program = new_program(inputs)
         getattr(Operation(program, form, packed), f"add_{phase}")(*details)
-        return Plan(program)
+        return program
+
+    def build() -> Plan:
+        inputs = described(arrays)
+        axes = step_axes(form.cell, inputs, form.batch_first) if phase == "inference" else {}
+        return plan_for_length(_families, form, inputs, axes, program)
 
     if "x" not in arrays:
         raise TypeError("x is None; expected an array")

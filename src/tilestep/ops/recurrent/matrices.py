@@ -87,10 +87,11 @@ def _pack(source: Matrix, target: Matrix, *, coding: Coding | None) -> None:
             largest, squares, sums = (ts.var(ts.zeros((units, 1))) for _ in range(3))
             for piece in pieces():
                 largest.set(ts.maximum(largest, abs(piece).max(1, keepdims=True)))
-                sums += piece.sum(1, keepdims=True)
             for piece in pieces():
                 squares += ((piece / ts.maximum(largest, 1e-30)) ** 2).sum(1, keepdims=True)
             factors = weight_factors(coding, largest, ts.sqrt(squares))
+            for piece in pieces():  # of the rounded weights, so that their error is not multiplied by a row's offset
+                sums += ts.rint(piece * factors).sum(1, keepdims=True) / factors
             target.scales[block, 0, gate, :], target.scales[block, 1, gate, :] = 1 / factors[:, 0], sums[:, 0]
         count = target.weights.shape[1]
         for first in ts.range(0, count, _PACK_DEPTH):

@@ -12,22 +12,27 @@ from tilestep.language.definition import leaves, rebuilt
 from tilestep.ops.recurrent.arguments import (
     Batch,
     check_weights,
+    described,
     expect,
     explain_failure,
     gathered,
     initial_states,
+    new_program,
     packed_batch,
     refuse_unknown,
+    step_axes,
 )
 from tilestep.ops.recurrent.cell import CellDefinition
 from tilestep.ops.recurrent.layer import Direction, Layer, add_packing, add_stack
 from tilestep.ops.recurrent.words import PRECISIONS
 from tilestep.runtime.arrays import Array, aligned_empty, as_array, layout
-from tilestep.runtime.memo import PlanCache
-from tilestep.runtime.plan import Plan, run_into
+from tilestep.runtime.lengths import Described, plan_for_length
+from tilestep.runtime.memo import PlanCache, nothing_fits
+from tilestep.runtime.plan import Plan, delivered, run_into
 from tilestep.runtime.program import Buffer, Program
 
 TORCH_NAMES = {"w_ih": "weight_ih", "w_hh": "weight_hh", "b_ih": "bias_ih", "b_hh": "bias_hh"}
+PICKLE_FORMAT = 1
 _KEY = re.compile(r"(.+)_l(0|[1-9]\d*)(_reverse)?")
 
 
@@ -112,6 +117,13 @@ def add_call(
     add_stack(program, layers, batch.x, batch.rows, initial, y, final, batch.extras(cell, sizes, depth))
 
 
+def _flat(out: Any) -> tuple[Any, ...]:
+    """y or (y, state) as a flat tuple, in which a None keeps its place."""
+    if not isinstance(out, tuple | list):
+        return (out,)
+    return (out[0], *out[1]) if len(out) == 2 and isinstance(out[1], tuple | list) else tuple(out)
+
+
 class Stack:
     """Layers of any cell: `y, state = stack(x, state)`, with the shapes of `torch.nn.LSTM`.
 
@@ -145,6 +157,7 @@ class Stack:
         self._single_state = len(cell.states) == 1
         self._plans: PlanCache[Plan] = PlanCache()
         self._stateless: PlanCache[Plan] = PlanCache()
+        self._families: PlanCache[list[Any]] = PlanCache()
 
     @property
     def batch_first(self) -> bool:
@@ -154,23 +167,27 @@ class Stack:
         self, x: Any, state: Any = None, lengths: Any = None, *, out: Any = None, **inputs: Any
     ) -> tuple[Array, Any]:
         """`inputs` may be `batch_sizes`, `mask`, `reset`, `keep` and the cell's own. `out` is y, or (y, state)."""
-        if lengths is None and out is None and not inputs:
+        result = None
+        given: tuple[Any, ...] = ()
+        if lengths is None and not inputs:
             # A stream repeats its shapes, and the last entry point checks them in far less time than Python can.
             if state is None:
-                result = self._stateless.recent(x)
+                entry, given = self._stateless.recent, (x,)
             elif self._single_state:
-                result = self._plans.recent(x, state)
+                entry, given = self._plans.recent, (x, state)
+            elif type(state) is tuple and len(state) == len(self.cell.states):
+                entry, given = self._plans.recent, (x, *state)
             else:
-                result = (
-                    self._plans.recent(x, *state)
-                    if type(state) is tuple and len(state) == len(self.cell.states)
-                    else None
-                )
-            if type(result) is not tuple:
-                result = self._run(x, state, None, None, {})
-        else:
+                entry = nothing_fits
+            if out is None:
+                result = entry(*given)
+            elif len(targets := _flat(out)) <= 1 + len(self.cell.states):
+                result = entry(*given, *targets)
+                if result is None and type(fresh := entry(*given)) is tuple:  # say, the state is updated in place
+                    result = delivered(fresh, targets)
+        if type(result) is not tuple:
             result = self._run(x, state, lengths, out, inputs)
-        return result if self._single_state else (result[0], result[1:])  # type: ignore[return-value]
+        return result if self._single_state else (result[0], result[1:])
 
     def _run(self, x: Any, state: Any, lengths: Any, out: Any, inputs: dict[str, Any]) -> tuple[Array, ...]:
         arrays = self._arrays(x, state, lengths, inputs)
@@ -178,7 +195,7 @@ class Stack:
         explain_failure(arrays, arrays["x"].shape[self.batch_first and arrays["x"].ndim == 3])
         if lengths is None and not inputs and len(arrays) in (1, 1 + len(self.cell.states)):
             (self._stateless if len(arrays) == 1 else self._plans).recent = plan.entry
-        return run_into(plan, list(arrays.values()), leaves(out) if isinstance(out, tuple | list) else out)
+        return run_into(plan, list(arrays.values()), out if out is None else _flat(out))
 
     def plan(self, x: Any, state: Any = None, lengths: Any = None, **inputs: Any) -> Plan:
         return self._plan(self._arrays(x, state, lengths, inputs))
@@ -190,10 +207,16 @@ class Stack:
         return gathered(given | {name: inputs.get(name) for name in names})
 
     def _plan(self, arrays: dict[str, Array]) -> Plan:
+        def program(inputs: Mapping[str, Described]) -> Program:
+            program = new_program(inputs)
+            self.add_to(program, dict(zip(inputs, program.inputs, strict=True)), packed)
+            return program
+
         def build() -> Plan:
-            program = Program()
-            self.add_to(program, {name: program.input_like(name, array) for name, array in arrays.items()}, packed)
-            return Plan(program)
+            inputs = described(arrays)
+            return plan_for_length(
+                self._families, None, inputs, step_axes(self.cell, inputs, self.batch_first), program
+            )
 
         packed = packed_batch(arrays)
         return self._plans.get((packed, *arrays, *map(layout, arrays.values())), build)
@@ -212,6 +235,7 @@ class Stack:
 
     def __getstate__(self) -> dict[str, Any]:
         return {
+            "format": PICKLE_FORMAT,
             "cell": self.cell,
             "weights": self._weights,
             "batch_first": self.batch_first,
@@ -219,6 +243,10 @@ class Stack:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if (found := state.pop("format")) > PICKLE_FORMAT:
+            raise ValueError(
+                f"this stack was pickled in format {found}, by a later tilestep; this one reads {PICKLE_FORMAT}"
+            )
         Stack.__init__(self, **state)
 
     def __repr__(self) -> str:

@@ -133,7 +133,7 @@ class Training:
     def add_backward(self, tape: Buffer, seeds: Seeds, wanted: Gradients) -> None:
         program, rows = self.program, self.rows
         if not rows.batch or not rows.steps:
-            for gradient in leaves(wanted._replace(initial=None)):
+            for gradient in leaves(wanted._replace(initial=())):
                 add_copy(program, None, gradient)
             for seed, gradient in zip(seeds.states, wanted.initial, strict=True):
                 if gradient:

@@ -19,7 +19,7 @@ from tilestep.ir.types import DType
 
 PRECISIONS = ("int16", "int8")
 _SHALLOWEST = 32  # in a shallower product, coding the activations takes longer than it saves
-_SHALLOWEST_INT8 = 64  # raw features vary too much in size for 8 bits, and few of them cost little
+_SHALLOWEST_INTEGER = 64  # raw features vary too much in size for one scale, and few of them cost little
 _ACTIVATION_LENGTH, _WEIGHT_LENGTH = 32_500, 65_000  # with room for rounding, at any depth allowed
 _TINY = 1e-30
 
@@ -41,9 +41,9 @@ class Coding(NamedTuple):
 
 
 def coding_for(target: Target, precision: str | None, dtype: DType, depth: int) -> Coding | None:
-    if depth < _SHALLOWEST:
+    if depth < (_SHALLOWEST_INTEGER if precision else _SHALLOWEST):
         return None
-    if precision == "int8" and depth >= _SHALLOWEST_INT8:
+    if precision == "int8":
         return Coding(ts.uint8 if target.x86 else ts.int8, ts.int8)  # as each architecture's instruction takes them
     if precision:
         return Coding(ts.int16, ts.int16)
@@ -81,10 +81,11 @@ def encode_row(coding: Coding, source: ts.Tensor, depth: int, words: ts.Tensor, 
         return
     if coding.weights == ts.int8:
         low, high = row.min(), row.max()
-        step = ts.maximum(high / 255 - low / 255, ts.maximum(abs(low) * 2**-20, _TINY))
-        zero = low if coding.activations == ts.uint8 else ts.fma(step, 128, low)
-        factors[0], factors[1] = step, zero
-        parts = [ts.fma(source[span], 1 / step, -zero / step) for span in spans]
+        # Zero is in the range and has a code of its own, since many activations are close to it.
+        step = ts.maximum(ts.maximum(high, 0) / 254 - ts.minimum(low, 0) / 254, _TINY)
+        zero = ts.rint(0.5 - ts.minimum(low, 0) / step) - (0 if coding.activations == ts.uint8 else 128)
+        factors[0], factors[1] = step, -zero * step
+        parts = [ts.fma(source[span], 1 / step, zero) for span in spans]
     else:
         shrink = 1 / ts.maximum(abs(row).max() * 2**-4, _TINY)  # so that squaring neither overflows nor vanishes
         grow = _ACTIVATION_LENGTH / ts.sqrt(ts.maximum(((row * shrink) ** 2).sum(), 1))

@@ -41,7 +41,8 @@ class Worker:
         self.cell, self.sizes = layout.cell, layout.sizes
         self.traits, self.widths = self.cell.traits(self.sizes), self.cell.widths(self.sizes)
         self.coupled = self.traits.coupled
-        self.first_turn, self.end_turn = rows.turns or (0, rows.steps)
+        turns: tuple[Any, Any] = rows.turns or (0, rows.steps)
+        self.first_turn, self.end_turn = turns
         self.direction = ts.worker(2)
         self.backwards = reverse | (self.direction == 1)
         self.group = Group(rows, layout.capacity, ts.worker(1), ts.workers(1))

@@ -22,7 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _jobs() -> list[Job]:
-    from tilestep.ops.recurrent import reference
+    import tilestep.ops.recurrent.reference as reference
 
     jobs: list[Job] = []
     for cell in ("lstm", "gru"):

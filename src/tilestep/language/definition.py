@@ -27,16 +27,26 @@ class _Scalar(NamedTuple):
 
 
 def _is_sequence(tree: Any) -> bool:
-    return isinstance(tree, tuple | list) and not hasattr(tree, "strides")
+    return isinstance(tree, (tuple, list)) and not hasattr(tree, "strides")
 
 
 def leaves(tree: Any) -> list[Any]:
     """The tensors and scalars of an argument, which may nest them in tuples and dicts. None holds nothing."""
-    if _is_sequence(tree):
-        return [leaf for branch in tree for leaf in leaves(branch)]
-    if isinstance(tree, dict):
-        return leaves(list(tree.values()))
-    return [] if tree is None else [tree]
+    found: list[Any] = []
+    _gather((tree,), found)
+    return found
+
+
+def _gather(branches: Any, found: list[Any]) -> None:
+    for branch in branches:
+        if branch is None:
+            continue
+        if _is_sequence(branch):
+            _gather(branch, found)
+        elif isinstance(branch, dict):
+            _gather(branch.values(), found)
+        else:
+            found.append(branch)
 
 
 def rebuilt(tree: Any, new: Iterator[Any]) -> Any:

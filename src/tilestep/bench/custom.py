@@ -28,7 +28,7 @@ def _arrays(problem: Problem) -> tuple[Weights, np.ndarray]:
     weights = dict(zip(("weight_ih", "weight_hh"), problem.layer(0, 0), strict=False))
     for name, (rows, _) in CELL.params.items():
         centre = 0.2 if name == "gain_u" else name.startswith("gain")
-        weights[name] = centre + 0.05 * rng.standard_normal((rows, shape.hidden), np.float32)
+        weights[name] = centre + 0.05 * rng.standard_normal((int(rows), shape.hidden), np.float32)
     seed = rng.standard_normal((shape.steps, shape.batch, shape.hidden), np.float32)
     return {name: weight.astype(problem.x.dtype) for name, weight in weights.items()}, seed.astype(problem.x.dtype)
 

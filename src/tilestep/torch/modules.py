@@ -64,7 +64,7 @@ def _run_sequence(module: Any, input: Any, hx: Any) -> Any:
     dropout = module.dropout if module.training and module.num_layers > 1 else 0.0
     call = cell, len(states), len(weights), module.bias, module.bidirectional, module.batch_first, module.input_size
     shortcut = None if packed or dropout else programs.shortcut_for(*call, module.hidden_size)
-    results = programs.run_again(shortcut, tensors)
+    results: Any = programs.run_again(shortcut, tensors)
     if results is None:
         results = _checked_sequence(module, cell, input if packed else None, tensors, list(weights), dropout, shortcut)
     if results is None:

@@ -59,7 +59,7 @@ def _(tensors: list[Tensor], names: str, *rest: Any) -> list[Tensor]:
     form, given = Options(*rest[:-1]).form(), _named(names, tensors)
     cell, x, directions, sizes = form.cell, given["x"], form.directions or 1, _sizes(form.cell, given)
     if "batch_sizes" not in given:
-        batch = x.shape[not form.batch_first]
+        batch: Any = x.shape[not form.batch_first]
     elif initial := [given[f"{name}0"] for name in cell.states if f"{name}0" in given]:
         batch = initial[0].shape[-2]
     else:

@@ -149,7 +149,8 @@ class Recurrent(nn.Module):
 
         options = Options(self._cell_name, self._directions, self.batch_first, " ".join(save), self.recompute)
         stacking = Stacking(options, self.num_layers, self.dropout if self.training else 0.0)
-        y, *rest = run_stack(route_of([*given.values(), *weights.values()]), stacking, given, weights)
+        outputs: Any = run_stack(route_of([*given.values(), *weights.values()]), stacking, given, weights)
+        y, *rest = outputs
         final, saved = rest[: len(cell.states)], rest[len(cell.states) :]
         if packed:
             y, *saved = [repacked(rows, input) for rows in (y, *saved)]

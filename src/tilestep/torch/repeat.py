@@ -122,6 +122,5 @@ repeat_rows.register_autograd(_backward, setup_context=_setup_context)
 
 @repeat_rows.register_fake
 def _(x: Tensor, counts: Tensor | None, axis: int, size: Any, summed: bool) -> Tensor:
-    return x.new_empty(
-        repeated_shape(x.shape, axis, torch.library.get_ctx().new_dynamic_size() if size is None else size)
-    )
+    rows: Any = torch.library.get_ctx().new_dynamic_size() if size is None else size
+    return x.new_empty(repeated_shape(x.shape, axis, rows))

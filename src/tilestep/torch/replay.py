@@ -74,9 +74,11 @@ class _Step:
     def __call__(self, *arguments: Tensor) -> dict[str, Tensor]:
         values: dict[Value, Tensor] = dict(zip(self.block.args, arguments, strict=True))
         for op in self.block.ops:
-            attrs = op.attrs if op.operands else op.attrs | {"device": arguments[0].device}
+            attrs = dict(op.attrs)
+            if not op.operands:
+                attrs["device"] = arguments[0].device
             if "shape" in attrs:
-                attrs = attrs | {"shape": [arguments[0].shape[0] if n == _ROWS else n for n in attrs["shape"]]}
+                attrs["shape"] = [arguments[0].shape[0] if n == _ROWS else n for n in attrs["shape"]]
             values[op.result] = MEANINGS[op.name](*[values[operand] for operand in op.operands], **attrs)
         return {name: values[value] for name, value in self.results.items()}
 

@@ -31,7 +31,7 @@ def accelerate(model: Model) -> Model:
     """Makes the model's RNN, GRU and LSTM modules and their cells run on tilestep, in place. See also `report`."""
     for _, module in _recurrent_modules(model):
         if not isinstance(module, Fused) and not _obstacle(module):
-            kind = type(module)
+            kind: Any = type(module)
             if parametrize.is_parametrized(module):  # its class holds the properties, and has the real one as its base
                 module.__class__ = type(kind.__name__, (_accelerated(kind.__bases__[0]),), dict(vars(kind)))
             else:

@@ -34,7 +34,7 @@ class Seat(_Record):
     STATE = auto()
     JOB = auto()
     DOORBELL = auto()  # a lock that a sleeping thread waits for
-    ARRIVALS = LINE  # barriers reached in this launch
+    PROGRESS = LINE  # in this launch: barriers reached or, if there are none, workers of its share that are taken
     SIZE = 2 * LINE
 
 

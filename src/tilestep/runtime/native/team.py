@@ -44,8 +44,7 @@ class Job(IntEnum):
     NEXT_SIGNAL_CHECK = LINE + 1
     STALLED = LINE + 2
     PATIENCE = LINE + 3  # for stalls, after which an elastic launch starts again on one thread
-    NEXT_WORKER = 2 * LINE
-    SIZE = 3 * LINE
+    SIZE = 2 * LINE
 
 
 # The team's own words in a worker's context.
@@ -131,10 +130,10 @@ class TeamCode:
         gang, team = job[Job.GANG], job.follow(Job.TEAM)
         with code.when(gang > 1):
             arrivals = context[_ARRIVALS] = context[_ARRIVALS] + 1
-            _seat(team, thread).release(Seat.ARRIVALS, arrivals)
+            _seat(team, thread).release(Seat.PROGRESS, arrivals)
             first = context[_FIRST_OF_GANG]
             with code.loop(first, first + gang) as other, code.when(other.differs(thread)):
-                self._wait_until(code, context, lambda: _seat(team, other).acquire(Seat.ARRIVALS) >= arrivals, True)
+                self._wait_until(code, context, lambda: _seat(team, other).acquire(Seat.PROGRESS) >= arrivals, True)
         code.give(0)
 
     def _context(self, code: Code, job: Words, thread: Int) -> Words:
@@ -143,7 +142,11 @@ class TeamCode:
         return context
 
     def _work(self) -> None:
-        """One thread's share. Gangs take turns in a fixed order; independent workers go to whoever is free."""
+        """One thread's share. Gangs take turns in a fixed order.
+
+        Independent workers are dealt out in ranges, so that a repeated launch finds its data in the same core's cache.
+        A thread that has finished its own range helps with the others.
+        """
         code = self._function("work", "void", "ptr", "i64")
         job, thread = Words(code.params[0]), code.params[1]
         launch, context = job.follow(Job.LAUNCH), self._context(code, job, thread)
@@ -154,15 +157,23 @@ class TeamCode:
         context[Context.ARENA] = job[Job.ARENAS] + thread * launch[Launch.ARENA_BYTES]
         context[Context.BARRIER], context[Context.POLL] = code.address_of("barrier"), code.address_of("poll")
         context[_ARRIVALS], context[_FIRST_OF_GANG] = 0, thread - thread % gang
-        total, claims = grid[0] * grid[1] * grid[2], gang.equals(1) & (threads > 1)
-        worker, batch_end = Slot(code, code.select(claims, 0, thread)), Slot(code, 0)
-        batch = code.maximum(total // (threads * 32), 1)
+        total, team = grid[0] * grid[1] * grid[2], job.follow(Job.TEAM)
+        claims, batch = gang.equals(1) & (threads > 1), code.maximum(total // (threads * 16), 1)
+        worker, end, helped = (
+            Slot(code, code.select(claims, 0, thread)),
+            Slot(code, code.select(claims, 0, total)),
+            Slot(code, 0),
+        )
         with code.forever() as done:
-            with code.when(claims & (worker.get() >= batch_end.get())):
-                worker.set(job.update("add", Job.NEXT_WORKER, batch))
-                batch_end.set(worker.get() + batch)
+            with code.forever() as found:
+                code.jump_if(worker.get() < end.get(), found)
+                code.jump_if(~claims | helped.get().equals(threads), done)
+                owner = (thread + helped.get()) % threads
+                first, last = (total // threads * n + code.minimum(n, total % threads) for n in (owner, owner + 1))
+                worker.set(first + _seat(team, owner).update("add", Seat.PROGRESS, batch))
+                end.set(code.minimum(worker.get() + batch, last))
+                helped.set(helped.get() + code.cast("zext", end.get().equals(last), "i64"))
             number = worker.get()
-            code.jump_if(number >= total, done)
             context[Context.WORKER] = number % grid[0]
             context[Context.WORKER + 1] = number // grid[0] % grid[1]
             context[Context.WORKER + 2] = number // grid[0] // grid[1]
@@ -171,10 +182,10 @@ class TeamCode:
                 job.replace(Job.STATUS, 0, code.resize(status, "i64"))
                 code.jump(done)
             worker.set(number + code.select(claims, 1, threads))
-            with code.when(worker.get() < total):
+            with code.when(total > threads):
                 code.jump_if(code.call("poll", "i32", context.pointer).differs(0), done)
         with code.when(gang > 1):  # a worker that skipped a barrier must not leave the others waiting
-            _seat(job.follow(Job.TEAM), thread).release(Seat.ARRIVALS, 1 << 62)
+            _seat(team, thread).release(Seat.PROGRESS, 1 << 62)
         code.give()
 
     def _hosted_work(self) -> None:
@@ -245,13 +256,13 @@ class TeamCode:
                 code.give()
 
         job[Job.FIRST_AXIS], job[Job.GANG], job[Job.THREADS] = launch[Launch.GRID], gang, wanted
-        job[Job.NEXT_WORKER] = job[Job.STALLED] = 0
+        job[Job.STALLED] = 0
         with code.when(can_go_alone & (gang > 1)):
             job[Job.PATIENCE] = code.maximum(
                 code.minimum(launch[Launch.NANOSECONDS] // 4, _LONGEST_ALONE), _LEAST_PATIENCE
             )
-        with code.when(gang > 1), code.loop(0, wanted) as thread:
-            _seat(team, thread)[Seat.ARRIVALS] = 0
+        with code.loop(0, wanted) as thread:
+            _seat(team, thread)[Seat.PROGRESS] = 0
         for borrowing in code.either(borrows):
             if borrowing:
                 count, flags = code.resize(wanted, "i32"), code.constant(0, "i32")

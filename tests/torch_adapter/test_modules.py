@@ -160,6 +160,14 @@ def test_autograds_rules_hold():
         y.sum().backward()
 
 
+def test_gradients_that_have_no_dense_memory():
+    (theirs, ours), x = twins("GRUCell", 4, 8), noise(3, 4)
+    with ts.interpreted():
+        picked = nn.functional.embedding(torch.tensor([1]), ours(x), sparse=True)
+        found = torch.autograd.grad(picked.sum() + ours(x).sgn().sum(), x)
+    torch.testing.assert_close(found, torch.autograd.grad(theirs(x)[1].sum(), x))
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_autocast(kind, launches):
     (theirs, ours), x = twins(kind, 4, 8), noise(5, 3, 4)[0 if "Cell" in kind else ...]

@@ -88,6 +88,15 @@ def test_compile_of_other_modules():
         assert_same(model, compiled, torch.randn(2, 3, 4, requires_grad=True), torch.tensor([3, 1]))
 
 
+@pytest.mark.parametrize("with_state", [False, True])
+def test_compile_of_packed_input(with_state):
+    theirs, ours = twins("GRU", 4, 8)
+    x = nn.utils.rnn.pack_padded_sequence(torch.randn(5, 3, 4), [2, 5, 3], enforce_sorted=False)
+    compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
+    with ts.interpreted():
+        assert_same(theirs, compiled, x, torch.randn(1, 3, 8) if with_state else None)
+
+
 def test_dynamo_is_imported_late_and_still_refuses_pytorchs_own():
     script = """if True:
         import sys, torch, tilestep.torch as tt

@@ -16,7 +16,7 @@ from tilestep.torch import programs
 from tilestep.torch.cells import cell_named
 from tilestep.torch.programs import OUR_TYPES
 from tilestep.torch.replay import replay
-from tilestep.torch.routes import DIRECT, OPERATOR, needs_gradient, route_of
+from tilestep.torch.routes import DIRECT, OPERATOR, in_memory, needs_gradient, route_of
 from tilestep.torch.tapes import new_tape
 
 
@@ -95,6 +95,7 @@ def _gradients(
 ) -> list[Tensor | None]:
     """One for each of `given`, from one for each result."""
     wanted = tuple(name for name, need in zip(given, needed, strict=True) if need and name not in NOT_DIFFERENTIABLE)
+    seeds = [seed if seed is None else in_memory(seed) for seed in seeds]
     named = {f"d{name}": seed for name, seed in zip(options.form().results, seeds, strict=True) if seed is not None}
     if not wanted or not named:
         return [None] * len(given)

@@ -92,7 +92,7 @@ def _checked_sequence(
     if packed is not None:
         given["batch_sizes"] = packed.batch_sizes
     if states:
-        batch = (int(packed.batch_sizes[0]),) if packed is not None else shape[:1] if batch_first else shape[1:-1]
+        batch = (sequences_in(packed, states[0]),) if packed is not None else shape[:1] if batch_first else shape[1:-1]
         for name, state, width in zip(_STATES, states, (module.proj_size or hidden, hidden), strict=False):
             if state.shape != (module.num_layers * directions, *batch, width):
                 if packed is not None:  # PyTorch's LSTM would not look
@@ -101,6 +101,15 @@ def _checked_sequence(
             given[name] = state if packed is None else reordered(state, packed.sorted_indices)
     stacking = Stacking(Options(cell, directions, batch_first), module.num_layers, dropout)
     return run_stack(route, stacking, given, dict(zip(names, tensors[1 + count :], strict=True)), shortcut)
+
+
+def sequences_in(packed: PackedSequence, state: Tensor | None = None) -> int:
+    """A compiler cannot read the batch sizes. It takes a state's word, which the operator checks when it runs."""
+    if packed.sorted_indices is not None:
+        return packed.sorted_indices.shape[0]
+    if torch.compiler.is_compiling() and state is not None and state.dim() == 3:
+        return state.shape[1]
+    return int(packed.batch_sizes[0])
 
 
 def reordered(state: Tensor, indices: Tensor | None, axis: int = 1) -> Tensor:

@@ -15,7 +15,7 @@ from tilestep.ops.recurrent.cell import CellDefinition, Sizes
 from tilestep.ops.recurrent.stack import torch_name
 from tilestep.torch.cells import CELLS, name_of
 from tilestep.torch.layer import Options
-from tilestep.torch.modules import current_weights, reordered, repacked
+from tilestep.torch.modules import current_weights, reordered, repacked, sequences_in
 from tilestep.torch.routes import autocast_type, cast, route_of
 from tilestep.torch.stack import Stacking, run_stack
 
@@ -137,12 +137,12 @@ class Recurrent(nn.Module):
             given["lengths"] = lengths if isinstance(lengths, Tensor) else torch.tensor(lengths, device=x.device)
         if packed:
             given["batch_sizes"] = input.batch_sizes
-        self._check_states(given)
+        self._check_states(given, input)
         for name in [*[f"{name}0" for name in cell.states], *cell.sequence_inputs] if packed else []:
             if name in given:
                 given[name] = reordered(given[name], input.sorted_indices, given[name].dim() - 2)
         if self.training and self.recurrent_dropout:
-            given["keep"] = functional.dropout(x.new_ones(self._state_shape(given, 0)), self.recurrent_dropout)
+            given["keep"] = functional.dropout(x.new_ones(self._state_shape(input, 0)), self.recurrent_dropout)
         weights = current_weights(self, self._parts)
         if (dtype := autocast_type(x)) is not None:
             given, weights = [dict(zip(d, cast(list(d.values()), dtype), strict=True)) for d in (given, weights)]
@@ -158,18 +158,20 @@ class Recurrent(nn.Module):
         results = y, final[0] if len(final) == 1 else tuple(final)
         return (*results, dict(zip(save, saved, strict=True))) if save else results
 
-    def _state_shape(self, given: Mapping[str, Tensor], number: int) -> tuple[int, ...]:
-        shape, width = given["x"].shape, self.hidden_size if number else self.proj_size or self.hidden_size
-        batch = [] if len(shape) == 2 else [shape[0 if self.batch_first else 1]]
-        if "batch_sizes" in given:
-            batch = [int(given["batch_sizes"][0])]
+    def _state_shape(self, input: Any, number: int, state: Tensor | None = None) -> tuple[int, ...]:
+        width = self.hidden_size if number else self.proj_size or self.hidden_size
+        if isinstance(input, PackedSequence):
+            batch = [sequences_in(input, state)]
+        else:
+            batch = [] if input.dim() == 2 else [input.shape[0 if self.batch_first else 1]]
         return self.num_layers * self._directions, *batch, width
 
-    def _check_states(self, given: Mapping[str, Tensor]) -> None:
+    def _check_states(self, given: Mapping[str, Tensor], input: Any) -> None:
         """Each layer sees only its own slice, so would miss one too many."""
         for number, state in enumerate(CELLS[self._cell_name].states):
-            if (name := f"{state}0") in given and given[name].shape != (expected := self._state_shape(given, number)):
-                raise ValueError(f"{name} has shape {tuple(given[name].shape)}; expected {expected}")
+            found = given.get(f"{state}0")
+            if found is not None and found.shape != (expected := self._state_shape(input, number, found)):
+                raise ValueError(f"{state}0 has shape {tuple(found.shape)}; expected {expected}")
 
     def extra_repr(self) -> str:
         usual = {"num_layers": 1, "bias": True, "batch_first": False, "dropout": 0, "bidirectional": False}

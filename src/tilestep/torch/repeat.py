@@ -13,7 +13,7 @@ from tilestep.ops.repeat_interleave.gradient import add_gradient
 from tilestep.ops.repeat_interleave.schedule import add_repeat, repeated_shape, row_strides
 from tilestep.runtime.program import Program
 from tilestep.torch import programs
-from tilestep.torch.routes import DIRECT, OPERATOR, needs_gradient, route_of
+from tilestep.torch.routes import DIRECT, OPERATOR, in_memory, needs_gradient, route_of
 
 
 class RepeatError(RuntimeError, ValueError):
@@ -103,6 +103,7 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any = None) -> Non
 
 
 def _backward(ctx: Any, seed: Tensor) -> tuple[Tensor | None, ...]:
+    seed = in_memory(seed)
     route = route_of([seed], backward=True)
     return _apply(route, seed, ctx.saved_tensors[0], ctx.axis, ctx.rows, not ctx.summed), None, None, None, None
 

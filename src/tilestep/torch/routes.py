@@ -27,7 +27,7 @@ def route_of(tensors: Sequence[Tensor], backward: bool = False) -> str:
         return TRANSFORMED
     if compiling or torch._C._len_torch_dispatch_stack():
         return FOREIGN if torch.onnx.is_in_onnx_export() else OPERATOR
-    if torch._C._is_tracing() or not _PLAIN.issuperset(map(type, tensors)):
+    if torch._C._is_tracing() or first.layout is not torch.strided or not _PLAIN.issuperset(map(type, tensors)):
         return FOREIGN
     if backward and any(map(torch._C._functorch.is_legacy_batchedtensor, tensors)):  # from `is_grads_batched`
         return TRANSFORMED
@@ -36,6 +36,11 @@ def route_of(tensors: Sequence[Tensor], backward: bool = False) -> str:
 
 def needs_gradient(tensors: Sequence[Tensor]) -> bool:
     return torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])
+
+
+def in_memory(seed: Tensor) -> Tensor:
+    """Autograd may hand on a gradient that is sparse, or that only stands for zeros."""
+    return seed.clone() if seed._is_zerotensor() else seed if seed.layout is torch.strided else seed.to_dense()
 
 
 def autocast_type(x: Tensor) -> torch.dtype | None:

@@ -250,6 +250,14 @@ def test_a_small_node_between_others_is_left():
     assert_close(session.run(None, {"x": FEED["X"]}), reference(source, {"x": FEED["X"]}), 0)
 
 
+@pytest.mark.parametrize(("count", "batch", "taken"), [(2, 1, False), (2, 2, True), (1, 1, True)])
+def test_a_wide_gru_whose_steps_cannot_be_shared_is_left(threads, count, batch, taken):
+    threads(count)
+    source, _ = single("GRU", only(operands("GRU", batch=batch, hidden=200), *"XWR"))
+    assert InferenceSession(source).report[0].taken == taken
+    assert InferenceSession(source, take_all=True).report[0].taken
+
+
 def test_with_dynamic_shapes_each_call_goes_the_faster_way(threads):
     threads(1)
     arrays = only(operands("LSTM", 2000, 1, 64, 64), *"XWRB")

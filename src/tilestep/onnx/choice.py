@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from onnx import TensorProto
 
-from tilestep.onnx.costs import crossing, saving
+from tilestep.onnx.costs import crossing, is_outnumbered, saving
 from tilestep.onnx.graph import Node, Scope, analyse
 from tilestep.onnx.layers import Recurrent
 from tilestep.onnx.operators import OPERATORS, Recurrence, Unsupported
@@ -39,7 +39,10 @@ class Choice:
         found = [entry for entry in self.scope.walk() if entry[0].proto.op_type in RECURRENT]
         for node, scope, around in found:
             try:
-                self._taken[node] = _read(node, scope, around)
+                recurrence = _read(node, scope, around)
+                if not (take_all or recurrence.only_here):
+                    _refuse_if_outnumbered(recurrence, scope, host.threads)
+                self._taken[node] = recurrence
             except Unsupported as reason:
                 self._left[node] = str(reason)
         self.forced = take_all or any(recurrence.only_here for recurrence in self._taken.values())
@@ -117,6 +120,14 @@ def _read(node: Node, scope: Scope, around: tuple[Node, ...]) -> Recurrence:
     if loop := next((outer for outer in around if outer.op != "If"), None):
         raise Unsupported(f"it is inside the {loop.op} node {loop.name}")
     return Recurrence(node, scope)
+
+
+def _refuse_if_outnumbered(recurrence: Recurrence, scope: Scope, threads: int) -> None:
+    """Sizes that are not fixed count as the worst: many steps, of one sequence."""
+    steps, batch, *_ = [*(scope.shape(recurrence.inputs["X"]) or ()), None, None]
+    cell, sequences = recurrence.cells[0], (batch or 1) * recurrence.directions
+    if cell.hidden_gates < cell.gates and is_outnumbered(sequences, steps == 1, recurrence.hidden or 0, threads):
+        raise Unsupported("without linear_before_reset, ONNX Runtime can put more threads on one sequence")
 
 
 def _recurrent_nodes(step: Stage | Region) -> list[Node]:

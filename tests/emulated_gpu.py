@@ -8,14 +8,18 @@ from contextlib import contextmanager
 from functools import cache
 
 import numpy as np
+import pytest
 import torch
 import triton.language as tl
+from language.programs import Generator, reshaped
 from triton.runtime import interpreter
 
+import tilestep as ts
 from tilestep.backends.cuda import machine
 from tilestep.backends.cuda.lower import SPIN
 from tilestep.backends.cuda.target import H100
 from tilestep.ir import types as t
+from tilestep.runtime.cuda import CudaPlan, CudaProgram
 from tilestep.runtime.cuda_device import Device
 
 
@@ -127,3 +131,24 @@ def tensor_of(array):
 def array_of(tensor):
     tensor = tensor.detach().cpu()
     return tensor.view(torch.int16).numpy().view(t.bfloat16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
+
+
+def generated(seed):
+    """A program of one launch, the memory that it works on, and each argument as (which memory, a view of it)."""
+    source, names = Generator(seed), {"ts": ts, "reshaped": reshaped, "key": np.s_}
+    exec(source.source, names)
+    memory = [array.copy() for array, _ in source.memory] + [np.array(source.run_time)]
+    views = [(-1, memory[-1]), *((base, view(memory[base])) for base, view in source.views.values())]
+    program = CudaProgram(aliased=len(views) > len(memory))
+    buffers = [program.input_like(f"t{i}", view) for i, (_, view) in enumerate(views)]
+    program.launch(ts.kernel(checked=seed % 3 > 0)(names["generated"]), 1, *buffers)
+    return program, memory, views, source.source
+
+
+def plan_or_skip(program, device):
+    """Skips a generated program that is past one of a GPU's stated limits."""
+    try:
+        return CudaPlan(program, device)
+    except ts.KernelError as error:
+        assert "no atomic addition" in error.message or "a tile holds" in error.message
+        pytest.skip(error.message)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tilestep.language as ts
 from tilestep.backends.cuda.emit import power_of_two
-from tilestep.ir.types import HALVES, arithmetic_type
+from tilestep.ir.types import arithmetic_type
 from tilestep.ops.copying import add_sum
 from tilestep.runtime.cuda import CudaProgram
 from tilestep.runtime.kernel import kernel
@@ -27,7 +27,7 @@ def _splits(program: CudaProgram, blocks: int, slices: int) -> int:
 def add_product(program: CudaProgram, a: Buffer, b: Buffer, out: Buffer, bias: Buffer | None = None) -> None:
     """`out = a @ b + bias`, with b rounded to the type of a."""
     (height, depth), width = a.shape, b.shape[1]
-    most, step = (128, 32) if a.dtype in HALVES or (program.gpu.tf32 and a.dtype == ts.float32) else (64, 16)
+    most, step = (128, 32) if program.gpu.uses_tensor_cores(a.dtype) else (64, 16)
     tile = tile_size(height, most), step, tile_size(width, most)
     grid, slices = (ts.cdiv(width, tile[2]), ts.cdiv(height, tile[0])), ts.cdiv(depth, step)
     splits = 1 if bias or not out.size else _splits(program, grid[0] * grid[1], slices)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -193,7 +193,7 @@ def launch_kernel(kernel: Kernel, grid: tuple[int, ...], args: tuple[Any, ...], 
                 raise ValueError(f"{name} is written to, but it is a negated view; pass {name}.resolve_neg()")
         return CudaPlan(program, device)
 
-    def kind(name: str, leaf: Any) -> Hashable:
+    def kind(name: str, leaf: Any) -> tuple[Any, Any]:
         if name in tensors:
             return layout(tensors[name]), isinstance(leaf, Tensor) and leaf.is_neg()
         return type(leaf), leaf if isinstance(leaf, int) else np.asarray(leaf).tobytes()

@@ -48,7 +48,7 @@ class Device:
     def _describe(self, place: torch.device) -> Gpu:
         if torch.version.hip:
             raise ValueError(f"{place} is an AMD GPU; expected one of NVIDIA's")
-        found = torch.cuda.get_device_properties(place)
+        found: Any = torch.cuda.get_device_properties(place)
         if found.major < 8:
             raise ValueError(f"{found.name} has compute capability {found.major}.{found.minor}; expected 8.0 or later")
         return Gpu(10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin)

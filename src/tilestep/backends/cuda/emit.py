@@ -1,4 +1,4 @@
-"""Writes a Triton function line by line. Each axis of a tile is padded to a power of two; the padding holds anything."""
+"""Writes a Triton function line by line. A tile's axes are padded to powers of two; the padding holds anything."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ class Word(NamedTuple):
     """A parameter of the Triton function: a pointer to `pointee`, or else an int64."""
 
     role: str
-    """Of the kernel's argument: "address", "extent", "width" (the last extent), "stride" or "bits". Of the launch: "grid", "arena", "counters",
-    "status", "report" or "code"."""
+    """Of the kernel's argument: "address", "extent", "width" (the last extent), "stride" or "bits".
+    Of the launch: "grid", "arena", "counters", "status", "report" or "code"."""
     argument: int = 0
     axis: int = 0
     pointee: t.DType | None = None

@@ -18,7 +18,7 @@ from tilestep.ir.source import KernelError
 MAX_TILE_ELEMENTS = 1 << 20  # Triton's limit, padding included
 COUNTER_WORDS = 16  # each gang's counter has a cache line to itself
 SPIN = "pass  # other blocks run"
-_STAGES = 3
+_STAGES, _MOST_WARPS = 3, 8
 
 
 class Lowered(NamedTuple):
@@ -46,7 +46,7 @@ def _block(e: Emitter, block: Block) -> None:
             e[op.result] = e.let(expression)
 
 
-def _assign(e: Emitter, names: list[str], values: list[Value] | tuple[Value, ...]) -> None:
+def _assign(e: Emitter, names: list[str], values: list[Value]) -> None:
     if names:
         e.line(f"{', '.join(names)} = {', '.join(e[value] for value in values)}")
 
@@ -54,7 +54,9 @@ def _assign(e: Emitter, names: list[str], values: list[Value] | tuple[Value, ...
 def _for(e: Emitter, op: Op, start: str, stop: str, *initial: str) -> None:
     (body,), counter = op.blocks, e.fresh()
     carried = [e.fresh() for _ in initial]
-    _assign(e, carried, op.operands[2:])
+    for name, first in zip(carried, initial, strict=True):
+        # Triton carries what one trial pass changes, so it would miss `a, b = b, c` if a and b began as one value.
+        e.line(f"{name} = tl.where(True, {first}, {first})")
     if e.can_fail:
         stop = e.let(f"tl.where(failure == 0, {stop}, {start})")
     # Loads may run ahead of their pass only in a loop that changes no memory.
@@ -151,12 +153,16 @@ def _argument(e: Emitter, position: int, arg: Value) -> str:
     return e.invariant(f"{bits}.to({spelled(unsigned(arg.dtype))}).to({spelled(arg.dtype)}, bitcast=True)")
 
 
+def warps_for_product(size: int) -> int:
+    """One for each matrix instruction's 16 x 8 elements of the result."""
+    return min(_MOST_WARPS, max(4, size // 128))
+
+
 def _warps(function: Function) -> int:
-    """Enough for each to have one 16 x 8 matrix instruction's part of a product, or a few elements of an access."""
-    products = [elements(op.result) // 128 for op in function.ops("dot")]
+    products = [warps_for_product(elements(op.result)) for op in function.ops("dot")]
     moved = [op.operands[-1] for op in function.ops(*WRITES)]
     moved += [] if products else [op.result for op in function.ops(*READS)]  # weights do not stay in registers
-    return min(8, max([4 if products else 1, *products, *(elements(tile) // 256 for tile in moved)]))
+    return max([1, *products, *(min(_MOST_WARPS, elements(tile) // 256) for tile in moved)])
 
 
 def lower(function: Function, gpu: Gpu, guarded: bool = False) -> Lowered:

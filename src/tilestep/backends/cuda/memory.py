@@ -31,7 +31,7 @@ def must_wait(e: Emitter, op: Op) -> bool:
 
 
 def _in_bounds(e: Emitter, access: Access, inside: str | None) -> str | None:
-    scalars, tiles = [], []
+    scalars, tiles = list[str](), list[str]()
     for axis, (index, step) in enumerate(zip(access.index, access.steps, strict=True)):
         extent, count = _size(e, access.tensor, "extent", axis), 1 if step is None else e[access.valid[step]]
         (tiles if index.shape else scalars).append(f"({e[index]} >= 0) & ({e[index]} <= {extent} - {count})")
@@ -44,7 +44,7 @@ def _in_bounds(e: Emitter, access: Access, inside: str | None) -> str | None:
 
 
 def _pointers(e: Emitter, access: Access) -> str:
-    scalars, tiles = [e[access.tensor]], []
+    scalars, tiles = [e[access.tensor]], list[str]()
     for axis, (index, step) in enumerate(zip(access.index, access.steps, strict=True)):
         scale = "" if access.tensor.type.strides[axis] == 1 else f" * {_size(e, access.tensor, 'stride', axis)}"
         if index.constant != 0:

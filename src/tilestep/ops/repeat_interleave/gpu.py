@@ -128,7 +128,8 @@ class _Counts:
 
     def run(self, add: Callable[..., None], source: Tensor | None, result: Tensor) -> None:
         """`source` and `result` are [outer, rows, width]."""
-        inputs, count, rows = [source] * (source is not None) + self.tensors, self.repeats.count, self.repeats.rows
+        inputs = self.tensors if source is None else [source, *self.tensors]
+        count, rows = self.repeats.count, self.repeats.rows
 
         def build() -> CudaPlan:
             program = CudaProgram(gpu=self.device.gpu)

@@ -36,12 +36,13 @@ def reverse_recurrence(
     first, end = shared.rows.turns
     for turn in ts.range(end - 1, first - 1, -1):
         now = block.at(turn)
-        step = block.recompute(now)  # first, as it need not wait for the other blocks
+        # This need not wait for the other blocks; but on whole rows, it would take too many registers meanwhile.
+        step = None if layout.regroups else block.recompute(now)
         if layout.exchanges:
             later = block.at(turn + 1)
             block.meet()
             block.finish(later, block.multiply(later))
-        d_u = block.pull_through_cell(now, step)
+        d_u = block.pull_through_cell(now, step or block.recompute(now))
         if not layout.exchanges:
             pairs = zip(d_u, block.weights, strict=True)
             block.finish(now, [gate.astype(block.storage) @ weights for gate, (weights,) in pairs])
@@ -62,6 +63,8 @@ class _Step(NamedTuple):
 class _Backward(Block):
     def begin(self, initial: tuple[ts.Tensor | None, ...], tape: Tape, seeds: Seeds, flows: Flows) -> None:
         self.tape, self.seeds, self.flows, gates = tape, seeds, flows, range(self.cell.hidden_gates)
+        for total in flows.params.values():
+            total.static_size(-1)  # so that its rows share one address, and do not each take registers
         self.states = [ts.var(self.of_sequences(*pair)) for pair in zip(initial, self.widths, strict=True)]
         if self.layout.on_chip:
             self.weights = [[self._weights(gate, part) for part in self.slices(self.sizes.hidden)] for gate in gates]

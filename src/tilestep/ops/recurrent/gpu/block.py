@@ -136,9 +136,9 @@ class Block:
         return [ts.span(start, self.layout.depth, depth - start) for start in range(0, depth, self.layout.depth)]
 
     def each_slice(self, depth: int) -> Iterator[Any]:
-        """The same in a run-time loop."""
+        """The same in a loop. Its bound is hidden in a tensor's shape, or LLVM would unroll it all and then spill."""
         size = self.layout.depth
-        for start in ts.range(0, depth, size):
+        for start in ts.range(0, ts.minimum(depth, self.shared.w_hh.shape[2] * self.shared.w_hh.shape[3]), size):
             yield ts.span(start, size, depth - start if depth % size else size)
 
     def meet(self) -> None:

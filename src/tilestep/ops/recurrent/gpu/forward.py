@@ -53,30 +53,34 @@ def recurrence(
 class _Forward(Block):
     def begin(self, initial: tuple[ts.Tensor | None, ...], b_hh: ts.Tensor | None) -> None:
         gates = range(self.cell.hidden_gates)
+        self.firsts = gates[:: self.layout.joined]  # the first gate of each product
         self.states = [ts.var(self.of_sequences(*pair)) for pair in zip(initial, self.widths, strict=True)]
         self.biases = [] if b_hh is None else [b_hh[self.direction, gate, self.columns("H")] for gate in gates]
         if self.layout.on_chip:
-            self.weights = [[self._weights(gate, part) for part in self.slices(self.sizes.output)] for gate in gates]
+            self.weights = [[self._weights(gate, k) for k in self.slices(self.sizes.output)] for gate in self.firsts]
 
     def _weights(self, gate: int, part: Any) -> ts.Tile:
-        return self.shared.w_hh[self.direction, gate, self.units, part].filled(0)
+        joined = self.layout.joined
+        gates = gate if joined == 1 else ts.span(gate, joined, joined)
+        return self.shared.w_hh[self.direction, gates, self.units, part].filled(0).reshape(-1, part.size)
 
     def fed(self) -> ts.Tile:
         return self.states[0] if self.keep is None else self.states[0] * self.keep
 
     def multiply(self, now: Turn, source: ts.Tensor) -> list[ts.Tile]:
         layout, depth = self.layout, self.sizes.output
-        totals = [ts.var(ts.zeros((layout.rows, layout.units), self.dtype)) for _ in range(self.cell.hidden_gates)]
+        totals = [ts.var(ts.zeros((layout.rows, layout.joined * layout.units), self.dtype)) for _ in self.firsts]
         if layout.on_chip:
             for number, left in enumerate(prefetched(source[now.group, k].filled(0) for k in self.slices(depth))):
-                for gate, total in enumerate(totals):
-                    total += left @ self.weights[gate][number].T
+                for weights, total in zip(self.weights, totals, strict=True):
+                    total += left @ weights[number].T
         else:
             for inner in self.each_slice(depth):
                 left = source[now.group, inner].filled(0)
-                for gate, total in enumerate(totals):
+                for gate, total in zip(self.firsts, totals, strict=True):
                     total += left @ self._weights(gate, inner).T
-        return self.regrouped(now, [total.get() for total in totals], self.sizes.hidden)
+        u = [total[:, at : at + layout.units] for total in totals for at in range(0, total.shape[1], layout.units)]
+        return self.regrouped(now, u, self.sizes.hidden)
 
     def apply_cell(
         self,

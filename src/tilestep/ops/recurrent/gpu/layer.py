@@ -13,7 +13,7 @@ from tilestep.ops.recurrent.forward import Results, Tape
 from tilestep.ops.recurrent.gpu.backward import reverse_recurrence
 from tilestep.ops.recurrent.gpu.block import Shared, conjunction
 from tilestep.ops.recurrent.gpu.forward import recurrence
-from tilestep.ops.recurrent.gpu.schedule import Schedule, choose
+from tilestep.ops.recurrent.gpu.schedule import Choice, Schedule
 from tilestep.ops.recurrent.layer import Direction
 from tilestep.ops.recurrent.training import Gradients, Training
 from tilestep.runtime.cuda import CudaProgram
@@ -74,7 +74,7 @@ class Passes(Training):
 
     def _schedule(self, backward: bool) -> Schedule:
         problem = self.cell, self.sizes, self.x.dtype, self.rows.batch, self.directions
-        schedule = choose(self.program.gpu, *problem, backward)
+        schedule = Choice(self.program.gpu, *problem, backward).best()
         self.program.note(f"{self.cell}{', backward' * backward}. {schedule.why}")
         return schedule
 

@@ -7,18 +7,22 @@ import math
 from typing import NamedTuple
 
 from tilestep.backends.cuda.emit import power_of_two
+from tilestep.backends.cuda.lower import warps_for_product
 from tilestep.backends.cuda.rewrites import OPERAND_BYTES
 from tilestep.backends.cuda.target import Gpu
-from tilestep.ir.types import HALVES, DType, arithmetic_type, float32
+from tilestep.ir.types import DType, arithmetic_type
 from tilestep.language import cdiv
 from tilestep.ops.gpu_products import tile_size
 from tilestep.ops.recurrent.cell import CellDefinition, Sizes
 
 _ROWS, _UNITS = (16, 32, 64), (8, 16, 32, 64)
-_FOUR_WARPS = 512  # elements of a product; in a smaller one, warps repeat each other
 _TILE_BYTES = 8 << 10  # of one gate's tile; the cell keeps a dozen such in registers
-_STAGING_BYTES = 28 << 10  # of shared memory, for the states on their way into a product
+_STAGING_BYTES = 32 << 10  # of shared memory, for the states on their way into a product
 _SLICE_BYTES = 8 << 10
+# A product with weights on the chip is unrolled. Past these limits it compiles slowly, and spills.
+_MOST_UNROLLED = {True: 512, False: 1024}  # a thread's matrix instructions, or else its multiplications
+_MOST_READ = 128 << 10  # bytes of the left side
+_MOST_ROWS_ON_CHIP = 32
 
 
 class Layout(NamedTuple):
@@ -31,12 +35,9 @@ class Layout(NamedTuple):
     shares: int  # blocks that work on the same sequences
     depth: int  # of a slice of the product
     on_chip: bool  # the weights are loaded once
+    exchanges: bool = False  # the product's left side comes through memory, and not from the block's own registers
+    joined: int = 1  # gates that lie side by side in one product, to make it wide enough for every warp
     stepwise: bool = False  # a launch for each step stands in for the barrier
-
-    @property
-    def exchanges(self) -> bool:
-        """Whether the product reads its left side from memory."""
-        return self.cell.hidden_gates > 0 and (self.shares > 1 or not self.on_chip)
 
     @property
     def meets(self) -> bool:
@@ -45,7 +46,7 @@ class Layout(NamedTuple):
     @property
     def regroups(self) -> bool:
         """The cell needs whole rows, so after the product the blocks trade their columns for rows."""
-        return self.shares > 1 and self.cell.traits(self.sizes).coupled
+        return self.exchanges and self.cell.traits(self.sizes).coupled
 
 
 class Schedule(NamedTuple):
@@ -55,64 +56,98 @@ class Schedule(NamedTuple):
     why: str
 
 
-def choose(
-    gpu: Gpu, cell: CellDefinition, sizes: Sizes, dtype: DType, batch: int, directions: int, backward: bool
-) -> Schedule:
-    width, depth = reversed(sizes) if backward else sizes
-    gates, coupled = cell.hidden_gates, cell.traits(sizes).coupled
-    matrix_units = dtype in HALVES or (gpu.tf32 and dtype == float32)
-    most_elements = _TILE_BYTES // arithmetic_type(dtype).itemsize
-    room = gpu.shared_bytes - _STAGING_BYTES - _own_matrices(cell, sizes, dtype)
+class Choice:
+    """The ways to run one pass of a layer."""
 
-    def blocks(layout: Layout) -> int:
-        return layout.shares * cdiv(batch, layout.rows) * directions
+    def __init__(
+        self, gpu: Gpu, cell: CellDefinition, sizes: Sizes, dtype: DType, batch: int, directions: int, backward: bool
+    ) -> None:
+        self.gpu, self.cell, self.sizes, self.batch, self.directions = gpu, cell, sizes, batch, directions
+        self.width, self.depth = reversed(sizes) if backward else sizes
+        self.gates, self.backward, self.itemsize = cell.hidden_gates, backward, dtype.itemsize
+        self.tensor_cores = gpu.uses_tensor_cores(dtype)
+        self.coupled = cell.traits(sizes).coupled
+        self.most_elements = _TILE_BYTES // arithmetic_type(dtype).itemsize // (2 if self.coupled else 1)
+        self.room = gpu.shared_bytes - _STAGING_BYTES - _own_matrices(cell, sizes, dtype)
 
-    def schedule(layout: Layout, name: str, why: str) -> Schedule:
-        groups = cdiv(batch, layout.rows)
-        wave = gpu.processors // (layout.shares * directions) if layout.meets else groups
-        size = f"{blocks(layout)} block(s) of {layout.rows} sequence(s) by {layout.units} unit(s)"
-        return Schedule(layout, groups, wave, f"schedule: {name}, {size}: {why}")
+    def best(self) -> Schedule:
+        processors = self.gpu.processors
+        if layout := self._resident():
+            return self._schedule(layout, "resident", "a block needs nothing from the others")
+        kept, streamed = [layout for layout in self._divided(True) if self._fits(layout)], self._divided(False)
+        if fitting := [layout for layout in kept if self._blocks(layout) <= processors]:
+            why = "each keeps its part of the weights, and they meet at every step"
+            return self._schedule(min(fitting, key=self._cycles), "shared", why)
+        if fitting := [layout for layout in streamed if self._blocks(layout) <= processors]:
+            why = "they meet at every step, and read the weights again, which are too many to keep"
+            return self._schedule(min(fitting, key=self._cycles), "streamed", why)
+        if not self.coupled:
+            layout = min(streamed, key=self._cycles)._replace(stepwise=True)
+            return self._schedule(layout, "stepwise", "more than can run at once, so each step is a launch")
+        if fitting := [layout for layout in kept + streamed if layout.shares * self.directions <= processors]:
+            why = "more than can run at once, so the batch is divided"
+            return self._schedule(min(fitting, key=self._cycles), "in waves", why)
+        most = processors // self.directions * max(layout.units for layout in streamed)
+        raise ValueError(f"{self.cell.name} mixes its {self.width} hidden units; on this GPU the limit is {most}")
 
-    def divided(rows: int, units: int, on_chip: bool) -> Layout:
-        widest = rows if on_chip else max(rows, gates * units // 2)
-        most = max(16, min(256 if matrix_units else 32, power_of_two(_SLICE_BYTES // (widest * dtype.itemsize))))
-        return Layout(cell, sizes, rows, units, cdiv(width, units), tile_size(depth, most), on_chip)
+    def _resident(self) -> Layout | None:
+        # Tensor cores take 16 rows at no extra cost. Without them, the rows are better spread over the processors.
+        spread = tile_size(cdiv(self.batch * self.directions, self.gpu.processors), 4, 1)
+        if not self.gates:
+            units = self.width if self.coupled else min(self.width, 128)
+            return Layout(self.cell, self.sizes, spread, units, cdiv(self.width, units), 0, True)
+        rows, matrix = 16 if self.tensor_cores else spread, math.prod(map(power_of_two, self.sizes)) * self.itemsize
+        if self.gates * matrix > self.room or matrix > OPERAND_BYTES or rows * max(self.sizes) > self.most_elements:
+            return None
+        return Layout(self.cell, self.sizes, rows, self.width, 1, self.depth, True)
 
-    def cycles(layout: Layout) -> float:
+    def _divided(self, on_chip: bool) -> list[Layout]:
+        layouts = []
+        for rows, units, joined in itertools.product(_ROWS, _UNITS, [1] if self.backward else {1, self.gates}):
+            small = rows * units * max(1, power_of_two(joined) // 2) <= self.most_elements
+            if small and (rows <= _MOST_ROWS_ON_CHIP or not on_chip):
+                widest = rows if on_chip else max(rows, units if self.backward else power_of_two(self.gates) * units)
+                most = min(256 if self.tensor_cores else 32, _SLICE_BYTES // widest // self.itemsize)
+                depth = tile_size(self.depth, most)
+                shares = cdiv(self.width, units)
+                layouts.append(Layout(self.cell, self.sizes, rows, units, shares, depth, on_chip, True, joined))
+        return layouts
+
+    def _blocks(self, layout: Layout) -> int:
+        return layout.shares * cdiv(self.batch, layout.rows) * self.directions
+
+    def _columns(self, layout: Layout) -> tuple[int, int]:
+        """The number of products, and the width of each."""
+        return self.gates // layout.joined, power_of_two(layout.joined) * layout.units
+
+    def _fits(self, layout: Layout) -> bool:
+        elements = math.prod(self._columns(layout)) * cdiv(self.depth, layout.depth) * layout.depth
+        left = layout.rows * self.depth * (self.gates if self.backward else 1)
+        short = self._instructions(layout) <= _MOST_UNROLLED[self.tensor_cores] and left * self.itemsize <= _MOST_READ
+        return elements * self.itemsize <= self.room and short
+
+    def _instructions(self, layout: Layout) -> int:
+        count, columns = self._columns(layout)
+        rows, warps = layout.rows, warps_for_product(layout.rows * columns)
+        if not self.tensor_cores:
+            return count * self.depth * cdiv(rows * columns, 32 * warps)
+        # Triton lines up the warps of chained products along the longer axis; any that do not fit repeat work.
+        tiles = cdiv(rows, 16 * warps) * columns // 8 if rows >= columns else rows // 16 * cdiv(columns, 8 * warps)
+        return count * cdiv(self.depth * self.itemsize, 32) * tiles
+
+    def _cycles(self, layout: Layout) -> float:
         """For one step: the block's arithmetic, what it reads through L2, and its turn at the barrier."""
-        tile = layout.rows * layout.units
-        arithmetic = tile + gates * depth * (max(tile, _FOUR_WARPS) / 1024 if matrix_units else tile / 64)
-        read = layout.rows * (gates if backward else 1) + (0 if layout.on_chip else gates * layout.units)
-        return (arithmetic + read * depth * dtype.itemsize / 32 + 8 * layout.shares) * cdiv(
-            blocks(layout), gpu.processors
-        )
+        warps = warps_for_product(layout.rows * self._columns(layout)[1])
+        arithmetic = layout.rows * layout.units + self._instructions(layout) * warps * (3 if self.tensor_cores else 0.5)
+        read = layout.rows * (self.gates if self.backward else 1) + (not layout.on_chip) * self.gates * layout.units
+        step = arithmetic + read * self.depth * self.itemsize / 32 + 8 * layout.shares
+        return step * cdiv(self._blocks(layout), self.gpu.processors)
 
-    rows = 16 if matrix_units and gates else tile_size(cdiv(batch * directions, gpu.processors), 4, 1)
-    if not gates:
-        units = width if coupled else min(width, 128)
-        return schedule(Layout(cell, sizes, rows, units, cdiv(width, units), 0, True), "resident", "no hidden product")
-    matrix = power_of_two(width) * power_of_two(depth) * dtype.itemsize
-    if gates * matrix <= room and matrix <= OPERAND_BYTES and rows * max(sizes) <= most_elements:
-        return schedule(Layout(cell, sizes, rows, width, 1, depth, True), "resident", "the weights fit in one block")
-
-    tiles = [(r, u) for r, u in itertools.product(_ROWS, _UNITS) if r * u <= most_elements]
-    kept = [divided(*tile, on_chip=True) for tile in tiles]
-    kept = [k for k in kept if gates * k.units * cdiv(depth, k.depth) * k.depth * dtype.itemsize <= room]
-    if fitting := [layout for layout in kept if blocks(layout) <= gpu.processors]:
-        return schedule(
-            min(fitting, key=cycles), "shared", "each keeps its part of the weights, and they meet every step"
-        )
-    streamed = [divided(*tile, on_chip=False) for tile in tiles]
-    if fitting := [layout for layout in streamed if blocks(layout) <= gpu.processors]:
-        return schedule(min(fitting, key=cycles), "streamed", "the weights do not fit on the chip, but the blocks do")
-    if not coupled:
-        layout = min(streamed, key=cycles)._replace(stepwise=True)
-        return schedule(layout, "stepwise", "more than can run at once, so each step is a launch")
-    fitting = [layout for layout in kept + streamed if layout.shares * directions <= gpu.processors]
-    if not fitting:
-        most = gpu.processors // directions * max(units for _, units in tiles)
-        raise ValueError(f"{cell.name} mixes its hidden units, so on this GPU it can have {most} at most, not {width}")
-    return schedule(min(fitting, key=cycles), "in waves", "more than can run at once, so the batch is divided")
+    def _schedule(self, layout: Layout, name: str, why: str) -> Schedule:
+        groups = cdiv(self.batch, layout.rows)
+        wave = self.gpu.processors // (layout.shares * self.directions) if layout.meets else groups
+        size = f"{self._blocks(layout)} block(s) of {layout.rows} sequence(s) by {layout.units} unit(s)"
+        return Schedule(layout, groups, wave, f"schedule: {name}, {size}: {why}")
 
 
 def _own_matrices(cell: CellDefinition, sizes: Sizes, dtype: DType) -> int:

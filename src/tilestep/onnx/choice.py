@@ -124,7 +124,8 @@ def _read(node: Node, scope: Scope, around: tuple[Node, ...]) -> Recurrence:
 
 def _refuse_if_outnumbered(recurrence: Recurrence, scope: Scope, threads: int) -> None:
     """Sizes that are not fixed count as the worst: many steps, of one sequence."""
-    steps, batch, *_ = [*(scope.shape(recurrence.inputs["X"]) or ()), None, None]
+    shape = scope.shape(recurrence.inputs["X"]) or []
+    steps, batch, *_ = [*shape, None, None]
     cell, sequences = recurrence.cells[0], (batch or 1) * recurrence.directions
     if cell.hidden_gates < cell.gates and is_outnumbered(sequences, steps == 1, recurrence.hidden or 0, threads):
         raise Unsupported("without linear_before_reset, ONNX Runtime can put more threads on one sequence")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -14,9 +14,11 @@ from tilestep.onnx.layers import Recurrent
 from tilestep.onnx.moves import Memory, Move, viewed_as
 from tilestep.onnx.stage import Host
 from tilestep.onnx.values import InvalidInput, Values, conformed
+from tilestep.ops.recurrent.arguments import described
 from tilestep.runtime.arrays import Array, layout
+from tilestep.runtime.lengths import Described, plan_for_length
 from tilestep.runtime.memo import PlanCache
-from tilestep.runtime.plan import Plan
+from tilestep.runtime.plan import Plan, run_into
 from tilestep.runtime.program import Buffer, Program
 
 
@@ -27,7 +29,9 @@ class Region:
         self.host, self.scope, self.parts, self.outputs = host, scope, parts, outputs
         self.inputs = [name for name in sources if name not in scope.constants]
         self._constant_names = [name for name in sources if name in scope.constants]
-        self._plans: PlanCache[tuple[Plan, float]] = PlanCache()
+        self._plans: PlanCache[Plan] = PlanCache()
+        self._families: PlanCache[list[Any]] = PlanCache()
+        self._last_planned: Mapping[str, Described] = {}
 
     def run(self, values: Values, run_options: Any, ledger: Ledger | None) -> None:
         given = [values[name] for name in self.inputs]
@@ -39,16 +43,17 @@ class Region:
     def _run_checked(self, given: list[Any], results: Any, ledger: Ledger | None) -> tuple[Array, ...]:
         declared = self.host.declared
         arrays = [conformed(value, name, declared.get(name)) for name, value in zip(self.inputs, given, strict=True)]
-        plan, saved = self._plans.get(tuple(map(layout, arrays)), lambda: self._plan(arrays))
+        named = dict(zip(self.inputs, arrays, strict=True))
+        plan = self._plans.get(tuple(map(layout, arrays)), lambda: self._plan(described(named)))
         self._plans.recent = plan.entry
         if ledger:
-            ledger.saved += saved
+            ledger.saved += self._trace(Memory(Program(threads=self.host.threads), {}, dry=False), described(named))[1]
             names = ", ".join(part.output for part in self.parts if isinstance(part, Recurrent))
             ledger.notes.append(
                 f"tilestep runs {names} as one call\n" + "\n".join(f"  {line}" for line in str(plan).split("\n"))
             )
         try:
-            return results if type(results) is tuple else plan(*arrays)
+            return results if type(results) is tuple else run_into(plan, arrays, None)
         except ValueError as error:
             raise InvalidInput(f"sequence_lens is out of range: {error}") from None
 
@@ -56,10 +61,21 @@ class Region:
     def _constants(self) -> Values:
         return self.host.evaluate(self.scope, self._constant_names)
 
-    def _plan(self, arrays: list[Array]) -> tuple[Plan, float]:
+    def _plan(self, inputs: Mapping[str, Described]) -> Plan:
+        """An axis whose size has changed since the last plan is taken for a length that will change again."""
+        last, self._last_planned = self._last_planned, inputs
+        axes = {
+            name: axis
+            for name, before in last.items()
+            for axis, (old, new) in enumerate(zip(before.shape, inputs[name].shape, strict=False))
+            if old != new
+        }
+        return plan_for_length(self._families, None, inputs, axes, self._program)
+
+    def _program(self, inputs: Mapping[str, Described]) -> Program:
         """A dry pass shows which results become outputs, so that the second can write them there."""
         draft = Memory(Program(), {}, dry=True)
-        drafted, _ = self._trace(draft, arrays)
+        drafted, _ = self._trace(draft, inputs)
         program = Program(threads=self.host.threads)
         outputs = [program.output(name, drafted[name].shape, drafted[name].dtype) for name in self.outputs]
         homes = {}
@@ -68,14 +84,14 @@ class Region:
             if made and whole and (home := _home(whole, drafted[name], output)):
                 homes[made] = home
         memory = Memory(program, homes, dry=False)
-        values, saved = self._trace(memory, arrays)
+        values, _ = self._trace(memory, inputs)
         for name, output in zip(self.outputs, outputs, strict=True):
             memory.copy(values[name], output)
-        return Plan(program), saved
+        return program
 
-    def _trace(self, memory: Memory, arrays: list[Array]) -> tuple[Values, float]:
+    def _trace(self, memory: Memory, inputs: Mapping[str, Described]) -> tuple[Values, float]:
         values, saved = dict(self._constants), 0.0
-        values |= {name: memory.program.input_like(name, a) for name, a in zip(self.inputs, arrays, strict=True)}
+        values |= {name: memory.program.input(name, i.shape, i.dtype, i.strides) for name, i in inputs.items()}
         for part in self.parts:
             try:
                 saved += part(memory, values) or 0.0

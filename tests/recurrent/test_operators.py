@@ -252,3 +252,18 @@ def test_a_held_plan_checks_lengths_itself():
     given["lengths"][1] = 1 << 40
     with pytest.raises(ValueError, match="lengths must lie between"):
         plan(*(given[buffer.allocation.name] for buffer in plan.program.inputs))
+
+
+def test_out_that_would_lose_a_result_is_refused():
+    given = arguments("lstm", 3, 2, 5, 5)
+    state = np.zeros((2, 5))
+    with pytest.raises(ValueError, match="share memory"):
+        ts.lstm(**given, out=(None, state, state))
+    with pytest.raises(ValueError, match="share memory"):
+        ts.lstm(**given, out=np.lib.stride_tricks.as_strided(state, (3, 2, 5), (0, 40, 8)))
+    with pytest.raises(ValueError, match="shares memory with x"):
+        ts.lstm.vjp(**given, out=given["x"])
+    assert not state.any()
+    both = np.zeros((2, 5, 2))
+    ts.lstm(**given, out=(None, both[..., 0], both[..., 1]))
+    np.testing.assert_array_equal(both, np.stack(ts.lstm(**given)[1:], -1))

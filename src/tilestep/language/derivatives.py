@@ -60,15 +60,28 @@ class Gradient:
 
 
 def pull_back(
-    seeds: Sequence[tuple[Tile, Tile]], inputs: Sequence[Tile], matrices: Sequence[Tile] = ()
+    seeds: Sequence[tuple[Tile, Tile]],
+    inputs: Sequence[Tile],
+    matrices: Sequence[Tile] = (),
+    shared: Sequence[Tile] = (),
+    live: Tile | None = None,
 ) -> list[Gradient]:
     """The gradient of each of `inputs`, given (output, its gradient) pairs.
 
-    The products with those inputs that are also among `matrices` are left as `Outer`s.
+    The products with those inputs that are also among `matrices` are left as `Outer`s. The `shared` inputs serve
+    every row of the others, and get nothing from where `live` is false, not even a NaN.
     """
     sources, factored = {tile.value for tile in inputs}, {tile.value for tile in matrices}
-    order = _depending_on(sources, [output.value for output, _ in seeds])
+    outputs = [output.value for output, _ in seeds]
+    order = _depending_on(sources, outputs)
     wanted = sources | {op.result for op in order}
+    by_row = set() if live is None else sources - {tile.value for tile in shared}
+    by_row |= {op.result for op in _depending_on(by_row, outputs)}
+
+    def only_live(tile: Tile) -> Tile:
+        assert live is not None
+        return ts.where(live[(..., *[None] * (tile.ndim - 2))], tile, 0)
+
     gradients: dict[Value, Gradient] = defaultdict(Gradient)
     for output, seed in seeds:
         gradients[output.value].add(seed)
@@ -83,6 +96,9 @@ def pull_back(
         derivative = OPS[op.name].derivative
         if derivative is None:
             raise KernelError(f"{op.name} has no derivative", op.where)
+        leaves_rows = [op.result in by_row and value in wanted and value not in by_row for value in op.operands]
+        if op.name == "dot" and leaves_rows[1]:  # its derivative sums over the rows itself
+            g, operands[0], leaves_rows = only_live(g), only_live(operands[0]), [False, False]
         shares = list(derivative(ts, g, result, *operands, **op.attrs))
         if op.name == "dot":
             transposed = op.operands[1].made_by("transpose")
@@ -90,9 +106,9 @@ def pull_back(
             if matrix in factored:
                 gradients[matrix].outers.append(Outer(g, operands[0]) if transposed else Outer(operands[0], g))
                 shares.pop()
-        for value, share in zip(op.operands, shares, strict=False):
+        for value, share, masked in zip(op.operands, shares, leaves_rows, strict=False):
             if share is not None and value in wanted:
-                gradients[value].add(_unbroadcast(share, value.shape))
+                gradients[value].add(_unbroadcast(only_live(share) if masked else share, value.shape))
     return [gradients[tile.value] for tile in inputs]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -139,7 +140,8 @@ def encode(program: p.Program, hosted: bool) -> Array:
         arena = -(-kernel.arena_bytes // ALIGNMENT) * ALIGNMENT
         pairs = [number for arg in launch.args for number in _words(arg, bases)]
         nanoseconds = _UNKNOWN_NANOSECONDS if launch.seconds is None else int(launch.seconds * 1e9)
-        table += [kernel.address, *launch.grid, launch.gang, launch.function.options.elastic, threads]
+        elastic = launch.function.options.elastic and launch.gang == launch.grid[0]  # only the first axis may shrink
+        table += [kernel.address, *launch.grid, launch.gang, elastic, threads]
         table += [nanoseconds, arena, len(pairs) // 2, *pairs]
         table[Table.THREADS] = max(table[Table.THREADS], threads)
         table[Table.MOST_WORDS] = max(table[Table.MOST_WORDS], len(pairs) // 2)
@@ -259,3 +261,15 @@ def _check_targets(targets: Sequence[Array | None], results: Sequence[Any]) -> N
         ):
             found, wanted = (f"{a.dtype}{list(a.shape)}" for a in (target, result))
             raise ValueError(f"out is {found}; expected {wanted}" + (f" for result {i}" if len(results) > 1 else ""))
+    given = [target for target in targets if target is not None and target.size]
+    if any(map(_overlaps_itself, given)) or any(np.shares_memory(*pair) for pair in combinations(given, 2)):
+        raise ValueError("out has elements that share memory, so one result would overwrite another")
+
+
+def _overlaps_itself(array: Array) -> bool:
+    span = array.itemsize
+    for stride, size in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if size > 1 and stride < span:
+            return True
+        span += (size - 1) * stride
+    return False

@@ -109,7 +109,8 @@ class _Backward(Worker):
         seeds = [(value.astype(self.dtype), only_where(taken, seed.astype(self.dtype), 0)) for value, seed in seeds]
         separate = [tile for tile, joint in zip(u, summed, strict=False) if not joint]
         inputs = [*x, *separate, *old, *extras.values()]
-        gradients = iter(pull_back(seeds, inputs, [extras[name] for name in cell.params]))
+        matrices = [extras[name] for name, use in cell.parameter_uses(self.sizes).items() if use.products]
+        gradients = iter(pull_back(seeds, inputs, matrices, [extras[name] for name in cell.params], used))
 
         d_x = [only_where(used, next(gradients).dense(tile), 0) for tile in x]
         d_u = [
@@ -127,17 +128,16 @@ class _Backward(Worker):
             through = only_where(used, next(gradients).dense(tile), 0)
             state[slots, part] = through if taken is None else through + ts.where(taken, 0, passed)
         for (name, tile), gradient in zip(extras.items(), gradients, strict=True):
-            self._collect(name, tile, gradient, slots, units, place, by_turn)
+            part = self.columns(units, self._width(name))
+            if name in flows.step_inputs:
+                flows.step_inputs[name][*place, part] = only_where(used, gradient.dense(tile), 0)
+            if name in flows.sequence_inputs:
+                self.totals[name][slots, part] += only_where(used, gradient.dense(tile), 0)
+            self._collect(name, gradient, part, by_turn)
 
-    def _collect(
-        self, name: str, tile: ts.Tile, gradient: Gradient, slots: Any, units: Units, place: Any, by_turn: Any
-    ) -> None:
-        """Keeps the gradient of one of the cell's extras, if it is wanted."""
-        flows, part = self.flows, self.columns(units, self._width(name))
-        if name in flows.step_inputs:
-            flows.step_inputs[name][*place, part] = gradient.dense(tile)
-        if name in flows.sequence_inputs:
-            self.totals[name][slots, part] += gradient.dense(tile)
+    def _collect(self, name: str, gradient: Gradient, part: Any, by_turn: Any) -> None:
+        """Keeps the gradient of one of the cell's parameters, if it is wanted."""
+        flows = self.flows
         if name in flows.params:
             for start, piece in gradient.parts():
                 (top, left), (height, width) = (0, *start)[-2:], (1, *piece.shape)[-2:]

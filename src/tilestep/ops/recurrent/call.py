@@ -24,7 +24,7 @@ from tilestep.ops.recurrent.forward import Results
 from tilestep.ops.recurrent.layer import Direction, Layer, add_layer
 from tilestep.ops.recurrent.results import Named, Result
 from tilestep.ops.recurrent.training import Gradients, Training
-from tilestep.runtime.arrays import Array, OnGpu, as_array, is_on_gpu, layout
+from tilestep.runtime.arrays import Array, OnGpu, as_array, as_target, is_on_gpu, layout
 from tilestep.runtime.lengths import Described, plan_for_length
 from tilestep.runtime.memo import PlanCache
 from tilestep.runtime.plan import Plan, run_into
@@ -157,7 +157,7 @@ def _plan(form: Form, arrays: dict[str, Array], phase: str, *details: Any) -> Pl
         raise TypeError("x is None; expected an array")
     packed = packed_batch(arrays)
     plan = _plans.get((form, phase, details, packed, *arrays, *map(layout, arrays.values())), build)
-    explain_failure(arrays, len(arrays["x"]))
+    explain_failure(arrays, arrays["x"].shape[form.batch_first and arrays["x"].ndim == 3])
     return plan
 
 
@@ -204,8 +204,21 @@ class Call:
         if arrays is None:
             *outputs, tape = _gpu().run(form, self.given, "forward", out=self.out)
         else:
+            self._refuse_overwriting(arrays, len(form.results))
             *outputs, tape = run_into(_plan(form, arrays, "forward"), list(arrays.values()), self.out)
         return Result.split(outputs, self.cell.states, self.save), Pullback(form, arrays or self.given, tape)
+
+    def _refuse_overwriting(self, arrays: dict[str, Array], results: int) -> None:
+        """The backward pass reads the arguments again, all but the initial states."""
+        if self.out is None:
+            return
+        given = self.out if isinstance(self.out, tuple | list) else [self.out]
+        if len(given) > results:
+            raise ValueError(f"out has {len(given)} arrays; expected at most {results}")
+        targets = [as_target(target, "out") for target in given if target is not None]
+        for name in arrays.keys() - {f"{state}0" for state in self.cell.states}:
+            if any(np.shares_memory(arrays[name], target) for target in targets):
+                raise ValueError(f"out shares memory with {name}, which the backward pass reads again")
 
 
 class Pullback:

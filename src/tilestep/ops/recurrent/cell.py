@@ -17,7 +17,7 @@ from tilestep.language.trace import Trace, current, tracing
 
 Dimension = int | str  # a number, "H" (the hidden units) or "P" (the first state's width, if it is projected)
 ARGUMENTS = ("x", "w_ih", "w_hh", "b_ih", "b_hh", "state", "lengths", "batch_sizes", "mask", "reset", "keep")
-_RESERVED = {*ARGUMENTS, "y", "reverse", "save", "out", "recompute"}
+_RESERVED = {*ARGUMENTS, "y", "reverse", "save", "out", "recompute", "tape"}
 
 
 class Sizes(NamedTuple):
@@ -39,7 +39,7 @@ class Traits(NamedTuple):
 
 
 class ParameterUse(NamedTuple):
-    products: int  # in which it is the right-hand matrix, as it is or transposed
+    products: int  # whose gradients wait for many rows: it is their right-hand matrix, as it is or transposed
     otherwise: bool
 
 
@@ -81,7 +81,12 @@ class CellDefinition:
         if not self.states:
             raise TypeError(f"{self.name} must take the input's gates, the hidden gates, and then at least one state")
         names = [*self.params, *self.step_inputs, *self.sequence_inputs]
-        if clash := next((name for name in names if name in _RESERVED or names.count(name) > 1), None):
+        if "y" in self.states:
+            raise ValueError(f"{self.name} cannot have a state called 'y': the name is taken")
+        # Initial states, the results' gradients and a second direction's weights go by name too.
+        taken = _RESERVED | {f"{name}0" for name in self.states} | {f"d{name}" for name in ("y", *self.states)}
+        taken |= {f"{name}_reverse" for name in (*ARGUMENTS, *self.params)}
+        if clash := next((name for name in names if name in taken or names.count(name) > 1), None):
             raise ValueError(f"{self.name} cannot have a parameter or input called {clash!r}: the name is taken")
         shapes = [*self.params.values(), *((width,) for width in (self.step_inputs | self.sequence_inputs).values())]
         for name, shape in zip(names, shapes, strict=True):
@@ -145,12 +150,7 @@ class CellDefinition:
     def parameter_uses(self, sizes: Sizes) -> dict[str, ParameterUse]:
         """How the gradient of each parameter comes about."""
         if sizes not in self._uses:
-            with tracing(Trace()):
-                sample = _Sample(self, sizes)
-                params = [sample.extras[name] for name in self.params]
-                gradients = pull_back([(tile, tile) for tile in sample.new], params, params)
-            uses = [ParameterUse(len(g.outers), bool(g.parts()) or not g.outers) for g in gradients]
-            self._uses[sizes] = dict(zip(self.params, uses, strict=True))
+            self._uses[sizes] = _parameter_uses(self, sizes) if self.params else {}
         return self._uses[sizes]
 
 
@@ -161,7 +161,7 @@ class _Sample:
         inputs = cell.step_inputs | cell.sequence_inputs
         fixed = [*sizes, *(n for shape in cell.params.values() for n in shape), *inputs.values()]
         # A number of rows that no other axis has, so that any mixing of rows shows.
-        self.rows = rows = next(n for n in range(3, 1 << 30) if n not in fixed)
+        self.rows = rows = next(n for n in range(13, 1 << 30) if n not in fixed)
         self.block = current().builder.block
 
         def given(*shape: Dimension) -> ts.Tile:
@@ -172,6 +172,34 @@ class _Sample:
         self.extras |= {name: given(rows, width) for name, width in inputs.items()}
         states = [given(rows, width) for width in cell.widths(sizes)]
         self.new, self.exposed = cell.step(self.x, self.u, states, self.extras)
+
+
+def _parameter_uses(cell: CellDefinition, sizes: Sizes) -> dict[str, ParameterUse]:
+    with tracing(Trace()):
+        sample = _Sample(cell, sizes)
+        params = [sample.extras[name] for name in cell.params]
+        always, at_most = (
+            pull_back([(tile, tile) for tile in outputs], params, params)
+            for outputs in (sample.new, [*sample.new, *sample.exposed.values()])
+        )
+    uses = {}
+    for name, least, most in zip(cell.params, always, at_most, strict=True):
+        # The factors are kept by row, in the same places whichever saved values have gradients.
+        waits = len(least.outers) == len(most.outers) and all(left.shape[0] == sample.rows for left, _ in most.outers)
+        products = len(most.outers) if waits else 0
+        uses[name] = ParameterUse(products, bool(most.parts()) or not products)
+    return uses
+
+
+def _reads_its_width(cell: CellDefinition, sizes: Sizes, block: Block) -> bool:
+    """Whether the body computes something else on tiles of another width, as `x / h.shape[1]` does."""
+    try:
+        with tracing(Trace()):
+            wider = _Sample(cell, Sizes(2 * sizes.hidden, 2 * sizes.output)).block
+    except ts.KernelError:
+        return True
+    first, second = ([(op.name, repr(op.attrs.get("value"))) for op in each.ops] for each in (block, wider))
+    return first != second
 
 
 def _analyse(cell: CellDefinition, sizes: Sizes) -> Traits:
@@ -197,6 +225,7 @@ def _analyse(cell: CellDefinition, sizes: Sizes) -> Traits:
         or any(width != "H" for width in declared)
         or any(shape[0] in ("H", "P") for shape in cell.params.values() if len(shape) == 2)
         or any(width != sizes.hidden for width in widths.values())
+        or _reads_its_width(cell, sizes, block)
     )
     return Traits(
         coupled,

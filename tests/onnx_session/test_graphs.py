@@ -347,7 +347,7 @@ def test_lengths_that_change_from_call_to_call(stop, step):
     """Only the first of these slices leaves the plan a linear function of the length."""
     bounds = {"start": np.array([1]), "stop": np.array([stop]), "axis": np.array([0]), "step": np.array([step])}
     nodes = [make_node("Slice", ["X", *bounds], ["part"]), lstm("part")]
-    source = model(nodes, FEED, ["Y"], WEIGHTS | bounds, ["X"]).SerializeToString()
+    source = model(nodes, FEED, ["Y"], WEIGHTS | bounds, dynamic=[0]).SerializeToString()
     session = InferenceSession(source, take_all=True)
     for steps in (40, 60, 45, 33, 63, 32, 51, 48):
         feed = only(operands("LSTM", steps), "X")

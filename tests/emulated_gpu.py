@@ -4,6 +4,7 @@ The interpreter runs blocks one after another, so a barrier could never complete
 that yields where it spins, and the blocks take turns: the barrier's own code runs too.
 """
 
+import linecache
 from contextlib import contextmanager
 from functools import cache
 
@@ -19,7 +20,7 @@ from tilestep.backends.cuda import machine
 from tilestep.backends.cuda.lower import SPIN
 from tilestep.backends.cuda.target import H100
 from tilestep.ir import types as t
-from tilestep.runtime.cuda import CudaPlan, CudaProgram
+from tilestep.runtime.cuda import CudaProgram
 from tilestep.runtime.cuda_device import Device
 
 
@@ -136,7 +137,9 @@ def array_of(tensor):
 def generated(seed):
     """A program of one launch, the memory that it works on, and each argument as (which memory, a view of it)."""
     source, names = Generator(seed), {"ts": ts, "reshaped": reshaped, "key": np.s_}
-    exec(source.source, names)
+    file = f"generated kernel {seed}"
+    linecache.cache[file] = len(source.source), None, source.source.splitlines(True), file
+    exec(compile(source.source, file, "exec"), names)
     memory = [array.copy() for array, _ in source.memory] + [np.array(source.run_time)]
     views = [(-1, memory[-1]), *((base, view(memory[base])) for base, view in source.views.values())]
     program = CudaProgram(aliased=len(views) > len(memory))
@@ -145,10 +148,11 @@ def generated(seed):
     return program, memory, views, source.source
 
 
-def plan_or_skip(program, device):
+@contextmanager
+def within_limits():
     """Skips a generated program that is past one of a GPU's stated limits."""
     try:
-        return CudaPlan(program, device)
+        yield
     except ts.KernelError as error:
-        assert "no atomic addition" in error.message or "a tile holds" in error.message
+        assert any(limit in error.message for limit in ("no atomic addition", "a tile holds", "of shared memory"))
         pytest.skip(error.message)

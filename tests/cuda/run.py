@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+TESTS = "tests/cuda", "--ignore=tests/cuda/test_compiled.py"  # which has no use for a GPU
 TEST_SECONDS, ALL_SECONDS = 200, 440
 
 
@@ -33,7 +34,7 @@ def main():
     # `timeout` ends pytest's workers too, should a kernel hang.
     pytest = ["timeout", "-k5", str(TEST_SECONDS), sys.executable, "-m", "pytest", "-v", "--tb=short", f"-n{processes}"]
     with open(folder / "gpu-tests.txt", "w") as log:
-        status = subprocess.call([*pytest, "tests/cuda"], cwd=ROOT, stdout=log, stderr=subprocess.STDOUT)
+        status = subprocess.call([*pytest, *TESTS], cwd=ROOT, stdout=log, stderr=subprocess.STDOUT)
     measured = gpu.run(folder, ALL_SECONDS - (time.monotonic() - start), processes)
     print(f"The tests {'FAILED' if status else 'passed'}; see {folder / 'gpu-tests.txt'}")
     return bool(status) or not measured

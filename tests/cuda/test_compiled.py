@@ -4,7 +4,7 @@ import re
 
 import pytest
 from compiled_gpu import compile_step, layer_plan
-from emulated_gpu import Emulated, generated, plan_or_skip
+from emulated_gpu import Emulated, generated, within_limits
 
 import tilestep as ts
 from tilestep.backends.cuda.target import A100, H100
@@ -51,6 +51,16 @@ def test_exact_float32_keeps_off_the_tensor_cores(target):
         assert code.count("FFMA", in_loops=True) and not code.count(MATRIX) and not code.count(SPILL, in_loops=True)
 
 
+def test_a_shallow_product_stays_exact():
+    @ts.kernel(checked=False)
+    def multiply(a, b, out):
+        out[...] = a[...] @ b[...]
+
+    program = CudaProgram()
+    program.launch(multiply, 1, *[program.input("x", shape, ts.float32) for shape in ((32, 8), (8, 32), (32, 32))])
+    assert not compile_step(CudaPlan(program, Emulated()).steps[0], H100).count(MATRIX)
+
+
 @each_gpu
 def test_the_plain_products_are_pipelined(target):
     steps = layer_plan(target, ts.cells.lstm, ts.float16, 256, 64, "backward").steps
@@ -72,7 +82,8 @@ def test_repeat_moves_sixteen_bytes_at_a_time(target):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_generated_programs_compile(seed):
-    (step,) = plan_or_skip(generated(seed)[0], Emulated()).steps
+    with within_limits():
+        (step,) = CudaPlan(generated(seed)[0], Emulated()).steps
     assert compile_step(step, H100).count("EXIT")
 
 

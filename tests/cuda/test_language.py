@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from emulated_gpu import array_of, generated, plan_or_skip
+from emulated_gpu import array_of, generated, within_limits
 from language.programs import assert_same
 
 import tilestep as ts
@@ -12,14 +12,14 @@ from tilestep.backends.cuda.target import H100
 from tilestep.ir import types as t
 from tilestep.ir.table import OPS
 from tilestep.language.transcendental import EXPANSIONS
-from tilestep.runtime.cuda import synchronize
+from tilestep.runtime.cuda import CudaPlan, synchronize
 
 
 def test_every_row_has_a_lowering():
     assert set(LOWERINGS) | set(EXPANSIONS) == set(OPS)
 
 
-@pytest.mark.parametrize("seed", range(24 if torch.cuda.is_available() else 80))
+@pytest.mark.parametrize("seed", range(24 if torch.cuda.is_available() else 200))
 def test_generated_programs(gpu, seed):
     program, memory, views, source = generated(seed)
     if gpu.real and program.launches[0].function.ops("scatter", "scatter_add"):
@@ -27,8 +27,9 @@ def test_generated_programs(gpu, seed):
     copies = [gpu(array) for array in memory]
     # A tensor cannot have negative strides, but a plan needs only where each view begins.
     offsets = [(view.ctypes.data - memory[base].ctypes.data) // view.itemsize for base, view in views]
-    plan = plan_or_skip(program, gpu.device)
-    plan.run([copies[base].reshape(-1)[offset:] for (base, _), offset in zip(views, offsets, strict=True)])
+    starts = [copies[base].reshape(-1)[offset:] for (base, _), offset in zip(views, offsets, strict=True)]
+    with within_limits():
+        CudaPlan(program, gpu.device).run(starts)
     with ts.interpreted():
         ts.Plan(program)(*[view for _, view in views])
     for found, expected in zip(copies, memory, strict=True):

@@ -84,6 +84,13 @@ def test_mistakes(gpu, arguments, change, error, message):
         ts.gru.vjp(**arguments | gpu(change))
 
 
+def test_out_cannot_overwrite_what_the_backward_pass_reads(gpu):
+    arguments = gpu(random_arguments(ts.cells.gru, 3, 2, 4, 4))
+    with pytest.raises(ValueError, match="out may share memory with x"):
+        ts.gru.vjp(**arguments, out=arguments["x"])
+    assert ts.gru.vjp(**arguments, out=(None, arguments["h0"]))[0].h is arguments["h0"]
+
+
 def test_bad_lengths_on_the_gpu_are_reported_later(gpu, arguments):
     ts.gru(**arguments, lengths=gpu(np.array([1, -2])))
     with pytest.raises(ValueError, match="lengths must lie between"):

@@ -142,6 +142,19 @@ def test_other_types(gpu, monkeypatch, regime, dtype, tolerance):
     check(gpu, ts.cells.gru, (2, 3, 5, 33), regime, dtype=dtype, tolerance=tolerance)
 
 
+def test_steps_past_the_end_add_no_nan_to_a_parameters_gradient(gpu):
+    @ts.cell(gates=1, params={"gain": "H"}, step_inputs={"gap": "H"})
+    def singular_at_zero(x, u, h, *, gain, gap):
+        return ts.tanh(x[0] + u[0] + gain * ts.log(gap * gap))
+
+    arguments = as_keywords(singular_at_zero, random_arguments(singular_at_zero, 3, 3, 2, 4)) | {"lengths": [1, 3, 0]}
+    result, pullback = singular_at_zero.vjp(**gpu(arguments))
+    found = pullback(result.y).gain
+    with ts.interpreted():
+        expected, on_cpu = singular_at_zero.vjp(**arguments)
+        assert_close(found, on_cpu(expected.y).gain, 1e-12)
+
+
 def test_only_some_gradients(gpu):
     check(gpu, ts.cells.projected_lstm, (2, 1, 3, 6), wrt=["b_hh", "weight_hr"])
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +21,17 @@ from tilestep.backends.cuda.target import H100, Gpu
 from tilestep.language.definition import constants_key, is_scalar, leaves, rebuilt, structure
 from tilestep.runtime import cuda_device
 from tilestep.runtime.arrays import Array
-from tilestep.runtime.cuda_device import CODE_BITS, TORCH_TYPES, Device, Launcher, declare, layout, on_one_device
+from tilestep.runtime.cuda_device import (
+    CODE_BITS,
+    TORCH_TYPES,
+    Device,
+    Launcher,
+    declare,
+    layout,
+    on_one_device,
+    overlap,
+    tensor_on,
+)
 from tilestep.runtime.memo import PlanCache, is_interpreting
 from tilestep.runtime.plan import Plan
 from tilestep.runtime.program import Buffer, Launch, Program
@@ -111,7 +122,7 @@ class CudaPlan:
         names = [buffer.allocation.name for buffer in self.program.inputs]
         if len(inputs) != len(names):
             raise TypeError(f"the plan takes ({', '.join(names)}), but {len(inputs)} tensors were given")
-        tensors = list(on_one_device(dict(zip(names, inputs, strict=True)), self.device)[1].values())
+        tensors = [tensor_on(self.device, *pair) for pair in zip(names, inputs, strict=True)]
         for name, tensor, buffer in zip(names, tensors, self.program.inputs, strict=True):
             if layout(tensor) != (wanted := (TORCH_TYPES[buffer.dtype], buffer.shape, buffer.strides)):
                 raise ValueError(f"{name} has type, shape and strides {layout(tensor)}; the plan was made for {wanted}")
@@ -179,9 +190,7 @@ def launch_kernel(kernel: Kernel, grid: tuple[int, ...], args: tuple[Any, ...], 
     """`kernel[grid](*args, **constants)`, when the arrays are on a GPU."""
     named = dict(zip(kernel.definition.labels(args), leaves(args), strict=True))
     device, tensors = on_one_device({name: leaf for name, leaf in named.items() if not is_scalar(leaf)})
-    storages = [tensor.untyped_storage() for tensor in tensors.values()]
-    spans = sorted((storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages)
-    aliased = any(start < end for (_, end), (start, _) in zip(spans, spans[1:], strict=False))  # noqa: RUF007
+    aliased = any(itertools.starmap(overlap, itertools.combinations(tensors.values(), 2)))
 
     def build() -> CudaPlan:
         program = CudaProgram(aliased, gpu=device.gpu)

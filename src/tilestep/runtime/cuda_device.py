@@ -135,17 +135,31 @@ def as_tensor(value: Any) -> Tensor:
     return value.detach().resolve_conj().resolve_neg() if isinstance(value, Tensor) else torch.from_dlpack(value)
 
 
-def on_one_device(given: Mapping[str, Any], device: Device | None = None) -> tuple[Device, dict[str, Tensor]]:
-    """All of `given` must be on `device`: by default, the GPU of the first that is on one."""
-    tensors = {name: as_tensor(value) for name, value in given.items() if is_on_gpu(value)}
-    if not tensors and not device:
+def tensor_on(device: Device, name: str, value: Any) -> Tensor:
+    tensor = as_tensor(value) if is_on_gpu(value) else None
+    if tensor is None or tensor.device != device.place:
+        found = getattr(value, "device", "the CPU")
+        raise ValueError(f"{name} is on {found}; expected {device.place}, where the call runs")
+    return tensor
+
+
+def on_one_device(given: Mapping[str, Any]) -> tuple[Device, dict[str, Tensor]]:
+    """The GPU of the first of `given` that is on one, where all must be."""
+    first = next(filter(is_on_gpu, given.values()), None)
+    if first is None:
         raise ValueError(f"{next(iter(given))} is on the CPU, but another argument is on a GPU")
-    device = device or device_at(next(iter(tensors.values())).device)
-    for name in given:
-        if name not in tensors or tensors[name].device != device.place:
-            found = tensors[name].device if name in tensors else getattr(given[name], "device", "the CPU")
-            raise ValueError(f"{name} is on {found}; expected {device.place}, where the call runs")
-    return device, tensors
+    device = device_at((first if isinstance(first, Tensor) else as_tensor(first)).device)
+    return device, {name: tensor_on(device, name, value) for name, value in given.items()}
+
+
+def overlap(a: Tensor, b: Tensor) -> bool:
+    """Whether the stretches of memory that they span meet."""
+
+    def end(tensor: Tensor) -> int:
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        return tensor.data_ptr() + (last + 1) * tensor.itemsize
+
+    return a.numel() > 0 and b.numel() > 0 and a.data_ptr() < end(b) and b.data_ptr() < end(a)
 
 
 def layout(tensor: Tensor) -> tuple[Any, ...]:
@@ -166,7 +180,7 @@ def fill(device: Device, out: Any, results: tuple[Tensor, ...]) -> tuple[Any, ..
         raise ValueError(f"out has {len(given)} arrays; expected at most {len(results)}")
     pairs = [(target, result) for target, result in zip(given, results, strict=False) if target is not None]
     for target, result in pairs:
-        if layout(found := on_one_device({"out": target}, device)[1]["out"])[:2] != layout(result)[:2]:
+        if layout(found := tensor_on(device, "out", target))[:2] != layout(result)[:2]:
             raise ValueError(f"out is {found.dtype}{list(found.shape)}; expected {result.dtype}{list(result.shape)}")
     for target, result in pairs:
         (target.detach() if isinstance(target, Tensor) else as_tensor(target)).copy_(result)

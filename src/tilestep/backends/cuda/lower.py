@@ -162,7 +162,8 @@ def _warps(function: Function) -> int:
     products = [warps_for_product(elements(op.result)) for op in function.ops("dot")]
     moved = [op.operands[-1] for op in function.ops(*WRITES)]
     moved += [] if products else [op.result for op in function.ops(*READS)]  # weights do not stay in registers
-    return max([1, *products, *(min(_MOST_WARPS, elements(tile) // 256) for tile in moved)])
+    each = 128 if products else 256  # elements; a fused kernel holds many tiles at once
+    return max([1, *products, *(min(_MOST_WARPS, elements(tile) // each) for tile in moved)])
 
 
 def lower(function: Function, gpu: Gpu, guarded: bool = False) -> Lowered:

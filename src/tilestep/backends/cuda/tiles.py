@@ -118,7 +118,8 @@ def _dot(e: Emitter, op: Op, *names: str) -> str:
         factors.append(x if native and a.dtype == b.dtype else e.let(converted(e, x, value.dtype, dtype)))
     left, right = factors
     if not native:
-        return f"tl.reduce({left}[:, :, None] * {right}[None, :, :], 1, {_COMBINE['add']})"
+        # Summed over the middle axis, Triton would make a dot of this, at a precision of its own choosing.
+        return f"tl.reduce({left}[:, None, :] * tl.permute({right}, (1, 0))[None, :, :], 2, {_COMBINE['add']})"
     precision = "tf32" if e.gpu.tf32 and dtype == t.float32 else "ieee"
     return f"tl.dot({left}, {right}, input_precision={precision!r}, out_dtype={spelled(dtype)})"
 

@@ -17,7 +17,7 @@ from tilestep.ops.repeat_interleave.counts import BAD_COUNTS, Runs
 from tilestep.ops.repeat_interleave.schedule import folded
 from tilestep.runtime.arrays import is_on_gpu
 from tilestep.runtime.cuda import CudaPlan, CudaProgram
-from tilestep.runtime.cuda_device import OUR_TYPES, Device, declare, fill, layout, on_one_device
+from tilestep.runtime.cuda_device import OUR_TYPES, Device, declare, fill, layout, on_one_device, tensor_on
 from tilestep.runtime.kernel import kernel
 from tilestep.runtime.memo import PlanCache
 from tilestep.runtime.program import Buffer
@@ -117,7 +117,7 @@ class _Counts:
     """The repeats of a call, checked and on the device."""
 
     def __init__(self, device: Device, repeats: Any, shape: Shape | None, axis: Any, total: Any) -> None:
-        given = on_one_device({"repeats": repeats}, device)[1]["repeats"] if is_on_gpu(repeats) else None
+        given = tensor_on(device, "repeats", repeats) if is_on_gpu(repeats) else None
         if given is not None and total is not None:
             self.repeats: Repeats = _Unread(given, shape, axis, total)
         else:  # the result's size is in the counts, so any that are on the GPU must be waited for

@@ -124,7 +124,8 @@ class _Backward(Block):
         ]
         separate = [tile for tile, joint in zip(u, summed, strict=False) if not joint]
         inputs = [*x, *separate, *old, *extras.values()]
-        gradients = iter(pull_back(seeds, inputs, [extras[name] for name in self.cell.params]))
+        matrices = [extras[name] for name, use in self.cell.parameter_uses(self.sizes).items() if use.products]
+        gradients = iter(pull_back(seeds, inputs, matrices, [extras[name] for name in self.cell.params], used))
 
         def gradient_of(tile: ts.Tile) -> ts.Tile:
             return self.only_in(now, only_where(used, next(gradients).dense(tile), 0))

@@ -16,7 +16,7 @@ from tilestep.ops.recurrent.gpu.layer import Passes
 from tilestep.ops.recurrent.rows import Rows
 from tilestep.runtime.arrays import is_on_gpu
 from tilestep.runtime.cuda import CudaPlan, CudaProgram
-from tilestep.runtime.cuda_device import declare, fill, layout, on_one_device
+from tilestep.runtime.cuda_device import declare, fill, layout, on_one_device, overlap, tensor_on
 from tilestep.runtime.kernel import kernel
 from tilestep.runtime.memo import PlanCache
 
@@ -91,4 +91,12 @@ def planned(
 def run(form: Form, given: Mapping[str, Any], phase: str, *details: Any, out: Any = None) -> tuple[Any, ...]:
     """`out` is None, a tensor for the first result, or a tuple for the leading ones."""
     plan, inputs = planned(form, given, phase, *details)
-    return fill(plan.device, out, plan.run(inputs))
+    if phase != "forward" or out is None:
+        return fill(plan.device, out, plan.run(inputs))
+    initial = {f"{state}0" for state in form.cell.states}
+    for target in out if isinstance(out, tuple | list) else [out]:
+        for name, tensor in zip(given, inputs, strict=True):
+            if target is not None and name not in initial and overlap(tensor_on(plan.device, "out", target), tensor):
+                raise ValueError(f"out may share memory with {name}, which the backward pass reads again")
+    *results, tape = plan.run(inputs)
+    return *fill(plan.device, out, tuple(results)), tape

@@ -21,6 +21,7 @@ from tilestep.runtime.kernel import Kernel, kernel
 from tilestep.runtime.program import Buffer
 
 _ALL = slice(None)
+_COPIED = 2048  # elements, by one block at a time
 
 
 def _matrix(buffer: Buffer) -> Buffer | None:
@@ -68,7 +69,8 @@ class Passes(Training):
             return matrix
         (steps, batch, inputs), copy = self.x.shape, self._temporary(self.x.shape, self.x.dtype)
         width = tile_size(inputs, 256)
-        grid, constants = (ts.cdiv(batch, 2048 // width), steps), {"tile": (2048 // width, width)}
+        height = max(1, _COPIED // tile_size(max(width, mask.shape[2] if mask else 1), _COPIED))
+        grid, constants = (ts.cdiv(batch, height), steps), {"tile": (height, width)}
         self.program.launch(_copy_taken, grid, self.x, lengths, mask, copy, constants=constants)
         return copy.reshape(steps * batch, inputs)
 

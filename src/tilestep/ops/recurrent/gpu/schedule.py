@@ -106,12 +106,16 @@ class Choice:
         for rows, units, joined in itertools.product(_ROWS, _UNITS, [1] if self.backward else {1, self.gates}):
             small = rows * units * max(1, power_of_two(joined) // 2) <= self.most_elements
             if small and (rows <= _MOST_ROWS_ON_CHIP or not on_chip):
-                widest = rows if on_chip else max(rows, units if self.backward else power_of_two(self.gates) * units)
+                widest = rows if on_chip else self._widest_streamed(rows, units)
                 most = min(256 if self.tensor_cores else 32, _SLICE_BYTES // widest // self.itemsize)
                 depth = tile_size(self.depth, most)
                 shares = cdiv(self.width, units)
                 layouts.append(Layout(self.cell, self.sizes, rows, units, shares, depth, on_chip, True, joined))
         return layouts
+
+    def _widest_streamed(self, rows: int, units: int) -> int:
+        """The backward pass has a loop for each gate, and each keeps its addresses in registers."""
+        return 2 * max(rows, units) if self.backward else max(rows, power_of_two(self.gates) * units)
 
     def _blocks(self, layout: Layout) -> int:
         return layout.shares * cdiv(self.batch, layout.rows) * self.directions

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
-_CAPACITY = 512
+_CAPACITY = 2048
 _all: weakref.WeakSet[Any] = weakref.WeakSet()
 _interpreting = 0
 epoch = 0

@@ -40,6 +40,8 @@ class Job(IntEnum):
     GANG = 6
     THREADS = 7
     STATUS = 8
+    LAST_START = 9  # of the borrowed threads
+    LAST_END = 10
     PYTHON_THREAD = LINE  # these are the caller's alone
     NEXT_SIGNAL_CHECK = LINE + 1
     STALLED = LINE + 2
@@ -196,7 +198,9 @@ class TeamCode:
         thread, given = (code.resize(team.call(field, "i32"), "i64") for field in (Team.OMP_THREAD, Team.OMP_THREADS))
         for enough in code.either(given.equals(job[Job.THREADS])):
             if enough:
+                job.update("max", Job.LAST_START, self.now(code))
                 code.call("work", "void", job.pointer, thread)
+                job.update("max", Job.LAST_END, self.now(code))
             else:
                 job.replace(Job.STATUS, 0, _START_AGAIN_ALONE)
         code.give()
@@ -239,7 +243,7 @@ class TeamCode:
 
         began, job[Job.PATIENCE] = self.now(code), (1 << 63) - 1
         with code.when(can_go_alone):
-            stalls_matter = (gang > 1) | (launch[Launch.NANOSECONDS] < _LONG_WAIT)
+            stalls_matter = borrows | (gang > 1) | (launch[Launch.NANOSECONDS] < _LONG_WAIT)
             code.jump_if((wanted > team[Team.LIMIT]) | (stalls_matter & (began < team[Team.ALONE_UNTIL])), alone)
             code.jump_if(~team.replace(Team.BUSY, 0, 1), alone)
             short = launch[Launch.NANOSECONDS] < _WORTH_WAKING
@@ -266,7 +270,11 @@ class TeamCode:
         for borrowing in code.either(borrows):
             if borrowing:
                 count, flags = code.resize(wanted, "i32"), code.constant(0, "i32")
+                job[Job.LAST_START] = job[Job.LAST_END] = began
                 team.call(Team.OMP_PARALLEL, "void", code.address_of("hosted_work"), job.pointer, count, flags)
+                # OpenMP waits for every thread to enter and to leave, however busy the machine.
+                waited = job[Job.LAST_START] - began + self.now(code) - job[Job.LAST_END]
+                job[Job.STALLED] += code.select(waited > _LONG_WAIT, waited, 0)
             else:
                 self._run_on_team(code, job, context)
         ended, stalled = self.now(code), job[Job.STALLED]

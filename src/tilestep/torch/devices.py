@@ -1,4 +1,4 @@
-"""Where a program is planned and run for a device. A back end plugs in as an entry of `BACK_ENDS`."""
+"""Where a program is planned and run for a device. A GPU has schedules of its own, and goes through `gpu`."""
 
 from __future__ import annotations
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from tilestep.ops.recurrent.arguments import INDICES, explain_failure, gathered, packed_batch
 from tilestep.ops.recurrent.call import NOT_DIFFERENTIABLE, Form, Operation
 from tilestep.runtime.program import Program
-from tilestep.torch import programs
+from tilestep.torch import gpu, programs
 from tilestep.torch.cells import cell_named
 from tilestep.torch.programs import OUR_TYPES
 from tilestep.torch.replay import replay
@@ -71,6 +71,8 @@ def run_phase(
     phase: str, options: Options, given: Mapping[str, Tensor], *details: Any, tape: programs.Allocator = new_tape
 ) -> list[Tensor]:
     """The outputs of `Operation.add_inference`, `add_forward` or `add_backward`."""
+    if given["x"].is_cuda:
+        return gpu.run_phase(phase, options.form(), given, details, tape)
     packed, last = checked_batch(given, options.batch_first), tape if phase == "forward" else None
     return programs.run(_add, (phase, options, packed, *details), tuple(given), list(given.values()), last)
 

@@ -17,7 +17,7 @@ from tilestep.ops.recurrent.call import Form, Operation
 from tilestep.ops.recurrent.forward import Results
 from tilestep.ops.recurrent.layer import add_layer
 from tilestep.runtime.program import Program
-from tilestep.torch import dynamo, programs
+from tilestep.torch import dynamo, gpu, programs
 from tilestep.torch.cells import CELLS, OF_MODE, PROJECTED_LSTM
 from tilestep.torch.layer import Options, run_layer
 from tilestep.torch.routes import DIRECT, FLOATS, FOREIGN, autocast_type, cast, needs_gradient, route_of
@@ -46,6 +46,8 @@ def _agreed(tensors: list[Any], states: int, keeps_state_type: bool) -> list[Ten
     if not all([isinstance(tensor, Tensor) for tensor in tensors]):
         return None
     x = tensors[0]
+    if x.is_cuda and not gpu.forced:  # cuDNN's, and there is no need to cast anything for it
+        return None
     if (dtype := autocast_type(x)) is not None:
         # Where a new state is a blend with the old one, PyTorch's CPU code does not narrow it.
         carried = tensors[states].dtype
@@ -147,7 +149,7 @@ def _checked_step(
     if max(module.input_size, hidden) > MAX_FEATURES or any([state.shape != expected for state in states]):
         return None
     names = ("x", *_STATES[:count], *[_STEP_WEIGHTS[name] for name in weights])
-    if route == DIRECT and not needs_gradient(tensors):
+    if route == DIRECT and not tensors[0].is_cuda and not needs_gradient(tensors):
         return programs.run(_add_step, (cell,), names, tensors, shortcut=shortcut)
     given, batched = dict(zip(names, tensors, strict=True)), len(shape) == 2
     for name in ("x",) if batched else ("x", *names[: 1 + count]):

@@ -12,8 +12,8 @@ from tilestep.ops.repeat_interleave.arguments import Repeats
 from tilestep.ops.repeat_interleave.gradient import add_gradient
 from tilestep.ops.repeat_interleave.schedule import add_repeat, repeated_shape, row_strides
 from tilestep.runtime.program import Program
-from tilestep.torch import programs
-from tilestep.torch.routes import DIRECT, OPERATOR, in_memory, needs_gradient, route_of
+from tilestep.torch import gpu, programs
+from tilestep.torch.routes import DIRECT, FOREIGN, OPERATOR, in_memory, needs_gradient, route_of
 
 
 class RepeatError(RuntimeError, ValueError):
@@ -35,7 +35,7 @@ def repeat_interleave(
             raise RepeatError(f"input has shape {tuple(input.shape)}; expected counts along one axis")
         input, repeats = torch.arange(input.shape[0], dtype=input.dtype, device=input.device), input
     counts = repeats if isinstance(repeats, Tensor) else None
-    route = route_of([input] if counts is None else [input, counts])
+    route = FOREIGN if input.is_cuda and not gpu.forced else route_of([input] if counts is None else [input, counts])
     if (route != DIRECT and route != OPERATOR) or not (input.dtype in programs.OUR_TYPES or input.is_complex()):
         return torch.repeat_interleave(input, repeats, dim, output_size=output_size)
     original = input
@@ -59,7 +59,8 @@ def repeat_interleave(
         counts = counts.reshape(-1).contiguous()
     if input.is_complex():
         return torch.view_as_complex(_apply(route, torch.view_as_real(input.resolve_conj()), counts, axis, size, False))
-    if shortcut and route == DIRECT and input is original and input.is_contiguous() and not needs_gradient([input]):
+    repeatable = shortcut and route == DIRECT and input is original and not input.is_cuda
+    if repeatable and input.is_contiguous() and not needs_gradient([input]):
         return programs.run(_add, (axis, size, False), ("x",), [input], shortcut=shortcut)[0]
     return _apply(route, input, counts, axis, size, False)
 
@@ -72,6 +73,11 @@ def _apply(route: str, x: Tensor, *rest: Any) -> Tensor:
 
 def _run(x: Tensor, counts: Tensor | None, axis: int, size: int | None, summed: bool) -> Tensor:
     """The result has `size` rows along the axis. Without `counts`, each row has as many copies as that takes."""
+    if x.is_cuda:
+        try:
+            return gpu.repeat_rows(x, counts, axis, size, summed)
+        except ValueError as error:
+            raise RepeatError(str(error)) from None
     if not x.is_contiguous() and (summed or row_strides(x.shape, x.stride(), axis, 1) is None):
         x = x.contiguous()
     if counts is None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from tilestep.torch import gpu
 from tilestep.torch.devices import BACK_ENDS
 
 DIRECT = "direct"  # straight to a plan: the dispatcher takes longer than a short call does
@@ -21,7 +22,10 @@ _PLAIN = frozenset([Tensor, torch.nn.Parameter])
 
 def route_of(tensors: Sequence[Tensor], backward: bool = False) -> str:
     first, compiling = tensors[0], torch.compiler.is_compiling()
-    if (compiling or not first.is_cpu) and first.device.type not in BACK_ENDS:
+    if first.is_cuda:
+        if not gpu.AVAILABLE:
+            return FOREIGN
+    elif (compiling or not first.is_cpu) and first.device.type not in BACK_ENDS:
         return FOREIGN
     if torch._C._functorch.get_dynamic_layer_stack_depth() or forward_ad._current_level >= 0:
         return TRANSFORMED

@@ -34,7 +34,7 @@ def run_stack(
     of all layers along their first axis. `weights` has PyTorch's names. The results are as `Form.results`."""
     options, layers, dropout = stacking
     tensors = [*given.values(), *weights.values()]
-    if route == DIRECT and not dropout and not options.save and not needs_gradient(tensors):
+    if route == DIRECT and not tensors[0].is_cuda and not dropout and not options.save and not needs_gradient(tensors):
         details = options, len(given), checked_batch(given, options.batch_first)
         return programs.run(_add_inference, details, (*given, *weights), tensors, shortcut=shortcut)
     x, cell = given["x"], CELLS[options.cell]

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from tilestep.torch import gpu
 from tilestep.torch.devices import BACK_ENDS
 from tilestep.torch.modules import GRU, LSTM, RNN, Fused, GRUCell, LSTMCell, RNNCell
 
@@ -73,7 +74,7 @@ def _obstacle(module: nn.Module) -> str | None:
 
 
 def _manner(module: nn.Module) -> str:
-    if foreign := {p.device.type for p in module.parameters()} - set(BACK_ENDS):
+    if foreign := {p.device.type for p in module.parameters()} - {*BACK_ENDS, *["cuda"] * gpu.forced}:
         return f"but it runs PyTorch's own code while it is on {foreign.pop()}"
     if type(module).forward not in [ours.forward for ours in _OURS.values()]:
         return "its own forward is kept, and runs on tilestep where it calls super().forward"

@@ -1,0 +1,117 @@
+"""`tilestep.torch` on CUDA tensors, against PyTorch on the CPU."""
+
+import copy
+
+import emulated_gpu
+import pytest
+import torch
+from torch.nn.utils.rnn import pack_padded_sequence
+
+import tilestep as ts
+import tilestep.torch
+from tilestep.bench import gpu as bench
+from tilestep.bench.workloads import Repeat
+
+
+@pytest.fixture
+def place(gpu, monkeypatch):
+    """Without a GPU, plain float32 tensors say that they are on one; float64 stays on the CPU for reference."""
+    if not gpu.real:
+        monkeypatch.setattr(emulated_gpu, "Pretended", torch.Tensor)
+        monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda tensor: tensor.dtype == torch.float32))
+        monkeypatch.setattr(torch.Tensor, "__dlpack_device__", lambda tensor: (1 + tensor.is_cuda, 0))
+    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "ieee")
+    torch.manual_seed(0)
+    yield gpu.device.place
+    tilestep.torch.force_gpu_kernels(False)
+
+
+@pytest.fixture
+def launched(gpu, monkeypatch):
+    """The kernels that plans have been made ready with."""
+    kernels, launcher = [], gpu.device.launcher
+    monkeypatch.setattr(gpu.device, "launcher", lambda kernel, *rest: kernels.append(kernel) or launcher(kernel, *rest))
+    return kernels
+
+
+def assert_trains_alike(ours, reference, x, place, call=lambda module, x: module(x)[0]):
+    found = []
+    for module, input in ((ours.to(place), x.to(place)), (reference.double(), x.double())):
+        y = call(module, input.requires_grad_())
+        gradients = torch.autograd.grad(y.square().sum(), [input, *module.parameters()])
+        with torch.no_grad():
+            found.append([tensor.cpu().double() for tensor in (y, call(module, input), *gradients)])
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
+def test_built_in_layers_are_left_to_pytorch_by_default(place, launched):
+    x = torch.randn(3, 2, 4, device=place)
+    tilestep.torch.LSTM(4, 5, device=place)(x)
+    tilestep.torch.GRUCell(4, 5, device=place)(x[0])
+    tilestep.torch.repeat_interleave(x, 2)
+    assert not launched
+
+
+def test_a_forced_stack_on_packed_input(place, launched):
+    def call(module, x):
+        y, (h, c) = module(pack_padded_sequence(x, [1, 3, 2], enforce_sorted=False))
+        return torch.cat([part.flatten() for part in (y.data, h, c)])
+
+    tilestep.torch.force_gpu_kernels()
+    reference = torch.nn.LSTM(4, 6, 2, bidirectional=True, proj_size=3)
+    ours = tilestep.torch.accelerate(copy.deepcopy(reference))
+    assert_trains_alike(ours, reference, torch.randn(3, 3, 4), place, call)
+    assert launched and tilestep.torch.report(ours)[0].reason == "it runs on tilestep"
+
+
+def test_a_forced_step(place, launched):
+    tilestep.torch.force_gpu_kernels()
+    reference = torch.nn.LSTMCell(4, 6)
+    assert_trains_alike(tilestep.torch.accelerate(copy.deepcopy(reference)), reference, torch.randn(2, 4), place)
+    assert launched
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_users_cell_needs_no_forcing(place, launched, compiled):
+    ours, reference = (
+        tilestep.torch.Recurrent(ts.cells.gru, 3, 5, batch_first=True),
+        torch.nn.GRU(3, 5, batch_first=True),
+    )
+    reference.load_state_dict(ours.state_dict())
+    if compiled:
+        ours.compile(backend="aot_eager", fullgraph=True)
+    assert_trains_alike(ours, reference, torch.randn(2, 3, 3), place)
+    assert launched
+
+
+def test_tf32_follows_cudnns_switch(place, launched, monkeypatch):
+    module, x = tilestep.torch.Recurrent(ts.cells.gru, 16, 16, device=place), torch.randn(1, 1, 16, device=place)
+    for precision in ("ieee", "tf32"):
+        monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", precision)
+        module(x)
+        assert f"input_precision='{precision}'" in launched[-1].source
+
+
+@pytest.mark.parametrize("repeats", [3, torch.tensor([2, 0, 1])], ids=["one", "each"])
+def test_forced_repeat(place, launched, repeats):
+    tilestep.torch.force_gpu_kernels()
+    x, found = torch.randn(2, 3, 4), []
+    for function, input in ((tilestep.torch.repeat_interleave, x.to(place)), (torch.repeat_interleave, x.double())):
+        y = function(input.requires_grad_(), repeats, 1)
+        found.append([tensor.cpu().float() for tensor in (y, *torch.autograd.grad(y, input, y))])
+    torch.testing.assert_close(*found)
+    assert len(launched) >= 2
+
+
+def test_the_benchmark_checks_times_and_tabulates(place, monkeypatch):
+    monkeypatch.setattr(bench, "_ROUNDS", 1)
+    tilestep.torch.force_gpu_kernels()
+    cases = [
+        bench.Layer("gru", "float32", 4, 2, True, packed=True, steps=2),
+        bench.Layer(bench.USERS_CELL, "float32", 8, 1, False, steps=2),
+        bench.Repeat(Repeat("repeat", "small", "float32", (3, 4), 0, (1, 3))),
+    ]
+    records = [bench.measure(case, place) for case in cases]
+    assert [record.get("failure") for record in records] == [None] * 3
+    assert bench.table(records).count("geometric mean") == 3
+    assert {case.regime for case in bench.cases()} == set(bench.TARGETS)

@@ -51,14 +51,8 @@ class Training:
         extras: Extras,
         recompute: bool,
     ) -> None:
-        self.program, self.layer, self.x, self.rows, self.initial, self.extras = (
-            program,
-            layer,
-            x,
-            rows,
-            initial,
-            extras,
-        )
+        self.program, self.layer, self.x, self.rows = program, layer, x, rows
+        self.initial, self.extras = initial, extras
         self.cell, self.sizes, self.directions = layer.cell, layer.sizes, layer.directions
         self.traits, self.widths = self.cell.traits(self.sizes), self.cell.widths(self.sizes)
         self.dtype = arithmetic_type(x.dtype)
@@ -152,20 +146,11 @@ class Training:
         w_hh, params = self._transposed(schedule.layout.panel), packed_params(program, self.layer, program.temporary)
         flows, carries = self._flows(totals, schedule.groups), [self._states(), self._states()]
         table = Table(self._temporary((self.turns * rows.batch, 4), int64), self._temporary((1,), int64))
-        tape, layer = kept, self.layer
+        tape, layer, constants = kept, self.layer, {"layout": schedule.layout}
         if self.recompute:
-            tape, layer = (
-                self._tape(self._temporary, (self.turns, rows.batch), 0),
-                prepared(program, layer, self.x, rows),
-            )
-        # The first to write a gradient sets it, where it covers all of it; the rest add.
-        skips = bool(extras.mask or (rows.lengths and not rows.offsets))
-        clears_x = skips or (self.directions > 1 and len(self.stretches) > 1)
-        for gradient in [totals.x] * clears_x + [
-            g.view(*[slice(None)] * 2, d) for g in flows.step_inputs.values() for d in range(self.directions) if skips
-        ]:
-            if gradient:
-                add_copy(program, None, gradient)
+            tape = self._tape(self._temporary, (self.turns, rows.batch), 0)
+            layer = prepared(program, layer, self.x, rows)
+        x_is_cleared = self._clear_what_is_skipped(totals, flows)
         for given, carry in zip(seeds.states, carries[len(self.stretches) % 2], strict=True):
             add_copy(program, given, carry)
         with program.reusing_temporaries() as again:
@@ -175,18 +160,10 @@ class Training:
                 if self.recompute:
                     tape, before = tape._replace(origin=stretch[0]), [checkpoints.view(i) for checkpoints in kept]
                     add_layer(program, layer, self.x, part, before, Results(None, carries[i % 2], tape=tape), extras)
-                arguments = (
-                    w_hh,
-                    params,
-                    tape,
-                    part,
-                    extras,
-                    self.layer.reverse,
-                    seeds._replace(states=carries[1 - i % 2]),
-                )
-                constants, found = {"layout": schedule.layout}, flows._replace(states=carries[i % 2])
+                incoming, outgoing = seeds._replace(states=carries[1 - i % 2]), flows._replace(states=carries[i % 2])
+                arguments = w_hh, params, tape, part, extras, self.layer.reverse, incoming, outgoing
                 program.launch(
-                    reverse_recurrence, schedule.grid, *arguments, found, constants=constants, seconds=schedule.seconds
+                    reverse_recurrence, schedule.grid, *arguments, constants=constants, seconds=schedule.seconds
                 )
                 for d, direction in enumerate(self.layer.weights):
                     assert isinstance(direction, Direction)
@@ -194,7 +171,7 @@ class Training:
                     self._add_weight_gradients(table, tape, flows, d, totals.weights[d], later)
                     if totals.x:
                         add_input_gradient(
-                            program, table, _side(flows.x, d), direction.w_ih, totals.x, clears_x or d > 0
+                            program, table, _side(flows.x, d), direction.w_ih, totals.x, x_is_cleared or d > 0
                         )
                 for name, terms in flows.sequence_inputs.items():
                     add_sum(program, terms, totals.sequence_inputs[name], later)
@@ -203,6 +180,18 @@ class Training:
                 add_copy(program, carry, gradient)
         for name, terms in flows.step_inputs.items():
             add_sum(program, terms.transpose(2, 0, 1, 3), totals.step_inputs[name])
+
+    def _clear_what_is_skipped(self, totals: Gradients, flows: Flows) -> bool:
+        """The first launch to write a gradient sets it, if it covers all of it. Gives whether that of x is cleared."""
+        padded = bool(self.rows.lengths and not self.rows.offsets)
+        if padded:
+            for terms in flows.step_inputs.values():
+                for d in range(self.directions):
+                    add_copy(self.program, None, _side(terms, d))
+        clears_x = padded or bool(self.extras.mask) or (self.directions > 1 and len(self.stretches) > 1)
+        if clears_x and totals.x:
+            add_copy(self.program, None, totals.x)
+        return clears_x
 
     def _transposed(self, panel: int) -> Buffer | None:
         """The hidden weights, with their columns cut into panels."""
@@ -244,25 +233,15 @@ class Training:
             if out:
                 add_weight_gradient(self.program, table, Factor(left, True), right, out, sums, accumulate)
 
+        depth = self.cell.hidden_gates * self.sizes.hidden
+        gates = _side(flows.u or flows.x, d).view(slice(None), slice(None), slice(depth))
+        fed = Factor(_side(tape.fed or tape.states[0], d), tape.origin is not None)
         add(_side(flows.x, d), Factor(self.x, False), wanted.w_ih, wanted.b_ih, later)
-        gates = _side(flows.u or flows.x, d).view(
-            slice(None), slice(None), slice(self.cell.hidden_gates * self.sizes.hidden)
-        )
-        add(
-            gates,
-            Factor(_side(tape.fed or tape.states[0], d), tape.origin is not None),
-            wanted.w_hh,
-            wanted.b_hh,
-            later,
-        )
+        add(gates, fed, wanted.w_hh, wanted.b_hh, later)
         for name, total in wanted.params.items():
             if total and name in flows.params:
-                add_sum(
-                    self.program,
-                    flows.params[name].view(slice(None), d),
-                    total.view(None) if len(total.shape) == 1 else total,
-                    later,
-                )
+                matrix = total.view(None) if len(total.shape) == 1 else total
+                add_sum(self.program, flows.params[name].view(slice(None), d), matrix, later)
             for i, (left, right) in enumerate(flows.outers[name] if total else []):
                 add(_side(left, d), Factor(_side(right, d), True), total, None, later or i > 0 or name in flows.params)
 

@@ -167,7 +167,7 @@ class Stack:
         self, x: Any, state: Any = None, lengths: Any = None, *, out: Any = None, **inputs: Any
     ) -> tuple[Array, Any]:
         """`inputs` may be `batch_sizes`, `mask`, `reset`, `keep` and the cell's own. `out` is y, or (y, state)."""
-        result = None
+        result: Any = None
         given: tuple[Any, ...] = ()
         if lengths is None and not inputs:
             # A stream repeats its shapes, and the last entry point checks them in far less time than Python can.
@@ -189,7 +189,7 @@ class Stack:
             result = self._run(x, state, lengths, out, inputs)
         return result if self._single_state else (result[0], result[1:])
 
-    def _run(self, x: Any, state: Any, lengths: Any, out: Any, inputs: dict[str, Any]) -> tuple[Array, ...]:
+    def _run(self, x: Any, state: Any, lengths: Any, out: Any, inputs: dict[str, Any]) -> Any:
         arrays = self._arrays(x, state, lengths, inputs)
         plan = self._plan(arrays)
         explain_failure(arrays, arrays["x"].shape[self.batch_first and arrays["x"].ndim == 3])

@@ -91,7 +91,7 @@ def test_brief_calls_read_the_weights_in_place(cell, shape):
     check(cell, shape)
 
 
-@pytest.mark.parametrize("cell", [ts.cells.gru, leaky], ids=repr)
+@pytest.mark.parametrize("cell", [ts.cells.gru, leaky, ts.cells.projected_lstm, conditioned], ids=repr)
 def test_workers_that_share_the_hidden_units(cell, backend, monkeypatch, threads):
     for name in ("_BARRIER", "_BARRIER_PER_WORKER", "_CYCLES_PER_SHARED_BYTE", "_TEAM_LAUNCH"):
         monkeypatch.setattr(schedule, name, 0)

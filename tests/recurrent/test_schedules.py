@@ -37,7 +37,7 @@ def test_large_work_fills_the_machine_and_small_work_stays_on_one_core(cpu, thre
     assert schedule(cpu, threads, 2048, 1).lanes >= threads // 2
     assert np.prod(schedule(cpu, threads, 1024, 64).grid) >= threads * 3 // 4
     assert schedule(cpu, threads, 18, 1).grid == (1, 1, 1)
-    assert schedule(cpu, threads, 2048, 1, cell=ts.cells.layer_norm_lstm).lanes == 1
+    assert schedule(cpu, threads, 2048, 1, cell=ts.cells.layer_norm_lstm).replicated
 
 
 def test_batch_sizes_and_lengths_compile_a_bounded_set_of_kernels():

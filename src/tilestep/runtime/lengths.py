@@ -96,10 +96,17 @@ def plan_for_length(
     return plan
 
 
+def _address(buffer: Buffer) -> int:
+    return 0 if buffer.allocation.array is None else buffer.allocation.array.ctypes.data
+
+
 def _fitted(length: int, build: Callable[[int], Program], hosted: bool) -> _Fit | None:
     longest = (1 << length.bit_length()) - 1
     lengths = longest, longest - 1, (longest + 1) // 2
-    model, *others = programs = [build(n) for n in lengths]
+    try:
+        model, *others = programs = [build(n) for n in lengths]
+    except ValueError:  # say, a graph that needs an even length
+        return None
     for program in others:
         if [launch.function for launch in program.launches] != [launch.function for launch in model.launches]:
             return None
@@ -109,6 +116,8 @@ def _fitted(length: int, build: Callable[[int], Program], hosted: bool) -> _Fit 
             program.launches[i] = program.launches[i]._replace(seconds=like.seconds)
             for arg, twin in zip(program.launches[i].args, like.args, strict=True):
                 if type(arg) is Buffer:
+                    if _address(arg) != _address(twin):  # a constant that was made for this length
+                        return None
                     arg.allocation.start = twin.allocation.start
     table, next_longest, shortest = (encode(program, hosted) for program in programs)
     slope = table - next_longest

@@ -43,10 +43,14 @@ def reverse_recurrence(
     reverse: ts.Tile,
     seeds: Seeds,
     flows: Flows,
+    exchange: ts.Tensor | None,
     *,
     layout: Layout,
 ) -> None:
-    """`w_hh` is [directions, panels, gates * hidden, width]: its columns, cut into panels."""
+    """`w_hh` is [directions, panels, gates * hidden, width]: its columns, cut into panels.
+
+    Replicas of a cell pass each other their shares of the product through `exchange`.
+    """
     layer = _Backward(layout, rows, extras, params, reverse, flows.x.dtype)
     layer.begin(tape, seeds, flows)
     for turn in ts.range(layer.end_turn - 1, layer.first_turn - 1, -1):
@@ -55,15 +59,20 @@ def reverse_recurrence(
         for slots in layer.each_slot(0, live, layout.tile_rows):
             for units in layer.own_units():
                 layer.pull_through_cell(turn, step, slots, units)
-        if w_hh is not None:
+        if w_hh is not None and exchange is not None:
+            layer.pull_through_product(w_hh, turn, live, layer.mailbox(exchange, turn))
+            ts.barrier(axis=0)
+            layer.add_products(layer.mailbox(exchange, turn), live)
+        elif w_hh is not None:
             if layout.shared:
                 ts.barrier(axis=0)
                 layer.receive(turn, live)
-            layer.pull_through_product(w_hh, turn, live)
+            layer.pull_through_product(w_hh, turn, live, None)
         for slots in layer.resets(step, live):
             for state in layer.states:
                 state[slots, :] = 0
-    layer.end()
+    with layer.once():
+        layer.end()
 
 
 class _Backward(Worker):
@@ -119,10 +128,11 @@ class _Backward(Worker):
         ]
         for gate in range(cell.gates):
             part = ts.span(gate * self.sizes.hidden + hidden.start, hidden.size, hidden.size)
-            flows.x[*by_turn, part] = d_x[gate]
             if gate < len(u):
                 self.gates[slots, part] = d_u[gate]
-                if flows.u is not None:
+            with self.once():
+                flows.x[*by_turn, part] = d_x[gate]
+                if gate < len(u) and flows.u is not None:
                     flows.u[*by_turn, part] = d_u[gate]
         for state, part, tile, passed in zip(self.states, columns, old, carried, strict=True):
             through = only_where(used, next(gradients).dense(tile), 0)
@@ -130,7 +140,8 @@ class _Backward(Worker):
         for (name, tile), gradient in zip(extras.items(), gradients, strict=True):
             part = self.columns(units, self._width(name))
             if name in flows.step_inputs:
-                flows.step_inputs[name][*place, part] = only_where(used, gradient.dense(tile), 0)
+                with self.once():
+                    flows.step_inputs[name][*place, part] = only_where(used, gradient.dense(tile), 0)
             if name in flows.sequence_inputs:
                 self.totals[name][slots, part] += only_where(used, gradient.dense(tile), 0)
             self._collect(name, gradient, part, by_turn)
@@ -145,7 +156,8 @@ class _Backward(Worker):
         if name in flows.outers:
             for tensors, factors in zip(flows.outers[name], gradient.outers, strict=True):
                 for tensor, factor in zip(tensors, factors, strict=True):
-                    tensor[*by_turn, ts.span(0, factor.shape[1], factor.shape[1])] = factor
+                    with self.once():
+                        tensor[*by_turn, ts.span(0, factor.shape[1], factor.shape[1])] = factor
 
     def _width(self, name: str) -> int:
         cell = self.cell
@@ -162,7 +174,7 @@ class _Backward(Worker):
             by_turn = (turn - self.first_turn, self.group.sequences(slots), self.direction)
             self.gates[slots, :depth] = shared[*by_turn, ts.span(0, depth, depth)]
 
-    def pull_through_product(self, w_hh: ts.Tensor, turn: ts.Tile, live: Any) -> None:
+    def pull_through_product(self, w_hh: ts.Tensor, turn: ts.Tile, live: Any, outbox: ts.Tensor | None) -> None:
         depth, panel, capacity = w_hh.static_size(2), w_hh.static_size(3), self.layout.capacity
         slots, keep = self.group.slots(0, capacity, live), self.extras.keep
         if capacity == 1 and self.rows.lengths is not None:
@@ -172,7 +184,15 @@ class _Backward(Worker):
             product = self.gates[slots, :depth] @ w_hh[self.direction, number, :, :width]
             if keep is not None:
                 product = product * keep[self.direction, self.group.sequences(slots), part]
-            self.states[0][slots, part] += product
+            if outbox is None:
+                self.states[0][slots, part] += product
+            else:
+                outbox[slots, part] = product
+
+    def add_products(self, outbox: ts.Tensor, live: Any) -> None:
+        part = ts.span(0, self.sizes.output, self.sizes.output)
+        for slots in self.each_slot(0, live):
+            self.states[0][slots, part] += outbox[slots, part]
 
     def end(self) -> None:
         self.store_states(self.states, self.flows.states)

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 import tilestep.language as ts
 from tilestep.ir.types import arithmetic_type
-from tilestep.ops.recurrent.matrices import Matrix, Product
+from tilestep.ops.recurrent.matrices import Matrix, Product, product_shape
 from tilestep.ops.recurrent.rows import Rows
 from tilestep.ops.recurrent.schedule import CHUNK_ROWS, Layout
-from tilestep.ops.recurrent.words import Coding
 from tilestep.ops.recurrent.worker import Extras, Units, Worker, only_where
 from tilestep.runtime.kernel import kernel
 
@@ -39,6 +38,14 @@ class Results(NamedTuple):
     tape: Tape | None = None
 
 
+class Exchange(NamedTuple):
+    """What the shares of a step pass each other; every tensor is [directions, groups, 2, ...]."""
+
+    state: Any = None  # the first state
+    from_input: Any = None  # or, if the cell is replicated, the two products
+    from_hidden: Any = None
+
+
 @kernel(checked=False, flush_subnormals=True, elastic=True)
 def recurrence(
     x: ts.Tensor,
@@ -48,7 +55,7 @@ def recurrence(
     extras: Extras,
     reverse: ts.Tile,
     results: Results,
-    exchange: ts.Tensor | None,
+    exchange: Exchange,
     *,
     layout: Layout,
 ) -> None:
@@ -58,43 +65,53 @@ def recurrence(
     for number in ts.range(ts.cdiv(layer.end_turn - layer.first_turn, turns)):
         first = layer.first_turn + number * turns
         chunk = first, ts.minimum(first + turns, layer.end_turn)
-        layer.multiply_inputs(*chunk)
+        from_input = layer.mailbox(exchange.from_input, number) if layer.replicated else layer.own_products[0]
+        layer.multiply_inputs(*chunk, from_input)
         done = ts.var(0)
         for turn in ts.range(*chunk):
             step = layer.step_at(turn)
             live = layer.group.live(step)
-            layer.multiply_hidden(turn, step, live)
-            outbox = None if exchange is None else exchange.at(layer.direction, ts.worker(1), turn & 1)
+            from_hidden = layer.mailbox(exchange.from_hidden, turn) if layer.replicated else layer.own_products[1]
+            layer.multiply_hidden(turn, step, live, from_hidden)
+            if layer.replicated:
+                ts.barrier(axis=0)
+            outbox = None if exchange.state is None else layer.mailbox(exchange.state, turn)
             for slots in layer.each_slot(0, live, layout.tile_rows):
                 for units in layer.own_units():
-                    layer.apply_cell(turn, step, slots, done, units, outbox)
+                    x_gates = layer.input.gates(
+                        from_input, ts.span(done + slots.start, slots.size, slots.valid), *units
+                    )
+                    u_gates = layer.hidden.gates(from_hidden, slots, *units) if layer.hidden else []
+                    layer.apply_cell(turn, slots, units, x_gates, u_gates, outbox)
             layer.clear_padding(step, live)
             done += live
             if outbox is not None:
                 with ts.when(turn + 1 < layer.end_turn):
                     ts.barrier(axis=0)
                     layer.receive(outbox, live)
-    layer.store_states(layer.states, results.states)
+    with layer.once():
+        layer.store_states(layer.states, results.states)
 
 
 class _Forward(Worker):
     def begin(self, x: ts.Tensor, weights: Weights, initial: tuple[ts.Tensor | None, ...], results: Results) -> None:
         self.x, self.results = x, results
         cell, layout = self.cell, self.layout
-        blocks = ts.cdiv(self.sizes.hidden, layout.units)
         self.inputs = self.scratch(CHUNK_ROWS, x.static_size(2))
         self.states = self.new_states(initial)
         self.fed = self.states[0] if self.extras.keep is None else self.scratch(layout.capacity, self.widths[0])
-
-        def product(matrix: Matrix, rows: ts.Tensor, depth: int, gates: int, coding: Coding | None) -> Product:
-            return Product(matrix, self.direction, rows, depth, blocks, layout.units, gates, coding)
-
-        self.from_input = product(weights.input, self.inputs, x.static_size(2), cell.gates, layout.codings[0])
-        self.from_hidden = weights.hidden and product(
-            weights.hidden, self.fed, self.sizes.output, cell.hidden_gates, layout.codings[1]
+        self.input = Product(
+            weights.input, self.direction, self.inputs, x.static_size(2), layout.units, layout.codings[0]
         )
+        self.hidden = weights.hidden and Product(
+            weights.hidden, self.direction, self.fed, self.sizes.output, layout.units, layout.codings[1]
+        )
+        self.own_products = [
+            ts.scratch(product_shape(rows, gates, self.sizes.hidden, layout.units), self.dtype)
+            for rows, gates in ((CHUNK_ROWS, cell.gates), (layout.capacity, cell.hidden_gates))
+        ]
 
-    def multiply_inputs(self, first: ts.Tile, end: ts.Tile) -> None:
+    def multiply_inputs(self, first: ts.Tile, end: ts.Tile, out: ts.Tensor) -> None:
         """Gathers the live rows of these turns, so that padding is never read, and multiplies them all at once."""
         depth, count = self.x.static_size(2), ts.var(0)
         for turn in ts.range(first, end):
@@ -102,9 +119,9 @@ class _Forward(Worker):
             for slots in self.each_slot(0, self.group.live(step)):
                 self.inputs[ts.span(count, 1, 1), :depth] = self.x[self.group.at(step, slots)]
                 count += 1
-        self.from_input.compute(count, self.own_blocks(self.layout.units), self.layout.plain)
+        self.input.compute(count, self.own_blocks(self.layout.units), self.layout.plain, out)
 
-    def multiply_hidden(self, turn: ts.Tile, step: ts.Tile, live: Any) -> None:
+    def multiply_hidden(self, turn: ts.Tile, step: ts.Tile, live: Any, out: ts.Tensor) -> None:
         depth = self.sizes.output
         for slots in self.resets(step, live):
             for state in self.states:
@@ -113,42 +130,48 @@ class _Forward(Worker):
             for slots in self.each_slot(0, live):
                 keep = self.extras.keep[self.direction, self.group.sequences(slots), ts.span(0, depth, depth)]
                 self.fed[slots, :depth] = self.states[0][slots, :depth] * keep
-        if self.from_hidden:
-            self.from_hidden.compute(live, self.own_blocks(self.layout.units, turn), self.layout.plain)
+        if self.hidden:
+            self.hidden.compute(live, self.own_blocks(self.layout.units, turn), self.layout.plain, out)
 
     def apply_cell(
-        self, turn: ts.Tile, step: ts.Tile, slots: Any, done: ts.Tile, units: Units, outbox: ts.Tensor | None
+        self, turn: ts.Tile, slots: Any, units: Units, x: list[ts.Tile], u: list[ts.Tile], outbox: ts.Tensor | None
     ) -> None:
-        cell = self.cell
-        x = self.from_input.gates(ts.span(done + slots.start, slots.size, slots.valid), *units)
-        u = self.from_hidden.gates(slots, *units) if self.from_hidden else []
-        columns = [self.columns(units, width) for width in self.widths]
+        step, columns = self.step_at(turn), [self.columns(units, width) for width in self.widths]
         old = [state[slots, part] for state, part in zip(self.states, columns, strict=True)]
-        extras, taken = self.cell_extras(step, slots, units), self.taken(step, slots, units)
-        new, exposed = cell.step(x, u, old, extras)
-        place = (*self.group.at(step, slots), self.direction)
-
-        if tape := self.results.tape:
-            summed, taped = self.traits.summed, self.on_tape(tape, turn, slots)
-            values = [a + u[gate] if summed[gate] else a for gate, a in enumerate(x)] + u + old
-            for tensor, value, part in zip(
-                (*tape.x, *tape.u, *tape.states),
-                values,
-                [self.declared(units, "H")] * len(x + u) + columns,
-                strict=True,
-            ):
-                if tensor is not None:
-                    tensor[*taped, part] = value
-            if tape.fed is not None:
-                tape.fed[*taped, columns[0]] = self.fed[slots, columns[0]]
+        taken = self.taken(step, slots, units)
+        new, exposed = self.cell.step(x, u, old, self.cell_extras(step, slots, units))
+        if self.results.tape:
+            with self.once():
+                self._record(self.results.tape, turn, slots, units, x, u, old)
         kept = [only_where(taken, after, before) for after, before in zip(new, old, strict=True)]
         for state, part, value in zip(self.states, columns, kept, strict=True):
             state[slots, part] = value
         if outbox is not None:
             outbox[slots, columns[0]] = kept[0]
-        named = exposed | dict(zip(cell.states, new, strict=True))
+        named, place = exposed | dict(zip(self.cell.states, new, strict=True)), self.group.at(step, slots)
         for name, tensor, width in self._outputs():
-            tensor[*place, self.columns(units, width)] = only_where(taken, named[name], 0)
+            with self.once():
+                tensor[*place, self.direction, self.columns(units, width)] = only_where(taken, named[name], 0)
+
+    def _record(
+        self,
+        tape: Tape,
+        turn: ts.Tile,
+        slots: Any,
+        units: Units,
+        x: list[ts.Tile],
+        u: list[ts.Tile],
+        old: list[ts.Tile],
+    ) -> None:
+        taped = self.on_tape(tape, turn, slots)
+        gates = [a + u[gate] if self.traits.summed[gate] else a for gate, a in enumerate(x)] + u
+        widths = [self.sizes.hidden] * len(gates) + self.widths
+        for tensor, value, width in zip((*tape.x, *tape.u, *tape.states), gates + old, widths, strict=True):
+            if tensor is not None:
+                tensor[*taped, self.columns(units, width)] = value
+        if tape.fed is not None:
+            part = self.columns(units, self.sizes.output)
+            tape.fed[*taped, part] = self.fed[slots, part]
 
     def _outputs(self) -> list[tuple[str, ts.Tensor, int]]:
         widths = self.traits.exposed
@@ -160,7 +183,8 @@ class _Forward(Worker):
             for slots in self.each_slot(live, self.group.count):
                 for units in self.own_units():
                     for _, tensor, width in self._outputs():
-                        tensor[*self.group.at(step, slots), self.direction, self.columns(units, width)] = 0
+                        with self.once():
+                            tensor[*self.group.at(step, slots), self.direction, self.columns(units, width)] = 0
 
     def receive(self, outbox: ts.Tensor, live: Any) -> None:
         """In whole vectors, so that many cache lines cross between the cores at once."""

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import tilestep.language as ts
-from tilestep.ir.types import arithmetic_type
+from tilestep.ir.types import DType, arithmetic_type
 from tilestep.language.definition import leaves, rebuilt
 from tilestep.ops.copying import add_copy
 from tilestep.ops.recurrent import matrices
 from tilestep.ops.recurrent.cell import CellDefinition, Sizes
-from tilestep.ops.recurrent.forward import Results, Weights, recurrence
+from tilestep.ops.recurrent.forward import Exchange, Results, Weights, recurrence
 from tilestep.ops.recurrent.matrices import Allocate
 from tilestep.ops.recurrent.rows import Rows
-from tilestep.ops.recurrent.schedule import Machine, Problem, Schedule, choose
+from tilestep.ops.recurrent.schedule import CHUNK_ROWS, Machine, Problem, Schedule, choose
 from tilestep.ops.recurrent.words import Coding, coding_for
 from tilestep.ops.recurrent.worker import PADDING, Extras
 from tilestep.runtime.program import Buffer, Program
@@ -79,6 +79,15 @@ def prepared(program: Program, layer: Layer, x: Buffer, rows: Rows) -> Layer:
     return add_packing(program, layer, program.temporary)
 
 
+def mailboxes(program: Program, schedule: Schedule, dtype: DType, *shape: int) -> Buffer:
+    return program.temporary((schedule.directions, schedule.groups, 2, *shape), arithmetic_type(dtype))
+
+
+def state_mailboxes(program: Program, schedule: Schedule, dtype: DType) -> Buffer:
+    width = ts.cdiv(schedule.layout.sizes.output, 2 * PADDING) * 2 * PADDING
+    return mailboxes(program, schedule, dtype, schedule.layout.capacity, width)
+
+
 def add_layer(
     program: Program,
     layer: Layer,
@@ -102,16 +111,16 @@ def add_layer(
     if not isinstance(weights, Weights):
         weights = _plain(weights[0], layer.sizes.hidden)
     schedule = schedule_for(program, layer, x, rows)
-    exchange = None
-    if schedule.layout.shared:
-        shape = (
-            layer.directions,
-            schedule.groups,
-            2,
-            ts.cdiv(rows.batch, schedule.groups),
-            ts.cdiv(layer.sizes.output, 2 * PADDING) * 2 * PADDING,
-        )
-        exchange = program.temporary(shape, arithmetic_type(x.dtype))
+    exchange, (cell, sizes, units, *_) = Exchange(), schedule.layout
+    if schedule.replicated:
+        shapes = [(CHUNK_ROWS, cell.gates), (schedule.layout.capacity, cell.hidden_gates)]
+        products = [
+            mailboxes(program, schedule, x.dtype, *matrices.product_shape(*shape, sizes.hidden, units))
+            for shape in shapes
+        ]
+        exchange = Exchange(None, *products)
+    elif schedule.layout.shared:
+        exchange = Exchange(state_mailboxes(program, schedule, x.dtype))
     arguments = x, weights, tuple(initial), rows, extras, layer.reverse, results, exchange
     constants = {"layout": schedule.layout}
     program.launch(recurrence, schedule.grid, *arguments, constants=constants, seconds=schedule.seconds)

@@ -116,6 +116,11 @@ def _cut_columns(source: ts.Tensor, panels: ts.Tensor) -> None:
         panels[panel, depth, :] = source[depth, ts.span(panel * width, width)]
 
 
+def product_shape(rows: int, gates: int, hidden: int, units: int) -> Shape:
+    """Of what a `Product` writes. An odd number of blocks keeps the rows out of each other's cache sets."""
+    return rows, ts.cdiv(hidden, units) | 1, max(1, gates) * units
+
+
 class Product:
     """Inside a kernel: `rows[:, :depth] @ matrix.T + bias`, for scratch `rows`."""
 
@@ -125,28 +130,24 @@ class Product:
         direction: ts.Tile,
         rows: ts.Tensor,
         depth: int,
-        blocks: int,
         units: int,
-        gates: int,
         coding: Coding | None,
     ) -> None:
         self.matrix, self.direction, self.rows, self.depth, self.coding = matrix, direction, rows, depth, coding
         self.units, self.capacity = units, rows.shape[0]
-        # An odd number of blocks keeps the rows out of each other's cache sets.
-        self.out = ts.scratch((self.capacity, blocks | 1, gates * units), rows.dtype)
         if coding:
             self.words = ts.scratch((self.capacity, (ts.cdiv(coding.words(depth), 16) | 1) * 16), ts.int32)
             self.factors = ts.scratch((self.capacity, 2), ts.float32)
 
-    def compute(self, count: Any, blocks: Iterator[ts.Tile], in_place: bool) -> None:
+    def compute(self, count: Any, blocks: Iterator[ts.Tile], in_place: bool, out: ts.Tensor) -> None:
         """For the first `count` rows. If the matrix is used `in_place`, it is a plain one."""
         if self.coding:
             for row in ts.range(count):
                 encode_row(self.coding, self.rows.at(row), self.depth, self.words.at(row), self.factors.at(row))
         for block in blocks:
-            (self._by_plain if in_place else self._by_panel)(ts.span(0, self.capacity, count), block)
+            (self._by_plain if in_place else self._by_panel)(ts.span(0, self.capacity, count), block, out)
 
-    def _by_panel(self, live: Any, block: ts.Tile) -> None:
+    def _by_panel(self, live: Any, block: ts.Tile, out: ts.Tensor) -> None:
         (weights, bias, scales), coding, panel = self.matrix, self.coding, (self.direction, block)
         if coding:
             product = ts.dot_packed(self.words[live, : coding.words(self.depth)], weights[panel], *coding)
@@ -156,9 +157,9 @@ class Product:
             product = product.astype(ts.float32) * scales[*panel, 0] * self.factors[live, :1]
             if coding.weights == ts.int8:
                 product = ts.fma(self.factors[live, 1:2], scales[*panel, 1], product)
-        self.out[live, block, :] = product if bias is None else product + bias[panel]
+        out[live, block, :] = product if bias is None else product + bias[panel]
 
-    def _by_plain(self, live: Any, block: ts.Tile) -> None:
+    def _by_plain(self, live: Any, block: ts.Tile, out: ts.Tensor) -> None:
         (weights, bias, _), units = self.matrix, self.units
         hidden = weights.static_size(2)
         own = ts.span(block * units, units, None if hidden % units else units)
@@ -170,12 +171,12 @@ class Product:
                     ts.span(gate * units, units, units),
                 )
                 if hidden % units:
-                    self.out[some, block, place] = 0
-                self.out[some, block, place] = product if bias is None else product + bias[0, gate, own]
+                    out[some, block, place] = 0
+                out[some, block, place] = product if bias is None else product + bias[0, gate, own]
 
-    def gates(self, slots: Any, first: Any, width: int) -> list[ts.Tile]:
-        """Each gate's `width` units, from unit `first` on."""
+    def gates(self, out: ts.Tensor, slots: Any, first: Any, width: int) -> list[ts.Tile]:
+        """Each gate's `width` units, from unit `first` on, out of what `compute` wrote."""
         units, blocks = self.units, ts.cdiv(width, self.units)
         chosen = ts.span(first // units, blocks, blocks)
-        tiles = [self.out[slots, chosen, start : start + units] for start in range(0, self.out.shape[2], units)]
+        tiles = [out[slots, chosen, start : start + units] for start in range(0, out.static_size(2), units)]
         return [tile.reshape(slots.size, blocks * units)[:, :width] for tile in tiles]

@@ -59,9 +59,8 @@ class Layout(NamedTuple):
     cell: CellDefinition
     sizes: Sizes
     units: int  # in a block
-    tile_units: int  # that the cell is applied to at once; workers share the hidden units in multiples of it
+    tile_units: int  # for an application of a cell that is not coupled, and for a panel of the backward product
     tile_rows: int
-    panel: int  # columns of the hidden weights that the backward pass multiplies by at once
     capacity: int  # sequences in a group
     shared: bool  # workers share each step's hidden units, and meet after it
     alternate: bool  # the weights overflow a cache, so odd steps walk them backwards and find the last still there
@@ -79,6 +78,10 @@ class Schedule(NamedTuple):
     why: str
 
     @property
+    def replicated(self) -> bool:
+        return self.layout.shared and self.layout.cell.traits(self.layout.sizes).coupled
+
+    @property
     def grid(self) -> tuple[int, int, int]:
         return self.lanes, self.groups, self.directions
 
@@ -94,15 +97,11 @@ def choose(problem: Problem, machine: Machine) -> Schedule:
     units = block_units(machine.target, cell.gates, hidden, problem.dtype)
     vector = machine.target.vector_bytes // arithmetic_type(problem.dtype).itemsize
     widest = max(units, vector * machine.target.registers // 8)
-    tile_choices = (
-        [cdiv(hidden, units) * units]
-        if traits.coupled
-        else [n for n in (widest, widest // 2, widest // 4) if n >= units]
-    )
+    tile_choices = [widest] if traits.coupled else [n for n in (widest, widest // 2, widest // 4) if n >= units]
 
     fewest = cdiv(batch, GROUP_ROWS)
     costs: dict[tuple[int, int, int], float] = {}
-    for lanes in range(1, 2 if traits.coupled else min(threads, cdiv(hidden, units)) + 1):
+    for lanes in range(1, min(threads, cdiv(hidden, tile_choices[-1])) + 1):
         gangs = threads // lanes
         balanced = cdiv(cdiv(fewest * problem.directions, gangs) * gangs, problem.directions)
         for groups in {fewest, min(batch, balanced), min(batch, max(fewest, gangs // problem.directions))}:
@@ -121,7 +120,6 @@ def choose(problem: Problem, machine: Machine) -> Schedule:
         units,
         tile,
         tile_rows,
-        min(tile, widest),
         capacity,
         lanes > 1,
         alternate,
@@ -146,7 +144,9 @@ def _cycles(problem: Problem, machine: Machine, lanes: int, groups: int, tile: i
     traits, rows = cell.traits(problem.sizes), cdiv(problem.batch, groups)
     vector = machine.target.vector_bytes // arithmetic_type(problem.dtype).itemsize
     share = cdiv(hidden, units) * units
-    if lanes > 1:
+    if lanes > 1 and traits.coupled:
+        share = cdiv(share // units, lanes) * units
+    elif lanes > 1:
         tiles = cdiv(hidden, tile)
         share = max(
             min(share, (lane + 1) * tiles // lanes * tile) - lane * tiles // lanes * tile for lane in range(lanes)
@@ -183,11 +183,13 @@ def _cycles(problem: Problem, machine: Machine, lanes: int, groups: int, tile: i
     step = product(input_weights, rows * chunk, both) / chunk + product(
         hidden_weights, rows, hidden_weights if chunk > 2 else both
     )
-    step += _STEP_LATENCY + rows * cdiv(share, vector) * traits.operations / _VECTORS_PER_CYCLE
+    operations = traits.operations * (3 if problem.backward else 1)
+    step += _STEP_LATENCY + rows * cdiv(hidden if traits.coupled else share, vector) * operations / _VECTORS_PER_CYCLE
     total = steps * (step + rows * problem.inputs / vector)
     if lanes > 1:
-        shared_bytes = 4 * (cell.hidden_gates * hidden if problem.backward else output)
-        total += max(steps - 1, 0) * (
+        gates = (cell.hidden_gates + cell.gates * traits.coupled) * hidden
+        shared_bytes = 4 * (gates if problem.backward != traits.coupled else output)
+        total += max(steps - (not traits.coupled), 0) * (
             _BARRIER + _BARRIER_PER_WORKER * lanes + rows * shared_bytes * _CYCLES_PER_SHARED_BYTE
         )
     gangs = groups * problem.directions

@@ -18,7 +18,15 @@ from tilestep.ops.recurrent import matrices
 from tilestep.ops.recurrent.backward import Flows, Seeds, reverse_recurrence
 from tilestep.ops.recurrent.forward import Results, Tape
 from tilestep.ops.recurrent.gradient_products import Factor, Table, add_input_gradient, add_table, add_weight_gradient
-from tilestep.ops.recurrent.layer import Direction, Layer, add_layer, packed_params, prepared, schedule_for
+from tilestep.ops.recurrent.layer import (
+    Direction,
+    Layer,
+    add_layer,
+    packed_params,
+    prepared,
+    schedule_for,
+    state_mailboxes,
+)
 from tilestep.ops.recurrent.rows import Rows
 from tilestep.ops.recurrent.worker import Extras
 from tilestep.runtime.program import Buffer, Program
@@ -143,13 +151,17 @@ class Training:
         program, rows, extras = self.program, self.rows, self.extras
         schedule = schedule_for(program, self.layer, self.x, rows._replace(turns=(0, self.turns)), backward=True)
         program.note(f"{self.cell}, backward in {len(self.stretches)} stretch(es). {schedule.why}")
-        w_hh, params = self._transposed(schedule.layout.panel), packed_params(program, self.layer, program.temporary)
+        w_hh, params = (
+            self._transposed(schedule.layout.tile_units),
+            packed_params(program, self.layer, program.temporary),
+        )
         flows, carries = self._flows(totals, schedule.groups), [self._states(), self._states()]
         table = Table(self._temporary((self.turns * rows.batch, 4), int64), self._temporary((1,), int64))
         tape, layer, constants = kept, self.layer, {"layout": schedule.layout}
         if self.recompute:
             tape = self._tape(self._temporary, (self.turns, rows.batch), 0)
             layer = prepared(program, layer, self.x, rows)
+        exchange = state_mailboxes(program, schedule, self.dtype) if schedule.replicated else None
         x_is_cleared = self._clear_what_is_skipped(totals, flows)
         for given, carry in zip(seeds.states, carries[len(self.stretches) % 2], strict=True):
             add_copy(program, given, carry)
@@ -161,7 +173,7 @@ class Training:
                     tape, before = tape._replace(origin=stretch[0]), [checkpoints.view(i) for checkpoints in kept]
                     add_layer(program, layer, self.x, part, before, Results(None, carries[i % 2], tape=tape), extras)
                 incoming, outgoing = seeds._replace(states=carries[1 - i % 2]), flows._replace(states=carries[i % 2])
-                arguments = w_hh, params, tape, part, extras, self.layer.reverse, incoming, outgoing
+                arguments = w_hh, params, tape, part, extras, self.layer.reverse, incoming, outgoing, exchange
                 program.launch(
                     reverse_recurrence, schedule.grid, *arguments, constants=constants, seconds=schedule.seconds
                 )

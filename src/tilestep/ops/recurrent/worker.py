@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import tilestep.language as ts
@@ -32,7 +33,10 @@ class Units(NamedTuple):
 
 
 class Worker:
-    """The grid is (shares of the hidden units, groups of sequences, directions)."""
+    """The grid is (shares of the hidden units, groups of sequences, directions).
+
+    If the cell couples its units, only the products are shared: the cell is *replicated* in every share.
+    """
 
     def __init__(
         self, layout: Layout, rows: Rows, extras: Extras, params: dict[str, ts.Tensor], reverse: ts.Tile, dtype: DType
@@ -48,6 +52,7 @@ class Worker:
         self.group = Group(rows, layout.capacity, ts.worker(1), ts.workers(1))
         self.tiles = ts.cdiv(self.sizes.hidden, layout.tile_units)
         lane, lanes = (ts.worker(0), ts.workers(0)) if layout.shared else (0, 1)
+        self.lane, self.lanes, self.replicated = lane, lanes, layout.shared and self.coupled
         self.first_tile, self.end_tile = lane * self.tiles // lanes, (lane + 1) * self.tiles // lanes
         # Loaded ahead of every loop, a matrix that the cell transposes is transposed once.
         self._matrices = {
@@ -69,6 +74,14 @@ class Worker:
                     0 if source is None else source[self.direction, self.group.sequences(slots), whole]
                 )
         return states
+
+    def once(self) -> AbstractContextManager[None]:
+        """For stores that every replica would make."""
+        return ts.when(self.lane == 0) if self.replicated else nullcontext()
+
+    def mailbox(self, exchange: ts.Tensor, turn: ts.Tile) -> ts.Tensor:
+        """Alternate turns use alternate halves, so that one barrier a turn is enough."""
+        return exchange.at(self.direction, ts.worker(1), turn & 1)
 
     def store_states(self, states: Sequence[ts.Tensor], targets: Sequence[ts.Tensor]) -> None:
         for slots in self.each_slot(0, self.group.count):
@@ -94,6 +107,8 @@ class Worker:
         """This worker's range of `count` parts of `size` units each."""
         if not self.layout.shared:
             return 0, count
+        if self.replicated:
+            return self.lane * count // self.lanes, (self.lane + 1) * count // self.lanes
         per_tile = self.layout.tile_units // size
         return self.first_tile * per_tile, ts.minimum(self.end_tile * per_tile, count)
 
@@ -112,6 +127,9 @@ class Worker:
                 yield whole, rest
 
     def own_units(self) -> Iterator[Units]:
+        if self.coupled:
+            yield Units(0, self.sizes.hidden)
+            return
         for number, width in self.own_panels(self.layout.tile_units, self.sizes.hidden):
             yield Units(number * self.layout.tile_units, width)
 

@@ -1,0 +1,1 @@
+"""Huawei's Ascend NPUs: the IR becomes PTO tile instructions, which are placed, synchronised, simulated and printed."""

@@ -16,7 +16,7 @@ def saving(gates: int, directions: int, steps: int, batch: int, inputs: int, hid
 
 
 def is_outnumbered(sequences: int, one_step: bool, hidden: int, threads: int) -> bool:
-    """For a cell whose step tilestep cannot share among threads: whether ONNX Runtime wins by sharing its products."""
+    """Whether ONNX Runtime wins by sharing among threads a cell's own product, which tilestep cannot share."""
     return sequences < threads and hidden > (_NARROW_FOR_ONE_STEP if one_step else _NARROW)
 
 

@@ -51,15 +51,19 @@ class Plan:
         table.program = holder
         self.entry, self.workspace_bytes, self._table = RUNTIME.bind(table), int(words[Table.WORKSPACE_BYTES]), table
 
-    def output_shapes(self) -> list[t.Shape]:
+    def outputs(self) -> list[t.TileType]:
+        """The type and shape of each output."""
         if not hasattr(self, "_table"):
-            return [buffer.shape for buffer in self.program.outputs]
+            return [t.TileType(buffer.dtype, buffer.shape) for buffer in self.program.outputs]
         words, at, shapes = self._table.tolist(), int(Table.SIZE), []
         for _ in range(words[Table.INPUTS] + words[Table.OUTPUTS]):
             rank, at = words[at + ArraySpec.RANK], at + ArraySpec.SIZE
             shapes.append(tuple(words[at : at + rank]))
             at += 2 * rank
-        return shapes[words[Table.INPUTS] :]
+        return [
+            t.TileType(b.dtype, shape)
+            for b, shape in zip(self._table.program.outputs, shapes[words[Table.INPUTS] :], strict=True)
+        ]
 
     def __call__(self, *inputs: Any, out: Sequence[Any] | None = None, workspace: Any = None) -> tuple[Array, ...]:
         """With `out` (an array or None for each output) and `workspace` (uint8), nothing is allocated."""
@@ -232,7 +236,7 @@ def run_into(plan: Plan, inputs: Sequence[Any], out: Any) -> tuple[Array, ...]:
     One that the plan cannot write directly, for its strides or because it overlaps an input, is filled by a copy.
     """
     given = [] if out is None else list(out) if isinstance(out, tuple | list) else [out]
-    if len(given) > 1 and len(given) > len(plan.output_shapes()):
+    if len(given) > 1 and len(given) > len(plan.outputs()):
         raise ValueError(f"out has {len(given)} arrays; expected at most {_names(plan.program.outputs)}")
     if (result := plan.entry(*inputs, *given)) is not None:
         return plan.finish(result)

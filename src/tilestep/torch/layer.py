@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tilestep.ops.recurrent.arguments import INDICES, explain_failure, gathered, packed_batch
+from tilestep.ops.recurrent.arguments import INDICES, explain_failure, gathered, packed_batch, step_axes
 from tilestep.ops.recurrent.call import NOT_DIFFERENTIABLE, Form, Operation
+from tilestep.runtime.lengths import Described
 from tilestep.runtime.program import Program
 from tilestep.torch import gpu, programs
 from tilestep.torch.cells import cell_named
@@ -28,6 +29,9 @@ class Options(NamedTuple):
     batch_first: bool = False
     save: str = ""  # names, with spaces between
     recompute: bool = False
+
+    def step_axes(self, inputs: Mapping[str, Described]) -> dict[str, int]:
+        return step_axes(self.form().cell, inputs, self.batch_first)
 
     def form(self) -> Form:
         save, directions = tuple(self.save.split()), self.directions or None
@@ -74,7 +78,14 @@ def run_phase(
     if given["x"].is_cuda:
         return gpu.run_phase(phase, options.form(), given, details, tape)
     packed, last = checked_batch(given, options.batch_first), tape if phase == "forward" else None
-    return programs.run(_add, (phase, options, packed, *details), tuple(given), list(given.values()), last)
+    return programs.run(
+        _add,
+        (phase, options, packed, *details),
+        tuple(given),
+        list(given.values()),
+        last,
+        axes=None if phase == "backward" else options.step_axes,
+    )
 
 
 def run_backward(options: Options, given: Mapping[str, Tensor], tape: Tensor, wanted: tuple[str, ...]) -> list[Tensor]:

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from tilestep.torch import gpu
-from tilestep.torch.devices import BACK_ENDS
 
 DIRECT = "direct"  # straight to a plan: the dispatcher takes longer than a short call does
 OPERATOR = "operator"  # through torch.library, for compilers and dispatch modes to see
@@ -25,7 +24,7 @@ def route_of(tensors: Sequence[Tensor], backward: bool = False) -> str:
     if first.is_cuda:
         if not gpu.AVAILABLE:
             return FOREIGN
-    elif (compiling or not first.is_cpu) and first.device.type not in BACK_ENDS:
+    elif (compiling or not first.is_cpu) and first.device.type != "cpu":
         return FOREIGN
     if torch._C._functorch.get_dynamic_layer_stack_depth() or forward_ad._current_level >= 0:
         return TRANSFORMED

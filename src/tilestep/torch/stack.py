@@ -36,7 +36,9 @@ def run_stack(
     tensors = [*given.values(), *weights.values()]
     if route == DIRECT and not tensors[0].is_cuda and not dropout and not options.save and not needs_gradient(tensors):
         details = options, len(given), checked_batch(given, options.batch_first)
-        return programs.run(_add_inference, details, (*given, *weights), tensors, shortcut=shortcut)
+        return programs.run(
+            _add_inference, details, (*given, *weights), tensors, shortcut=shortcut, axes=options.step_axes
+        )
     x, cell = given["x"], CELLS[options.cell]
     if x.dim() != 2 or "batch_sizes" in given:
         return _layer_by_layer(route, stacking, given, weights)

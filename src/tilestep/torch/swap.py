@@ -10,7 +10,6 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from tilestep.torch import gpu
-from tilestep.torch.devices import BACK_ENDS
 from tilestep.torch.modules import GRU, LSTM, RNN, Fused, GRUCell, LSTMCell, RNNCell
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -74,7 +73,7 @@ def _obstacle(module: nn.Module) -> str | None:
 
 
 def _manner(module: nn.Module) -> str:
-    if foreign := {p.device.type for p in module.parameters()} - {*BACK_ENDS, *["cuda"] * gpu.forced}:
+    if foreign := {p.device.type for p in module.parameters()} - {"cpu", *["cuda"] * gpu.forced}:
         return f"but it runs PyTorch's own code while it is on {foreign.pop()}"
     if type(module).forward not in [ours.forward for ours in _OURS.values()]:
         return "its own forward is kept, and runs on tilestep where it calls super().forward"

@@ -4,12 +4,14 @@ import pytest
 from ascend.cases import CASES
 
 import tilestep as ts
-from tilestep.export.ascend import to_ascend
+from tilestep.export.ascend import AscendPlan, to_ascend
 
 
 @pytest.mark.parametrize(("chip", "cores"), [("910B", 1), ("910_93", 3), ("950", 4)])
 @pytest.mark.parametrize("name", CASES)
-def test_in_the_simulator(name, chip, cores):
+def test_in_the_simulator(name, chip, cores, monkeypatch):
+    if cores == 1:  # not even the cluster's second vector core
+        monkeypatch.setattr(AscendPlan, "per_cluster", lambda plan, kernel: 1)
     case = CASES[name](cores)
     case.check(case.inputs, to_ascend(case.program, chip, cores=cores).simulate(*case.inputs, seed=cores))
 

@@ -172,12 +172,14 @@ def _run(name: str, layout: Layout, names: list[str], ffts: bool) -> Iterator[st
     yield "#ifdef __CPU_SIM"
     yield f"    if (fitted.clusters != 1) return {macro}_BAD_TILING;"
     yield "    *(int32_t *)workspace = 0;"
-    yield f"    for (int64_t &cores : fitted.cores) cores = 1;"
+    yield "    for (int64_t &cores : fitted.cores) cores = 1;"
     yield "#else"
     if ffts:
         yield "    uint32_t ffts_size = 0;"
         yield f"    if (rtGetC2cCtrlAddr(&ffts, &ffts_size) != 0) return {macro}_RUNTIME_ERROR;"
-    yield f"    if (aclrtMemsetAsync(workspace, workspace_size, 0, {STATUS_BYTES}, stream) != 0) return {macro}_RUNTIME_ERROR;"
+    yield f"    if (aclrtMemsetAsync(workspace, workspace_size, 0, {STATUS_BYTES}, stream) != 0) {{"
+    yield f"        return {macro}_RUNTIME_ERROR;"
+    yield "    }"
     yield "#endif"
     yield f"    uint8_t *const status = (uint8_t *)workspace, *const room = status + {layout.room_start};"
     for n, kernel in enumerate(layout.kernels):

@@ -119,6 +119,10 @@ class Instruction:
                 yield operand
 
 
+LEAD = Scalar("var", TRUE.dtype, value="lead")
+"""Whether this is the one core of a cluster that runs the vector instructions."""
+
+
 class Spare(View):
     """Working room that an instruction may overwrite."""
 
@@ -143,6 +147,7 @@ class Check:
 
     holds: Scalar
     number: int
+    fault: Scalar  # the variable that takes the number
     where: Location
 
 
@@ -216,6 +221,27 @@ def instructions(block: list[Statement]) -> list[Instruction]:
     return [statement for statement in walk(block) if isinstance(statement, Instruction)]
 
 
+def variables_read(statement: Statement) -> Iterator[Scalar]:
+    scalars: Any = ()
+    match statement:
+        case Instruction():
+            scalars = statement.scalars()
+        case Loop():
+            scalars = statement.start, statement.stop
+        case Let(value=value) | Check(holds=value) | Branch(condition=value):
+            scalars = (value,)
+    return (variable for value in scalars for variable in value.variables())
+
+
+def result_of(statement: Statement) -> Any:
+    match statement:
+        case Instruction(operands=(first, *_)):
+            return first if isinstance(first, Scalar) else first[0]
+        case Let():
+            return statement.variable
+    return statement.view.tile if isinstance(statement, Assign) else None
+
+
 @dataclass(eq=False)
 class Kernel:
     """One launch. Core `core` of `cores` takes every `cores`-th worker."""
@@ -232,6 +258,11 @@ class Kernel:
     private: list[Tensor] = field(default_factory=list)
     faults: list[Op] = field(default_factory=list)  # fault n comes from `faults[n - 1]`
     slow: list[Location] = field(default_factory=list)  # lines whose tiles the scalar unit fills
+
+    @property
+    def fault_variables(self) -> list[Scalar]:
+        checks = [statement for statement in walk(self.body) if isinstance(statement, Check)]
+        return list(dict.fromkeys([self.fault, *(check.fault for check in checks)]))
 
     @property
     def workers(self) -> int:

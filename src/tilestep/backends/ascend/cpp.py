@@ -34,7 +34,8 @@ constexpr bool vector = false;
 // Tiles. Each has its valid rows and columns as run-time values.
 template <class T, int R, int C> using Vec = Tile<TileType::Vec, T, R, C, BLayout::RowMajor, -1, -1>;
 template <class T, int R, int C> using Mat = Tile<TileType::Mat, T, R, C, BLayout::ColMajor, -1, -1, SLayout::RowMajor>;
-template <class T, int R, int C> using MatT = Tile<TileType::Mat, T, R, C, BLayout::RowMajor, -1, -1, SLayout::ColMajor>;
+template <class T, int R, int C> using MatT =
+    Tile<TileType::Mat, T, R, C, BLayout::RowMajor, -1, -1, SLayout::ColMajor>;
 template <class T, int R, int C> using Left = TileLeft<T, R, C, -1, -1>;
 template <class T, int R, int C> using Right = TileRight<T, R, C, -1, -1>;
 template <class T, int R, int C> using Acc = TileAcc<T, R, C, -1, -1>;
@@ -141,19 +142,21 @@ class _Printer:
         peaks = {tile.memory: 0 for tile in self.homes}
         for tile in self.homes:
             peaks[tile.memory] = max(peaks[tile.memory], tile.address + tile.footprint)
+        grid, unit = " x ".join(map(str, kernel.grid)), "clusters" if self.mixed else "vector cores"
+        ffts = ", uint64_t ffts" * needs_ffts(kernel)
         used = "".join(f"; {size:,} bytes of {memory}" for memory, size in peaks.items())
-        yield f"// A grid of {' x '.join(map(str, kernel.grid))} on {'clusters' if self.mixed else 'vector cores'}{used}."
+        yield f"// A grid of {grid} on {unit}{used}."
         yield f"__global__ AICORE void {name}("
         for tensor in kernel.tensors:
             yield f"    __gm__ uint8_t *{self.names[tensor]}_bytes, // {tensor.dtype}{list(tensor.shape)}"
-        yield f"    __gm__ uint8_t *room, __gm__ uint8_t *status, int64_t cores{', uint64_t ffts' * needs_ffts(kernel)})"
+        yield f"    __gm__ uint8_t *room, __gm__ uint8_t *status, int64_t cores{ffts})"
         yield "{"
         yield from _indented(self.opening(number))
         yield from _indented(self.block(kernel.body))
         yield "    pipe_barrier(PIPE_ALL);"
-        if kernel.faults:
-            yield f"    if ({'lead' if self.mixed else 'vector'} && fault) {{"
-            yield f"        *(__gm__ int32_t *)status = {number} * {FAULTS_PER_LAUNCH} + fault;"
+        for fault in reversed(kernel.fault_variables) if kernel.faults else ():
+            yield f"    if ({'lead' if self.mixed else 'vector'} && {fault.value}) {{"
+            yield f"        *(__gm__ int32_t *)status = {number} * {FAULTS_PER_LAUNCH} + {fault.value};"
             yield "        refresh_scalar_cache();"
             yield "    }"
         yield "}"
@@ -176,7 +179,7 @@ class _Printer:
             start = f"{name}_bytes" if tensor.home else f"(room + core * {kernel.private_bytes} + {tensor.offset})"
             yield f"__gm__ {ELEMENT_TYPES[tensor.dtype]} *{name} = (__gm__ {ELEMENT_TYPES[tensor.dtype]} *){start};"
         if kernel.faults:
-            yield "int32_t fault = 0;"
+            yield from (f"int32_t {fault.value} = 0;" for fault in kernel.fault_variables)
 
     def block(self, block: list[Statement]) -> Iterator[str]:
         if block is self.kernel.body and not self.mixed:
@@ -224,8 +227,8 @@ class _Printer:
             case code.Let(variable=variable, value=value, kind=kind):
                 type = {"const": "const {} ", "first": "{} ", "again": ""}[kind].format(SCALAR_TYPES[variable.dtype])
                 return [f"{type}{variable.value} = {expression(value)};"]
-            case code.Check():
-                return [f"if (!fault && !{expression(statement.holds, TIGHTEST)}) fault = {statement.number};"]
+            case code.Check(holds=holds, fault=fault):
+                return [f"if (!{fault.value} && !{expression(holds, TIGHTEST)}) {fault.value} = {statement.number};"]
             case Flag(source=source, target=target):
                 verb, event = "set" if statement.sets else "wait", str(statement.event)
                 event += f" + {statement.turn.value}" if statement.turn else ""
@@ -247,9 +250,8 @@ class _Printer:
         index, turn = loop.index.value, loop.turn.value if loop.turn in self.turns else None
         step = expression(loop.stride) if loop.stride else loop.step
         first = f"{index} = {expression(loop.start)}" + (f", {turn} = 0" if turn else "")
-        test = f"{index} {'<' if loop.step > 0 else '>'} {expression(loop.stop)}" + " && !fault" * bool(
-            loop.proceed.args
-        )
+        test = f"{index} {'<' if loop.step > 0 else '>'} {expression(loop.stop, 4)}"
+        test += "" if loop.proceed.op == "const" else f" && {expression(loop.proceed, 2)}"
         return f"for (int64_t {first}; {test}; {index} += {step}{f', {turn} ^= 1' if turn else ''})"
 
     def tile(self, view: View) -> str:

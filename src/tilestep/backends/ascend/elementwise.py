@@ -13,6 +13,7 @@ from tilestep.backends.ascend.tiles import broadcast, converted
 from tilestep.ir import types as t
 from tilestep.ir.builder import Builder
 from tilestep.ir.nodes import Op, Value
+from tilestep.ir.simplify import Rewrite
 
 _ARITHMETIC = (t.float32, t.int32, t.int16)
 _LOGICAL = (t.bool_, t.int8, t.uint8, t.int16, t.uint16, t.int32, t.uint32)
@@ -127,7 +128,8 @@ def _select(e: Emitter, op: Op) -> View | None:
     if op.result.dtype.itemsize not in (2, 4):
         return None
     comparison = condition.made_by(*_MODES) if condition.shape else None
-    if (mask := comparison and _compared(e, comparison, shape)) is None:
+    mask = _compared(e, comparison, shape) if comparison else None
+    if mask is None:
         truths = converted(e, broadcast(e, condition, shape), t.float16)
         mask = _mask(e, truths, e.splat(scalar(0, t.float16), shape), _MODES["not_equal"])
     return _pick(e, mask, *[broadcast(e, value, shape) for value in choices])
@@ -189,5 +191,5 @@ def _fma(builder: Builder, a: Value, b: Value, c: Value) -> Value:
     return builder.emit("add", builder.emit("multiply", a, b), c)
 
 
-REWRITES = {"sigmoid": _sigmoid, "tanh": _tanh, "fma": _fma}
+REWRITES: dict[str, Rewrite] = {"sigmoid": _sigmoid, "tanh": _tanh, "fma": _fma}
 """Rows that become other rows before lowering."""

@@ -96,7 +96,7 @@ class Emitter:
     def check(self, holds: Scalar) -> None:
         if not holds.constant:
             self.kernel.faults.append(self.op)
-            self.block.append(Check(holds, len(self.kernel.faults), self.op.where))
+            self.block.append(Check(holds, len(self.kernel.faults), self.kernel.fault, self.op.where))
 
     @contextmanager
     def inside(self, block: list[Statement]) -> Iterator[None]:

@@ -14,13 +14,14 @@ from tilestep.backends.ascend.chips import Chip
 from tilestep.backends.ascend.code import Branch, Kernel, Meet, Tensor, View, instructions
 from tilestep.backends.ascend.emit import Emitter, Sum
 from tilestep.backends.ascend.place import place
-from tilestep.backends.ascend.prune import prune, refuse_private_control
+from tilestep.backends.ascend.prune import prune
 from tilestep.backends.ascend.scalars import Scalar, compute, scalar
+from tilestep.backends.ascend.sides import keep_sides_in_step
 from tilestep.backends.ascend.sync import synchronise
 from tilestep.ir import types as t
 from tilestep.ir.builder import Builder
 from tilestep.ir.nodes import Block, Function, Op, Value
-from tilestep.ir.simplify import Copier, simplify
+from tilestep.ir.simplify import Copier, Rewrite, simplify
 from tilestep.ir.table import OPS
 
 _DEEPEST_EXPRESSION = 2  # a deeper one gets a name, for the reader's sake
@@ -39,7 +40,7 @@ def lower(function: Function, grid: Sequence[int], args: Sequence[Any], gang: in
         _block(e, function.body, {})
     prune(kernel)
     if kernel.mixed:
-        refuse_private_control(kernel)
+        keep_sides_in_step(kernel)
     by_element = [i for i in instructions(kernel.body) if i.name == "SetValue" and i.operands[1].op != "const"]
     kernel.slow = list(dict.fromkeys(instruction.where for instruction in by_element))
     place(kernel)
@@ -50,7 +51,7 @@ def lower(function: Function, grid: Sequence[int], args: Sequence[Any], gang: in
 def _specialised(function: Function, grid: Sequence[int], args: Sequence[Any]) -> Function:
     """With every size, stride and number as a constant."""
     builder = Builder()
-    known = {
+    known: dict[str, Rewrite] = {
         "extent": lambda builder, tensor, axis: builder.constant(tensor.shape[axis]),
         "workers": lambda builder, axis: builder.constant(grid[axis]),
     }

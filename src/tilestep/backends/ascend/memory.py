@@ -107,7 +107,7 @@ def _move(e: Emitter, op: Op, tile: View | None, name: str) -> Any:
         window = window._replace(shape=(scalar(1), *sizes)[-max(2, len(sizes)) :])
         window = window._replace(strides=(shape[-1], *strides)[-len(window.shape) :])
         part = some_rows(tile, row_of(index, shape), math.prod(shape[looped:-1]))
-        part = part.valid(math.prod(sizes[:-1], start=scalar(1)), sizes[-1])  # type: ignore[call-overload]
+        part = part.valid(math.prod(sizes[:-1], start=scalar(1)), sizes[-1])
         if access.stored is None:
             return transfer(e, name, part, window, Pipe.MTE2)
         return transfer(e, name, window, part, Pipe.MTE3)

@@ -38,7 +38,7 @@ def accumulation(e: Emitter, loop: Op, position: int) -> Accumulation | None:
 
 
 def accumulator(e: Emitter, shape: t.Shape) -> View:
-    return e.allocate("L0C", t.float32, *[rounded_up(size, FRACTAL) for size in shape])
+    return e.allocate("L0C", t.float32, rounded_up(shape[0], FRACTAL), rounded_up(shape[1], FRACTAL))
 
 
 def _unchanged_since(e: Emitter, load: Op, dot: Op) -> bool:

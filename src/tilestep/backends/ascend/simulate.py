@@ -1,7 +1,7 @@
 """Runs a lowered kernel on byte-addressed buffers.
 
 Each core issues its instructions into its pipelines' queues, and they are held back for as long as possible and then
-run in a random order that only flags constrain. Vector clocks find a missing flag even if that order happens to hide it.
+run in a random order that only flags constrain. Vector clocks find a missing flag even if that order hides it.
 """
 
 from __future__ import annotations
@@ -66,7 +66,7 @@ def simulate(kernel: Kernel, cores: int, homes: Mapping[Any, Array], seed: int =
     for member in members:
         if left := next((key for key, flags in member.flags.items() if flags), None):
             raise Hazard(f"{_describe(*left)} is still set when the kernel ends", member.where)
-        if fault := member.variables[kernel.fault]:
+        if fault := next(filter(None, map(member.variables.get, kernel.fault_variables)), 0):
             raise failure(kernel.faults[fault - 1])
     return launch.events
 
@@ -82,7 +82,7 @@ class _Core:
         self.launch, self.number, self.kernel, self.chip = launch, number, launch.kernel, launch.kernel.chip
         kernel = launch.kernel
         self.variables: dict[Scalar, Any] = {kernel.core: np.int64(number), kernel.cores: np.int64(launch.cores)}
-        self.variables[kernel.fault] = np.int32(0)
+        self.variables |= {code.LEAD: np.True_, **dict.fromkeys(kernel.fault_variables, np.int32(0))}
         self.buffers = {memory: np.full(size, POISON, np.uint8) for memory, size in self.chip.capacities.items()}
         self.homes = {**launch.homes, None: np.full(kernel.private_bytes, POISON, np.uint8)}
         self.shadows = {**launch.shadows, None: Global(kernel.private_bytes)}
@@ -117,8 +117,8 @@ class _Core:
                 case code.Let():
                     variables[statement.variable] = self.value(statement.value)
                 case code.Check():
-                    if not variables[self.kernel.fault] and not self.value(statement.holds):
-                        variables[self.kernel.fault] = np.int32(statement.number)
+                    if not variables[statement.fault] and not self.value(statement.holds):
+                        variables[statement.fault] = np.int32(statement.number)
                 case code.Loop():
                     step = self.value(statement.stride) if statement.stride else statement.step
                     for turn, index in enumerate(range(self.value(statement.start), self.value(statement.stop), step)):

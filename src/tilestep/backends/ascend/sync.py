@@ -113,8 +113,8 @@ class _Synchroniser:
                 around[statement] = self.block(inner, statement if isinstance(statement, Loop) else None)
             for flag in walk([statement]):
                 if isinstance(flag, Flag):
-                    for event in range(flag.event, flag.event + 1 + bool(flag.turn)):
-                        busy[flag.source, flag.target, event].add(2 * position + 1)
+                    for held in range(flag.event, flag.event + 1 + bool(flag.turn)):
+                        busy[flag.source, flag.target, held].add(2 * position + 1)
         before: dict[int, list[Statement]] = defaultdict(list)
         after: dict[int, list[Statement]] = defaultdict(list)
         primes, drains = [], []

@@ -86,7 +86,7 @@ def test_packed_rows(backend, recompute):
 
 
 @pytest.mark.parametrize("cell", [ts.cells.gru, ts.cells.reset_before_gru], ids=repr)
-@pytest.mark.parametrize("shape", [(1, 1, 5, 64), (2, 3, 1, 1)])
+@pytest.mark.parametrize("shape", [(1, 1, 5, 64), (2, 3, 1, 1), (1, 37, 19, 21)])
 def test_brief_calls_read_the_weights_in_place(cell, shape):
     check(cell, shape)
 

@@ -267,3 +267,10 @@ def test_out_that_would_lose_a_result_is_refused():
     both = np.zeros((2, 5, 2))
     ts.lstm(**given, out=(None, both[..., 0], both[..., 1]))
     np.testing.assert_array_equal(both, np.stack(ts.lstm(**given)[1:], -1))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(ts.float32, 1e-6), (ts.float16, 1e-3)])
+@pytest.mark.parametrize("batch", [16, 45, 128])
+def test_a_single_step_of_many_rows(backend, dtype, tolerance, batch):
+    lengths = np.arange(batch) % 5 > 0
+    assert_matches_reference("gru", arguments("gru", 1, batch, 19, 21, dtype=dtype), tolerance, lengths=lengths * 1)

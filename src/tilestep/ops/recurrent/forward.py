@@ -119,7 +119,7 @@ class _Forward(Worker):
             for slots in self.each_slot(0, self.group.live(step)):
                 self.inputs[ts.span(count, 1, 1), :depth] = self.x[self.group.at(step, slots)]
                 count += 1
-        self.input.compute(count, self.own_blocks(self.layout.units), self.layout.plain, out)
+        self.input.compute(count, self.own_blocks(self.layout.units), self.layout.plain, self.layout.across, out)
 
     def multiply_hidden(self, turn: ts.Tile, step: ts.Tile, live: Any, out: ts.Tensor) -> None:
         depth = self.sizes.output
@@ -131,7 +131,9 @@ class _Forward(Worker):
                 keep = self.extras.keep[self.direction, self.group.sequences(slots), ts.span(0, depth, depth)]
                 self.fed[slots, :depth] = self.states[0][slots, :depth] * keep
         if self.hidden:
-            self.hidden.compute(live, self.own_blocks(self.layout.units, turn), self.layout.plain, out)
+            self.hidden.compute(
+                live, self.own_blocks(self.layout.units, turn), self.layout.plain, self.layout.across, out
+            )
 
     def apply_cell(
         self, turn: ts.Tile, slots: Any, units: Units, x: list[ts.Tile], u: list[ts.Tile], outbox: ts.Tensor | None

@@ -139,8 +139,11 @@ class Product:
             self.words = ts.scratch((self.capacity, (ts.cdiv(coding.words(depth), 16) | 1) * 16), ts.int32)
             self.factors = ts.scratch((self.capacity, 2), ts.float32)
 
-    def compute(self, count: Any, blocks: Iterator[ts.Tile], in_place: bool, out: ts.Tensor) -> None:
-        """For the first `count` rows. If the matrix is used `in_place`, it is a plain one."""
+    def compute(self, count: Any, blocks: Iterator[ts.Tile], in_place: bool, across: int, out: ts.Tensor) -> None:
+        """For the first `count` rows. If the matrix is used `in_place`, it is a plain one; and if
+        there are enough rows to fill vectors, `across` is the lanes that they take."""
+        if across:
+            return self._across_rows(count, blocks, across, out)
         if self.coding:
             for row in ts.range(count):
                 encode_row(self.coding, self.rows.at(row), self.depth, self.words.at(row), self.factors.at(row))
@@ -158,6 +161,17 @@ class Product:
             if coding.weights == ts.int8:
                 product = ts.fma(self.factors[live, 1:2], scales[*panel, 1], product)
         out[live, block, :] = product if bias is None else product + bias[panel]
+
+    def _across_rows(self, count: Any, blocks: Iterator[ts.Tile], lanes: int, out: ts.Tensor) -> None:
+        """The transposed product: the weights are its scalars, so their layout costs nothing."""
+        (weights, bias, _), units, live = self.matrix, self.units, ts.span(0, lanes, count)
+        columns = self.rows[live, : self.depth].filled(0).T
+        for block in blocks:
+            own = ts.span(block * units, units, None if weights.static_size(2) % units else units)
+            for gate in ts.range(weights.static_size(1)):
+                product = (weights[0, gate, own, :] @ columns).T
+                product = product if bias is None else product + bias[0, gate, own]
+                out[live, block, ts.span(gate * units, units, units)] = product.filled(0)
 
     def _by_plain(self, live: Any, block: ts.Tile, out: ts.Tensor) -> None:
         (weights, bias, _), units = self.matrix, self.units

@@ -17,6 +17,8 @@ GROUP_ROWS = 64  # the most sequences that one worker takes through time
 CHUNK_ROWS = 96  # the input product is done for this many rows at a time
 _BRIEF_ROWS = 24  # with no more rows than this in a call, rearranging weights costs more than it gains
 
+_BRIEF_STEP = 128  # the same for a single step, whose rows can fill the vectors
+
 # A typical core, in cycles. Only the ratios steer the choice.
 _HERTZ = 3.5e9
 _VECTORS_PER_CYCLE = 2  # of multiply-adds, or of loads from L1
@@ -50,7 +52,7 @@ class Problem(NamedTuple):
 
     @property
     def brief(self) -> bool:
-        return self.steps * self.batch <= _BRIEF_ROWS
+        return self.steps * self.batch <= (_BRIEF_STEP if self.steps == 1 else _BRIEF_ROWS)
 
 
 class Layout(NamedTuple):
@@ -66,6 +68,7 @@ class Layout(NamedTuple):
     alternate: bool  # the weights overflow a cache, so odd steps walk them backwards and find the last still there
     brief: bool  # matrices among the cell's parameters are used where they lie
     plain: bool
+    across: int  # vector lanes for the rows of a single step on plain weights, or 0
     codings: tuple[Coding | None, Coding | None]
 
 
@@ -125,6 +128,7 @@ def choose(problem: Problem, machine: Machine) -> Schedule:
         alternate,
         problem.brief and traits.has_product,
         problem.plain,
+        _lanes_for_rows(problem, cdiv(batch, groups), vector),
         problem.codings,
     )
     parts = {"directions": problem.directions, "batch": groups, "hidden": lanes}
@@ -137,6 +141,15 @@ def choose(problem: Problem, machine: Machine) -> Schedule:
         f"one thread would take {alone / _HERTZ * 1e6:,.1f} us."
     )
     return Schedule(layout, lanes, groups, problem.directions, alone / _HERTZ, why)
+
+
+def _lanes_for_rows(problem: Problem, rows: int, vector: int) -> int:
+    lanes = cdiv(rows, vector) * vector
+    return (
+        lanes
+        if problem.plain and problem.steps == 1 and rows > max(PLAIN_ROWS, vector * 3 // 4) and lanes <= GROUP_ROWS
+        else 0
+    )
 
 
 def _cycles(problem: Problem, machine: Machine, lanes: int, groups: int, tile: int, units: int) -> float:

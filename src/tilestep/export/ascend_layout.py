@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from tilestep.backends.ascend.chips import Chip, rounded_up
+from tilestep.backends.ascend.chips import VECTOR_CORES, Chip, rounded_up
 from tilestep.backends.ascend.code import Kernel, Tensor
 from tilestep.backends.ascend.lower import lower
 from tilestep.runtime.program import Allocation, Buffer, Launch, Program
 
 WORKSPACE, CONSTANTS = "workspace", "constants"  # the homes that are not arguments
 STATUS_BYTES = 512  # the workspace holds the status word, then the temporaries, and then each core's own room
-_VECTOR_CORES = 2  # in a cluster
 
 
 class Layout:
@@ -30,7 +29,7 @@ class Layout:
 
     def per_cluster(self, kernel: Kernel) -> int:
         """How many workers a cluster runs at once."""
-        return 1 if kernel.mixed else _VECTOR_CORES
+        return 1 if kernel.mixed else VECTOR_CORES
 
     def cores_for(self, kernel: Kernel) -> int:
         """Workers that meet run together, one such gang at a time."""

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from enum import IntEnum
 from typing import NamedTuple
 
+VECTOR_CORES = 2  # in a cluster, beside one cube core
 BLOCK = 32  # bytes; every row of a vector tile starts on such a boundary
 FRACTAL = 16  # the matrix unit takes both axes in multiples of this
 MAX_ROWS = 4095  # of one transfer, and of each axis of one product

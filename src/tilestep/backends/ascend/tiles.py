@@ -8,7 +8,7 @@ from typing import Any
 from tilestep.backends.ascend.chips import BLOCK, FRACTAL, Pipe
 from tilestep.backends.ascend.code import Spare, View
 from tilestep.backends.ascend.emit import Emitter, flattened, row_of
-from tilestep.backends.ascend.scalars import Scalar, compute, every, scalar
+from tilestep.backends.ascend.scalars import TRUE, Scalar, compute, every, scalar
 from tilestep.ir import types as t
 from tilestep.ir.nodes import Op, Value
 from tilestep.ir.table import identity
@@ -106,7 +106,7 @@ def _take(e: Emitter, op: Op) -> View:
     given = e.values[picks]
     if given.pitch != index.pitch:
         given = e.splat(scalar(0, t.int32), padded)
-        e.issue("TEXTRACT", given.valid(columns=shape[-1]), e.values[picks], scalar(0), scalar(0))
+        _merge(e, given.valid(columns=shape[-1]), e.values[picks])
     e.issue("TAND", index, index, given.valid(columns=result.pitch))
     e.issue("TGATHER", result.valid(columns=result.pitch), wide, index, Spare(*e.like(index)))
     return converted(e, result, source.dtype)
@@ -115,20 +115,18 @@ def _take(e: Emitter, op: Op) -> View:
 def filled(e: Emitter, inside: View, outside: View, shape: t.Shape, valid: list[Scalar]) -> View:
     if all(extent.constant == size for extent, size in zip(valid, shape, strict=True)):
         return inside
+    if inside.dtype.itemsize == 1:  # float16 holds every byte exactly
+        wide = filled(e, converted(e, inside, t.float16), converted(e, outside, t.float16), shape, valid)
+        return converted(e, wide, inside.dtype)
     result, (rows, columns) = e.copy(e.like(outside), outside), [scalar(1), *valid][-2:]
     with e.each(valid[:-2]) as leading:
         first, height = row_of([*leading, scalar(0), scalar(0)], shape), math.prod(shape[-2:-1])
         target, source = (some_rows(view, first, height).valid(rows, columns) for view in (result, inside))
-        guard = every(rows > 0, columns > 0)
-        if inside.dtype.itemsize > 1:
-            _merge(e, target, source, guard)
-        else:
-            with e.each((rows, columns)) as (row, column):
-                e.put(result, e.get(inside, inside.dtype, first + row, column), first + row, column)
+        _merge(e, target, source, every(rows > 0, columns > 0))
     return result
 
 
-def _merge(e: Emitter, target: View, source: View, guard: Scalar) -> None:
+def _merge(e: Emitter, target: View, source: View, guard: Scalar = TRUE) -> None:
     """Copies exactly the valid region, which TMOV may round up to whole blocks."""
     bits = t.int16 if source.dtype.itemsize == 2 else t.int32
     e.issue("TMAX", target.seen_as(bits), source.seen_as(bits), source.seen_as(bits), guard=guard)

@@ -28,7 +28,7 @@ def schedule(operator: Any, /, *args: Any, cores: int = _USUAL_CORES, **options:
     that `operator.plan` does, and dense. Only their shapes and types are kept, and the totals of any counts.
     """
     program = new_program(cores)
-    if options.get("out") is not None:
+    if options.pop("out", None) is not None:
         raise TypeError("out was given; a program for an NPU gets its outputs when it is run")
     if operator is repeat_interleave:
         repeat.add_call(program, *args, **options)

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 import tilestep.language as ts
+from tilestep.backends.ascend.chips import VECTOR_CORES
 from tilestep.ir.types import DType
 from tilestep.ops.repeat_interleave.arguments import Repeats
 from tilestep.ops.repeat_interleave.counts import Runs, offsets_of, share_of, share_offsets_of, single_count
-from tilestep.runtime.arrays import view_of
+from tilestep.runtime.arrays import as_array
 from tilestep.runtime.kernel import kernel
 from tilestep.runtime.program import Buffer, Program
 
@@ -21,12 +22,11 @@ _SHORT_ROW = 32  # bytes; a transfer moves nothing smaller at full speed
 _PICKS = 4096  # elements that one gather gives
 _MOST_COPIES = 64  # of one row, in one transfer
 _MANY_ROWS = 256  # for each core, to make a parallel prefix sum pay
-_VECTOR_CORES = 2
 
 
 def add_call(program: Program, x: Any, repeats: Any = None, axis: Any = None, *, output_size: Any = None) -> None:
     """Takes what `ts.repeat_interleave` does."""
-    source = None if repeats is None else view_of(x, "x")
+    source = None if repeats is None else as_array(x, "x")
     how = Repeats(x, None, axis, output_size) if source is None else Repeats(repeats, source.shape, axis, output_size)
     how.explain()
     if source is None:
@@ -44,7 +44,7 @@ def add_call(program: Program, x: Any, repeats: Any = None, axis: Any = None, *,
 def add_repeat(program: Program, x: Buffer | None, counts: int | Buffer, rows: int, out: Buffer) -> None:
     """`x` and `out` are dense [outer, rows, width]. With no `x`, each row is its own index."""
     outer, total, width = out.shape
-    short, workers = width * out.dtype.itemsize < _SHORT_ROW, _VECTOR_CORES * program.threads
+    short, workers = width * out.dtype.itemsize < _SHORT_ROW, VECTOR_CORES * program.threads
     count = single_count(program, counts, rows, total)
 
     def note(name: str, reason: str) -> None:
@@ -75,7 +75,7 @@ def add_repeat(program: Program, x: Buffer | None, counts: int | Buffer, rows: i
         picks = program.temporary((total * width,), ts.int32)
         program.launch(_list_picks, 1, offsets_of(program, counts, total), picks, constants={"width": width})
         _add_shuffle(program, x, out, picks, rows * width)
-    elif isinstance(counts, Buffer) and rows >= _MANY_ROWS * _VECTOR_CORES:
+    elif isinstance(counts, Buffer) and rows >= _MANY_ROWS * VECTOR_CORES:
         note("many counts, by a parallel prefix sum", "one core would take long to add them up")
         workers = min(workers, rows // _MANY_ROWS)
         tile, starts = (
@@ -95,7 +95,7 @@ def _tile(rows: int, width: int, dtype: DType) -> tuple[int, int]:
 
 def _add_shuffle(program: Program, x: Buffer, out: Buffer, picks: Buffer, period: int) -> None:
     """Each `period` elements of `x` give `picks.size` of `out`."""
-    workers = min(_VECTOR_CORES * program.threads, ts.cdiv(x.size, period))
+    workers = min(VECTOR_CORES * program.threads, ts.cdiv(x.size, period))
     program.launch(_shuffle, workers, x.reshape(x.size), out.reshape(out.size), picks, constants={"period": period})
 
 

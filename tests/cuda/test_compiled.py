@@ -5,11 +5,13 @@ import re
 import pytest
 from compiled_gpu import compile_step, layer_plan
 from emulated_gpu import Emulated, generated, within_limits
+from triton.compiler import CompiledKernel
 
 import tilestep as ts
 from tilestep.backends.cuda.target import A100, H100
 from tilestep.ops.repeat_interleave import gpu as repeat
 from tilestep.runtime.cuda import CudaPlan, CudaProgram
+from tilestep.runtime.cuda_device import Device
 
 each_gpu = pytest.mark.parametrize("target", [A100, H100], ids=["sm_80", "sm_90"])
 MATRIX, SPILL = r"\bHG?MMA\b", r"\b(LDL|STL)\b"
@@ -85,6 +87,20 @@ def test_generated_programs_compile(seed):
     with within_limits():
         (step,) = CudaPlan(generated(seed)[0], Emulated()).steps
     assert compile_step(step, H100).count("EXIT")
+
+
+def test_kernels_that_differ_only_in_their_pointers_types_are_compiled_apart(monkeypatch):
+    @ts.kernel(checked=False)
+    def copy(x, out):
+        out[0] = x[0]
+
+    monkeypatch.setattr(CompiledKernel, "__getitem__", lambda compiled, grid: compiled.asm["ptx"])
+    device = Emulated()
+    for dtype in (ts.float32, ts.float64):
+        program = CudaProgram()
+        program.launch(copy, 1, program.input("x", (1,), dtype), program.output("out", (1,), dtype))
+        (step,) = CudaPlan(program, device).steps
+        assert f"st.global.b{8 * dtype.itemsize}" in Device.launcher(device, step.kernel, (), 1)
 
 
 def test_a_delay_line_is_carried():

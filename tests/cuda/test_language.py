@@ -117,6 +117,18 @@ def test_gangs_meet_at_barriers(gpu):
     np.testing.assert_array_equal(array_of(out), np.roll(start, -7, 0) * -128)
 
 
+def test_a_barrier_is_not_taken_for_a_failure_where_nothing_can_fail(gpu):
+    @ts.kernel
+    def after_all(out):
+        ts.barrier()
+        with ts.when(ts.worker() == 0):
+            out[()] = 1
+
+    out = gpu(np.zeros(()))
+    after_all[2](out)
+    assert out.item() == 1
+
+
 def test_a_failed_worker_does_not_leave_the_others_at_a_barrier(gpu):
     _rotate[5, 1](gpu(np.zeros((2, 5, 1), np.float32)), gpu(np.zeros((4, 1), np.float32)), 3, 1.0)
     with pytest.raises(ts.KernelError, match=r"load of `out` is out of bounds(.|\n)*value = ts.var"):

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from emulated_gpu import array_of
 from torch_loops import random_arguments
 
 import tilestep as ts
+from tilestep.runtime import cuda_device
 from tilestep.runtime.cuda import synchronize
 
 HERE = Path(__file__).parent
@@ -101,8 +103,28 @@ def test_a_capture_uses_the_lengths_that_its_warm_up_copied(gpu, arguments, monk
     expected = ts.gru(**arguments, lengths=[1, 2])
     monkeypatch.setattr(gpu.device, "_capturing", lambda: True)
     assert torch.equal(ts.gru(**arguments, lengths=[1, 2]).y, expected.y)
-    with pytest.raises(RuntimeError, match="run the same call once before it"):
+    with pytest.raises(RuntimeError, match="run the same call before it"):
         ts.gru(**arguments, lengths=[2, 2])
+
+
+def test_old_copies_of_counts_are_let_go_unless_a_graph_reads_them(gpu, monkeypatch):
+    monkeypatch.setattr(cuda_device, "_UPLOAD_BYTES_KEPT", 2000)
+    copies = [weakref.ref(gpu.device.upload(np.arange(100)))]
+    with monkeypatch.context() as patch:
+        patch.setattr(gpu.device, "_capturing", lambda: True)
+        gpu.device.upload(np.arange(100))
+    copies += [weakref.ref(gpu.device.upload(np.full(100, n))) for n in (1, 2, 3, 4, 4, 4, 5)]
+    assert [i for i, copy in enumerate(copies) if copy() is not None] == [0, 3, 6, 7]
+
+
+def test_a_failure_is_raised_once_though_its_launch_is_still_running(gpu, arguments, monkeypatch):
+    ts.gru(**arguments, lengths=gpu(np.array([1, -2])))
+    gpu.device.wait()
+    late = [gpu.device.report.item()]  # what another block has yet to store
+    monkeypatch.setattr(gpu.device, "wait", lambda: late and gpu.device.report.fill_(late.pop()))
+    with pytest.raises(ValueError, match="lengths must lie between"):
+        ts.gru(**arguments)
+    synchronize()
 
 
 @needs_a_gpu
@@ -137,10 +159,10 @@ def test_real_sizes_in_a_graph_against_pytorch(gpu, batch, hidden):
 @needs_a_gpu
 def test_work_goes_on_the_current_stream(gpu):
     x, side = torch.zeros(1000, device="cuda"), torch.cuda.Stream()
-    ts.repeat_interleave(x, 2)
     torch.cuda.synchronize()
     with torch.cuda.stream(side):
-        torch.cuda._sleep(100_000_000)
+        ts.repeat_interleave(x.add_(0), 2)  # loading a kernel may wait for the GPU
+        torch.cuda._sleep(1_000_000_000)
         y = ts.repeat_interleave(x.add_(1), 2)
         assert not side.query()
         assert y.sum().item() == 2000

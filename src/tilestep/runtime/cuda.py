@@ -81,7 +81,8 @@ class CudaPlan:
             guarded |= bool(kernels[-1].fallible)
         arenas = [k.arena_bytes * math.prod(launch.grid) for k, launch in zip(kernels, program.launches, strict=True)]
         self._zeroed_from = program.temporary_bytes + -(-max(arenas, default=0) // _LINE) * _LINE
-        self.workspace_bytes = self._zeroed_from + _LINE * guarded
+        has_status = any(word.role == "status" for kernel in kernels for word in kernel.words)
+        self.workspace_bytes = self._zeroed_from + _LINE * has_status
         self.steps = [self._step(i + 1, *pair) for i, pair in enumerate(zip(program.launches, kernels, strict=True))]
         self._launchers: dict[tuple[int, ...], list[Launcher]] = {}
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
@@ -20,12 +21,12 @@ from tilestep.ir import types as t
 from tilestep.ir.nodes import Op
 from tilestep.ir.source import KernelError
 from tilestep.runtime.arrays import Array, is_on_gpu
-from tilestep.runtime.memo import PlanCache
 from tilestep.runtime.program import Buffer, Program
 
 TORCH_TYPES = {dtype: getattr(torch, dtype.name) for dtype in t.DTYPES}
 OUR_TYPES = {theirs: ours for ours, theirs in TORCH_TYPES.items()}
 CODE_BITS = 32  # a failure's code is its launch's number, from 1, and then so many bits that say what failed
+_UPLOADS_KEPT, _UPLOAD_BYTES_KEPT = 1024, 64 << 20  # for a capture to use, besides the latest
 
 Launcher = Callable[..., None]
 """Takes the words of a launch, and `stream=`."""
@@ -41,7 +42,8 @@ class Device:
         self._first_codes: dict[Op, int] = {}
         self._lock = threading.Lock()
         self._compiled: dict[Any, Any] = {}
-        self._uploads: PlanCache[list[Tensor]] = PlanCache()
+        self._uploads: OrderedDict[Any, Tensor] = OrderedDict()
+        self._upload_bytes = 0
         self._captured: list[Tensor] = []
         _devices.add(self)
 
@@ -74,7 +76,7 @@ class Device:
     def launcher(self, kernel: Lowered, divisors: tuple[int, ...], blocks: int) -> Launcher:
         from tilestep.backends.cuda import machine  # here, so that a missing Triton is an error only when it is needed
 
-        key = kernel.source, kernel.flush_subnormals, divisors
+        key = kernel.source, kernel.words, kernel.warps, kernel.flush_subnormals, divisors  # types are in the words
         if key not in self._compiled:
             self._compiled[key] = machine.compiled(kernel, divisors, self.gpu.capability)
         needed = self._compiled[key].metadata.shared
@@ -88,15 +90,22 @@ class Device:
     def upload(self, array: Array) -> Tensor:
         """A copy of a small array, queued on the current stream. A graph gets the copy that its warm-up run made."""
         array = np.array(array, order="C")
-        latest = self._uploads.get((array.dtype, array.shape, array.tobytes()), list)
-        with self.current():
+        key = array.dtype, array.shape, array.tobytes()
+        with self.current(), self._lock:
             if not self._capturing():
-                latest[:] = [copy := self._pinned(array).to(self.place, non_blocking=True)]
-                return copy
-        if not latest:
-            raise RuntimeError("lengths or counts on the CPU are new to this capture; run the same call once before it")
-        self._captured += latest
-        return latest[0]
+                self._keep(key, self._pinned(array).to(self.place, non_blocking=True))
+            elif key in self._uploads:
+                self._captured.append(self._uploads[key])
+            else:
+                raise RuntimeError("lengths or counts on the CPU are new to this capture; run the same call before it")
+            return self._uploads[key]
+
+    def _keep(self, key: Any, copy: Tensor) -> None:
+        while len(self._uploads) > _UPLOADS_KEPT or self._upload_bytes > _UPLOAD_BYTES_KEPT:
+            self._upload_bytes -= self._uploads.popitem(last=False)[1].nbytes
+        if self._uploads.pop(key, None) is None:
+            self._upload_bytes += copy.nbytes
+        self._uploads[key] = copy
 
     def failure_codes(self, kernel: Lowered) -> int:
         """The number from which the kernel's failures are counted."""
@@ -109,6 +118,9 @@ class Device:
     def raise_failure(self) -> None:
         """Raises the error of a launch that has failed since this was last called, if one has."""
         if code := int(self._reported[0]):
+            with self.current():
+                if not self._capturing():
+                    self.wait()  # or blocks that are still running would report it again
             self._reported[0] = 0
             error = failure(self._fallible[code % (1 << CODE_BITS) - 1])
             error.add_note(f"This comes from an earlier call on {self.place}, whose results are undefined.")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 TESTS = "tests/cuda", "--ignore=tests/cuda/test_compiled.py"  # which has no use for a GPU
-TEST_SECONDS, ALL_SECONDS = 200, 440
+TEST_SECONDS, ALL_SECONDS = 200, 460
 
 
 def main():
@@ -33,8 +33,9 @@ def main():
     processes = min(12, len(os.sched_getaffinity(0)))
     # `timeout` ends pytest's workers too, should a kernel hang.
     pytest = ["timeout", "-k5", str(TEST_SECONDS), sys.executable, "-m", "pytest", "-v", "--tb=short", f"-n{processes}"]
+    alone = os.environ | {"OMP_NUM_THREADS": "1"}
     with open(folder / "gpu-tests.txt", "w") as log:
-        status = subprocess.call([*pytest, *TESTS], cwd=ROOT, stdout=log, stderr=subprocess.STDOUT)
+        status = subprocess.call([*pytest, *TESTS], cwd=ROOT, env=alone, stdout=log, stderr=subprocess.STDOUT)
     measured = gpu.run(folder, ALL_SECONDS - (time.monotonic() - start), processes)
     print(f"The tests {'FAILED' if status else 'passed'}; see {folder / 'gpu-tests.txt'}")
     return bool(status) or not measured

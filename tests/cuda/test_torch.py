@@ -1,6 +1,8 @@
 """`tilestep.torch` on CUDA tensors, against PyTorch on the CPU."""
 
 import copy
+import time
+from functools import partial
 
 import emulated_gpu
 import pytest
@@ -115,3 +117,12 @@ def test_the_benchmark_checks_times_and_tabulates(place, monkeypatch):
     assert [record.get("failure") for record in records] == [None] * 3
     assert bench.table(records).count("geometric mean") == 3
     assert {case.regime for case in bench.cases()} == set(bench.TARGETS)
+    assert [bench.Layer("lstm", "float16", n, 16, False).regime for n in (128, 256)] == list(bench.TARGETS)[1:3]
+
+
+def test_the_benchmark_outlives_a_crash_and_a_hang():
+    crash = partial(eval, "{'crashed': True, 'process': __import__('os').getpid()}")
+    first, second = bench.in_turn([crash, crash], time.monotonic() + 600)
+    assert first["process"] != second["process"]
+    hung, skipped = bench.in_turn([partial(time.sleep, 600), dict], time.monotonic() + 0.5)
+    assert (hung["failure"], skipped["failure"]) == ("no answer in time", "out of time")

@@ -1,16 +1,20 @@
 """The benchmark on a GPU: against each of cuDNN's regimes, a user's cell against a loop, and `repeat_interleave`."""
 
+import dataclasses
 import itertools
 import json
+import math
 import multiprocessing
 import statistics
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import layer_norm, linear
@@ -19,7 +23,6 @@ from torch.nn.utils.rnn import pack_padded_sequence
 import tilestep as ts
 import tilestep.torch
 from tilestep.bench import workloads
-from tilestep.bench.race import relative_error
 from tilestep.bench.report import columns, duration
 from tilestep.files import replacing
 
@@ -28,6 +31,9 @@ USERS_CELL = "layer_norm_lstm"
 TARGETS = {"standard": 2.0, "persistent, small": 1.2, "persistent, static": 1.2, "user's cell": 5.0, "repeat": 0.8}
 _TOLERANCES = {"float32": 2e-2, "float16": 2e-2, "bfloat16": 1e-1}  # both sides round: float32 is TF32 by default
 _SECONDS_A_TIMING, _ROUNDS = 0.05, 5
+_SECONDS_A_CASE = 60  # after which it is taken to hang
+_REPEATED_BYTES = 128 << 20  # more than L2 holds
+_SPAWN = multiprocessing.get_context("spawn")
 
 
 class Layer(NamedTuple):
@@ -44,10 +50,10 @@ class Layer(NamedTuple):
         """cuDNN's, as PyTorch chooses it."""
         if self.cell == USERS_CELL or self.packed:
             return "standard" if self.packed else "user's cell"
+        if self.hidden <= (128 if self.train else 192):
+            return "persistent, small"
         round_sizes = self.hidden % 128 == 0 and self.hidden <= 1024 and self.batch % 8 == 0 and self.batch <= 128
-        if (self.cell, self.dtype) == ("lstm", "float16") and round_sizes:
-            return "persistent, static"
-        return "persistent, small" if self.hidden <= (128 if self.train else 192) else "standard"
+        return "persistent, static" if (self.cell, self.dtype) == ("lstm", "float16") and round_sizes else "standard"
 
     def __str__(self) -> str:
         sizes = f"H={self.hidden} B={self.batch} T={self.steps}"
@@ -66,6 +72,7 @@ class Layer(NamedTuple):
         else:
             module = getattr(tilestep.torch, self.cell.upper())(size, size, **made)
             ours, theirs = module, lambda x: module.original.forward(module, x)
+        module.train(self.train)  # or cuDNN would keep its tape for inference too
         lengths = torch.linspace(self.steps, max(1, self.steps // 4), self.batch).long()
         input = pack_padded_sequence(x, lengths) if self.packed else x
         leaves = [(input.data if self.packed else x).requires_grad_(self.train), *module.parameters()]
@@ -109,6 +116,13 @@ class Repeat(NamedTuple):
         ]
 
 
+def _enlarged(workload: workloads.Repeat) -> workloads.Repeat:
+    """Until copying the result is bound by memory, and not by the launch."""
+    size = math.prod(workload.shape) * np.dtype(workload.dtype).itemsize * np.mean(workload.repeats)
+    first, *rest = workload.shape
+    return dataclasses.replace(workload, shape=(first * math.ceil(_REPEATED_BYTES / size), *rest))
+
+
 def cases() -> list[Layer | Repeat]:
     """The most telling come first, in case time runs out."""
 
@@ -120,7 +134,7 @@ def cases() -> list[Layer | Repeat]:
     return [
         *layers(both, "float16", (64, 128, 256, 512, 1024), (1, 16, 64, 256)),
         *layers([USERS_CELL], "float16", (64, 256, 1024), (1, 64), steps=64),
-        *(Repeat(workload) for workload in workloads.REPEAT if workload.group == "repeat"),
+        *(Repeat(_enlarged(workload)) for workload in workloads.REPEAT if workload.group == "repeat"),
         *layers(both, "float32", (64, 256, 1024), (1, 32, 256)),
         *layers(both, "float16", (128, 512), (64,), packed=True),
         *layers(both, "bfloat16", (128, 512), (32,)),
@@ -141,15 +155,20 @@ def _seconds(call: Callable[[], Any], wait: Callable[[], None]) -> float:
 
 
 def _captured(call: Call) -> tuple[Callable[[], None], Sequence[Tensor]]:
-    """How to replay the call as a CUDA graph, and what one replay gives."""
-    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        call()
-    with torch.cuda.graph(graph, stream=side):
+    """How to replay the call as a CUDA graph, and what one replay gives. It has already run on the current stream."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
         results = call()
     graph.replay()
     return graph.replay, results
+
+
+def _relative_error(found: Tensor, expected: Tensor) -> float:
+    """In the 2-norm. On the CPU, this would take longer than the timings."""
+    if found.shape != expected.shape:
+        return math.inf
+    error = (found.double() - expected.double()).norm() / expected.double().norm()
+    return error.nan_to_num(math.inf).item()
 
 
 def measure(case: Layer | Repeat, place: torch.device) -> dict[str, Any]:
@@ -160,18 +179,17 @@ def measure(case: Layer | Repeat, place: torch.device) -> dict[str, Any]:
     tolerance = _TOLERANCES[case.dtype] if isinstance(case, Layer) else 0
     try:
         ours, theirs = case.calls(place)
-        expected = [tensor.double().cpu().numpy() for tensor in theirs()]
-        for side, call in {"tilestep": ours, "rival": theirs}.items():
-            ways = {"eager": (call, call())} | ({"graph": _captured(call)} if place.type == "cuda" else {})
-            for way, (run, results) in ways.items():
-                error = relative_error([tensor.double().cpu().numpy() for tensor in results], expected)
+        expected = theirs()
+        for way in ("eager", "graph") if place.type == "cuda" else ("eager",):
+            for side, call in {"tilestep": ours, "rival": theirs}.items():
+                run, results = _captured(call) if way == "graph" else (call, call())
+                error = max(_relative_error(*pair) for pair in zip(results, expected, strict=True))
                 if error > tolerance:
-                    raise ValueError(f"{side}, {way}: relative error {error:.1e}, allowed {tolerance:.1e}")
+                    return record | {"failure": f"{side}, {way}: relative error {error:.1e}, allowed {tolerance:.1e}"}
                 record.setdefault(side, {})[way] = _seconds(run, synchronize)
-        record["ratio"] = min(record["rival"].values()) / min(record["tilestep"].values())
     except Exception as error:
-        record["failure"] = f"{type(error).__name__}: {error}"
-    return record
+        return record | {"failure": f"{type(error).__name__}: {error}", "crashed": True}
+    return record | {"ratio": min(record["rival"].values()) / min(record["tilestep"].values())}
 
 
 def table(records: Sequence[dict[str, Any]]) -> str:
@@ -198,21 +216,39 @@ def _compile(case: Layer | Repeat) -> None:
         torch.cuda.synchronize()
 
 
+def _measure_on_gpu(case: Layer | Repeat) -> dict[str, Any]:
+    tilestep.torch.force_gpu_kernels()
+    if torch.cuda.current_stream() == torch.cuda.default_stream():  # which cannot be captured
+        torch.cuda.set_stream(torch.cuda.Stream())
+    return measure(case, torch.device("cuda"))
+
+
+def in_turn(jobs: Sequence[Callable[[], dict[str, Any]]], deadline: float) -> Iterator[dict[str, Any]]:
+    """Their records. A fault on the GPU spoils its whole process, so one that has crashed or hangs is replaced."""
+    pending = deque(jobs)
+    while pending and time.monotonic() < deadline:
+        with _SPAWN.Pool(1) as pool:
+            record: dict[str, Any] = {}
+            while pending and "crashed" not in record and (left := deadline - time.monotonic()) > 0:
+                try:
+                    record = pool.apply_async(pending.popleft()).get(min(left, _SECONDS_A_CASE))
+                except multiprocessing.TimeoutError:
+                    record = {"failure": "no answer in time", "crashed": True}
+                yield record
+    yield from ({"failure": "out of time"} for _ in pending)
+
+
 def run(folder: Path, seconds: float, processes: int) -> bool:
     """Writes gpu.txt and gpu.json. Gives whether every case was measured in time, and gave the right answer."""
     import triton
 
-    deadline, pending, records = time.monotonic() + seconds, cases(), []
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
-        with suppress(TimeoutError):
-            list(pool.map(_compile, pending, timeout=seconds / 2))
-        pool.shutdown(cancel_futures=True)
-    tilestep.torch.force_gpu_kernels()
-    for case in pending:
-        late = {"case": str(case), "regime": case.regime, "failure": "out of time"}
-        records.append(late if time.monotonic() > deadline else measure(case, torch.device("cuda")))
+    deadline, chosen = time.monotonic() + seconds, cases()
     machine = {"gpu": torch.cuda.get_device_name(), "cudnn": torch.backends.cudnn.version()}
     machine |= {module.__name__: module.__version__ for module in (ts, torch, triton)}
+    with _SPAWN.Pool(processes) as pool:
+        pool.map_async(_compile, chosen, 1).wait(seconds / 2)
+    found = in_turn([partial(_measure_on_gpu, case) for case in chosen], deadline)
+    records = [{"case": str(case), "regime": case.regime} | record for case, record in zip(chosen, found, strict=True)]
     text = f"{machine}\n{table(records)}\n"
     for name, content in {"gpu.txt": text, "gpu.json": json.dumps({"machine": machine, "rows": records})}.items():
         with replacing(folder / name) as path:

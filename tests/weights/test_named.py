@@ -1,6 +1,7 @@
 """Weights under PyTorch's names, in mappings and files."""
 
 import argparse
+import collections
 import os
 import pickle
 import sys
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from torch.utils.serialization import config as serialization_config
 
 import tilestep as ts
 
@@ -125,10 +127,64 @@ def test_pickled_code_never_runs(tmp_path, suffix):
     assert not (tmp_path / "ran").exists()
 
 
-def test_objects_in_a_checkpoint_are_named(tmp_path):
-    torch.save({"args": argparse.Namespace(), "model": weights_of("GRU", 3, 4)}, tmp_path / "model.pt")
-    with pytest.raises(ValueError, match=r"argparse\.Namespace.*state_dict"):
-        ts.GRU.load(tmp_path / "model.pt")
+class AttributeDict(dict):
+    pass
+
+
+class Touches(MakesFolder):
+    def __reduce__(self):
+        return open, (self.path, "w")
+
+
+def test_objects_beside_the_weights_are_skipped_and_never_run(tmp_path):
+    weights, allowed = weights_of("GRU", 3, 4), set(torch.serialization.get_safe_globals())
+    settings = AttributeDict(args=argparse.Namespace(rate=0.1), folder=tmp_path, kind=torch.nn.ReLU, act=torch.nn.ELU())
+    extras = {"best": np.float64(0.5), "rng": np.random.get_state(), "seen": collections.defaultdict(list, a=[1])}
+    extras |= {"hyper_parameters": settings, "callback": Touches(tmp_path / "ran")}
+    torch.save(extras | {"state_dict": weights}, tmp_path / "model.ckpt")
+    assert_holds(ts.GRU.load(tmp_path / "model.ckpt"), weights, "")
+    assert not (tmp_path / "ran").exists() and set(torch.serialization.get_safe_globals()) == allowed
+
+
+def test_weights_inside_objects_are_refused(tmp_path):
+    torch.save(torch.nn.GRU(3, 4), tmp_path / "whole.pt")
+    torch.save(weights_of("GRU", 3, 4) | {"bias_hh_l0": np.ones(12, np.float32)}, tmp_path / "array.pt")
+    for name, cause in {"whole.pt": r"rnn\.GRU", "array.pt": r"numpy\.ndarray"}.items():
+        with pytest.raises(ValueError, match=f"{cause}.*state_dict"):
+            ts.GRU.load(tmp_path / name)
+
+
+def test_a_flipped_bit_in_a_checkpoint(tmp_path):
+    weights, path = weights_of("GRU", 3, 4), tmp_path / "model.pt"
+    torch.save(weights, path)
+    contents = bytearray(path.read_bytes())
+    contents[contents.index(weights["weight_hh_l0"].numpy().tobytes())] ^= 1
+    path.write_bytes(contents)
+    with pytest.raises(ValueError, match=r"damaged.*checksum"):
+        ts.GRU.load(path)
+    with serialization_config.patch({"save.compute_crc32": False}):
+        torch.save(weights, path)
+    assert_holds(ts.GRU.load(path), weights, "")
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("normalise", [torch.nn.utils.weight_norm, torch.nn.utils.parametrizations.weight_norm])
+@pytest.mark.parametrize(
+    ("module", "names"),
+    [
+        (lambda: torch.nn.GRU(3, 4), ["bias_hh_l0"]),
+        (lambda: torch.nn.GRU(3, 4), ["weight_ih_l0", "weight_hh_l0"]),
+        (lambda: torch.nn.GRU(3, 4, 2, bias=False), ["weight_ih_l1", "weight_hh_l1"]),
+        (lambda: torch.nn.GRUCell(3, 4), ["bias_ih"]),
+    ],
+)
+def test_parametrised_weights_are_refused_and_not_dropped(normalise, module, names):
+    model = torch.nn.ModuleDict({"rnn": module(), "plain": torch.nn.GRU(3, 5)})
+    for name in names:
+        normalise(model.rnn, name)
+    with pytest.raises(ValueError, match="remove_parametrizations"):
+        ts.GRU.from_weights(model.state_dict(), "rnn")
+    assert ts.GRU.from_weights(model.state_dict(), "plain").hidden_size == 5
 
 
 @pytest.mark.parametrize("suffix", SAVE)

@@ -5,8 +5,6 @@ from __future__ import annotations
 import importlib
 import io
 import json
-import pickle
-import re
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tilestep.weights import keras, named, onnx_file
+from tilestep.weights import checkpoint, keras, named, onnx_file
 from tilestep.weights.found import Found
 
 _EXTRAS = {"safetensors": "weights", "h5py": "weights", "torch": "torch", "onnx": "onnx"}
@@ -36,15 +34,8 @@ def read(path: Path) -> list[Found]:
         raise ModuleNotFoundError(message, name=module) from error
     try:
         return reader(library, path)
-    except MemoryError:
+    except (MemoryError, checkpoint.Refused):
         raise
-    except pickle.UnpicklingError as error:
-        wanted = re.search(r"GLOBAL (\S+)", str(error))
-        cause = f"it asks to run {wanted[1]}" if wanted else "it holds more than tensors and plain data"
-        cause += "" if wanted and zipfile.is_zipfile(path) else ", or is truncated or damaged"
-        raise ValueError(
-            f"{path} was not loaded: {cause}. Pickled code is never run; save the model's state_dict() by itself"
-        ) from None
     except Exception as error:  # the libraries raise all sorts on a damaged file
         cause = str(error) or type(error).__name__
         raise ValueError(
@@ -64,13 +55,13 @@ def _format(path: Path) -> tuple[str, str, Callable[[Any, Path], list[Found]]]:
     if head.startswith(_HDF5):
         return "a Keras file", "h5py", _hdf5
     if head.startswith(_PICKLE):
-        return "a PyTorch checkpoint", "torch", _checkpoint
+        return "a PyTorch checkpoint", "torch", checkpoint.read
     if head.startswith(_ZIP):
         members = _members(path)
         if any(name.endswith("/constants.pkl") for name in members):
             raise ValueError(f"{path} is a TorchScript program, which is never run; save its state_dict() instead")
         if any(name.endswith("/data.pkl") for name in members):
-            return "a PyTorch checkpoint", "torch", _checkpoint
+            return "a PyTorch checkpoint", "torch", checkpoint.read
         if "model.weights.h5" in members:
             return "a Keras file", "h5py", _keras_archive
         if all(name.endswith(".npy") for name in members):
@@ -99,11 +90,6 @@ def _safetensors(safetensors: Any, path: Path) -> list[Found]:
 def _npz(_: Any, path: Path) -> list[Found]:
     with np.load(path, allow_pickle=False) as file:
         return named.among(file, file.__getitem__)
-
-
-def _checkpoint(torch: Any, path: Path) -> list[Found]:
-    with path.open("rb") as file:  # given a path, torch.load goes by its suffix
-        return named.in_mapping(torch.load(file, map_location="cpu", weights_only=True))
 
 
 def _hdf5(h5py: Any, path: Path) -> list[Found]:

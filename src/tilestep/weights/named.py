@@ -13,6 +13,12 @@ from tilestep.weights.found import KINDS, NUMBERED, Found
 
 MAX_NESTING = 64
 _ANCHOR = re.compile(r"(.*?)(?:weight_[ih]h_l\d+(?:_reverse)?|(weight|(?<![a-zA-Z])w)_ih)", re.DOTALL)
+# What parametrisations, weight_norm and pruning save in a weight's place.
+_INGREDIENT = re.compile(
+    r"(.*?)(?:parametrizations\.\w+_(?:l\d+(?:_reverse)?|[ih]h)\.original\d*"
+    r"|(?:weight|bias)_(?:ih|hh|hr)(?:_l\d+(?:_reverse)?)?_(?:g|v|orig))",
+    re.DOTALL,
+)
 
 
 def in_mapping(weights: Any) -> list[Found]:
@@ -41,6 +47,11 @@ def among(keys: Iterable[str], read: Callable[[str], Any]) -> list[Found]:
     anchors = [match for match in map(_ANCHOR.fullmatch, keys) if match]
     groups = {anchor[1]: Found(anchor[1], None) for anchor in anchors}
     numbered = {anchor[1] for anchor in anchors if not anchor[2]}
+    for match in filter(None, map(_INGREDIENT.fullmatch, keys)):
+        groups.setdefault(match[1], Found(match[1], None)).refusal = (
+            f"it has {match[0]!r} in place of a weight; before saving, call PyTorch's "
+            "remove_parametrizations, remove_weight_norm or prune.remove"
+        )
     for key in keys:
         cuts = range(len(key), key.rfind("."), -1)  # the longest prefix that leaves no dot
         prefix = next((key[:cut] for cut in cuts if key[:cut] in groups), None)
@@ -52,7 +63,7 @@ def among(keys: Iterable[str], read: Callable[[str], Any]) -> list[Found]:
 
 
 def _stack_name(name: str, numbered: bool) -> str | None:
-    """A near miss, such as `bias_hh_l0_orig`, is kept for the stack to refuse: dropping it would change the model."""
+    """A near miss, such as `weight_hh_l0_raw`, is kept for the stack to refuse: dropping it would change the model."""
     near = name.startswith(("weight_", "bias_"))
     if numbered:
         return name if near or NUMBERED.fullmatch(name) else None

@@ -352,3 +352,25 @@ def test_lengths_that_change_from_call_to_call(stop, step):
     for steps in (40, 60, 45, 33, 63, 32, 51, 48):
         feed = only(operands("LSTM", steps), "X")
         assert_close(session.run(None, feed), reference(source, feed))
+
+
+def test_options_that_write_files_get_only_the_whole_model(tmp_path):
+    source, feed = single("LSTM", ARRAYS)
+    options, saved = onnxruntime.SessionOptions(), tmp_path / "optimised.onnx"
+    options.optimized_model_filepath, options.profile_file_prefix = str(saved), str(tmp_path / "profile")
+    options.enable_profiling = True
+    saved.write_bytes(b"earlier")
+    InferenceSession(source, options, take_all=True).run(None, feed)
+    assert list(tmp_path.iterdir()) == [saved] and saved.read_bytes() == b"earlier"
+    profile = InferenceSession(source, options).end_profiling()
+    assert {str(path) for path in tmp_path.iterdir()} == {str(saved), profile}
+    assert_close(reference(str(saved), feed), reference(source, feed))
+
+
+def test_a_run_can_be_terminated():
+    source, feed = single("LSTM", ARRAYS)
+    session, options = InferenceSession(source, take_all=True), onnxruntime.RunOptions()
+    assert_close(session.run(None, feed, options), reference(source, feed))
+    options.terminate = True
+    with pytest.raises(onnxruntime.capi.onnxruntime_pybind11_state.Fail, match="terminate"):
+        session.run(None, feed, options)

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 from tilestep.onnx.costs import Ledger
 from tilestep.onnx.graph import Scope
@@ -34,6 +35,8 @@ class Region:
         self._last_planned: Mapping[str, Described] = {}
 
     def run(self, values: Values, run_options: Any, ledger: Ledger | None) -> None:
+        if run_options is not None and run_options.terminate:
+            raise Fail("the run was stopped, as its options have terminate set")
         given = [values[name] for name in self.inputs]
         results = self._plans.recent(*given)
         if type(results) is not tuple or ledger:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import os
+import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -22,6 +23,7 @@ from tilestep.runtime.threads import get_num_threads
 
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 _ERRORS_ONLY = 3
+_COPYING = threading.Lock()  # sessions may share one object of options
 
 
 class Host:
@@ -32,14 +34,22 @@ class Host:
     ) -> None:
         self.model, self.arguments, self.precision = model, arguments, precision
         self.declared = {value.name: value.type for value in model.graph.input}
-        # A session holds a copy of its options, which is the only way to get one that the caller will not see change.
-        self.options = self.describe(model.graph.input[:1], options).get_session_options()
-        self.options.optimized_model_filepath, self.options.enable_profiling = "", False
+        self.options = self._private_copy(options or onnxruntime.SessionOptions())
         self.options.log_severity_level = max(self.options.log_severity_level, _ERRORS_ONLY)
         # Its workers would otherwise spin, after each stage, on the cores that ours are about to use.
         self._set_default("session.force_spinning_stop", "1")
         self.folder = self._set_default(_DATA_FOLDER, folder or os.getcwd())
         self._most_threads = self.options.intra_op_num_threads
+
+    def _private_copy(self, options: Any) -> Any:
+        """Only a session can copy options. This one must write neither a profile nor over the caller's saved model."""
+        with _COPYING:
+            files = options.optimized_model_filepath, options.enable_profiling
+            options.optimized_model_filepath, options.enable_profiling = "", False
+            try:
+                return self.describe(self.model.graph.input[:1], options).get_session_options()
+            finally:
+                options.optimized_model_filepath, options.enable_profiling = files
 
     def _set_default(self, key: str, value: str) -> str:
         with suppress(RuntimeError):  # how it says that there is no such entry

@@ -128,3 +128,21 @@ def test_info(tilestep, monkeypatch, tmp_path):
     (tmp_path / "cache" / "entry.bin").write_bytes(bytes(200_000))
     text = tilestep("info")
     assert "1 entries in 0.2 MB" in text and f"threads     {ts.get_num_threads()}," in text
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "run weights.npz own.npy -o ./weights.npz",
+        "run model.onnx feed.npz -o feed.npz",
+        "run model.onnx x.npy initial_h=h.npy -o h.npy",
+        "bench model.onnx feed.npz --json model.onnx",
+        "bench model.onnx feed.npz --json feed.npz",
+    ],
+)
+def test_an_output_never_replaces_what_is_read(command, capsys):
+    path = Path(command.split()[-1])
+    before = path.read_bytes()
+    with pytest.raises(SystemExit):
+        main(command.split())
+    assert "error: the output" in capsys.readouterr().err and path.read_bytes() == before

@@ -147,8 +147,19 @@ def test_wrong_arguments():
 
 
 def test_a_failed_save_leaves_the_old_files(tmp_path):
-    (tmp_path / "model.h").write_text("old")
+    old = to_c(scaling(), "other").header
+    (tmp_path / "model.h").write_text(old)
     (tmp_path / "model.o").mkdir()
     with pytest.raises(IsADirectoryError):
         to_c(scaling(), "model").save(tmp_path)
-    assert (tmp_path / "model.h").read_text() == "old" and len(list(tmp_path.iterdir())) == 2
+    assert (tmp_path / "model.h").read_text() == old and len(list(tmp_path.iterdir())) == 2
+
+
+def test_only_an_exported_header_is_replaced(tmp_path):
+    exported = to_c(scaling(), "model")
+    header, _ = exported.save(tmp_path)
+    exported.save(tmp_path)
+    header.write_text("struct model;")
+    with pytest.raises(FileExistsError, match="tilestep did not write it"):
+        exported.save(tmp_path)
+    assert header.read_text() == "struct model;"

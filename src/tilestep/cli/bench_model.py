@@ -3,7 +3,6 @@
 import argparse
 import json
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -16,8 +15,7 @@ from tilestep.bench.problem import TOLERANCES, Problem, parameter_names
 from tilestep.bench.race import Contestant, Prepared, race
 from tilestep.bench.rows import Settings
 from tilestep.bench.workloads import Recurrent
-from tilestep.cli.model import Arrays, OnnxModel, StackModel, feed_for, open_model, plain_errors
-from tilestep.files import replacing
+from tilestep.cli.model import Arrays, OnnxModel, StackModel, feed_for, open_model, output_file, plain_errors
 
 _TRAINED = 1e-3  # the relative error allowed: trained models amplify rounding far more than random weights do
 Field = tuple[Callable[[], Any], list[Contestant], list[np.ndarray]]  # our call, the peers and the right answer
@@ -26,7 +24,7 @@ Field = tuple[Callable[[], Any], list[Contestant], list[np.ndarray]]  # our call
 def run(args: argparse.Namespace) -> int:
     if args.only or args.sweep or args.plot or args.interface != Settings.interface:
         raise ValueError("--only, --sweep, --plot and --interface are for the suites, and do not go with a MODEL")
-    with replacing(args.json) if args.json else nullcontext() as json_path, plain_errors():
+    with output_file(args.json, args) as json_path, plain_errors():
         model = open_model(args)
         feed, threads = feed_for(model.inputs, args, invent=True), ts.get_num_threads()
         outputs = list(model.run(feed).values())  # so that a bad input is an error, and not a failed contestant

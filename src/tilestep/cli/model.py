@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ import tilestep as ts
 from tilestep import weights
 from tilestep.bench.onnx_calls import import_runtime
 from tilestep.cli.arguments import add_stack_arguments, named_shape
+from tilestep.files import replacing
 from tilestep.ops.recurrent.words import PRECISIONS
 from tilestep.runtime.arrays import Array
 
@@ -42,6 +43,20 @@ def add_model_arguments(parser: argparse.ArgumentParser, required: bool) -> None
 def refuse_without_model(args: argparse.Namespace, *more: str) -> None:
     if given := [name for name in ("random", "take_all", "prefix", "option", *more) if getattr(args, name)]:
         raise ValueError(f"--{given[0].replace('_', '-')} needs a MODEL")
+
+
+def output_file(path: str | None, args: argparse.Namespace) -> AbstractContextManager[Path | None]:
+    """As `replacing`, for a file that may not be wanted and must not be one that the command reads."""
+    if not path:
+        return nullcontext()
+    for source in [args.model, *(_named_file(text)[1] for text in args.inputs)]:
+        if Path(path).exists() and Path(path).samefile(source):
+            raise ValueError(f"the output {path} is {'the model itself' if source == args.model else 'an input'}")
+    return replacing(path)
+
+
+def _named_file(text: str) -> tuple[str, str]:
+    return ("", text) if Path(text).exists() or "=" not in text else text.partition("=")[::2]
 
 
 class Input(NamedTuple):
@@ -142,7 +157,7 @@ def feed_for(inputs: dict[str, Input], args: argparse.Namespace, invent: bool) -
         add(name, np.asarray(rng.standard_normal(shape)).astype(dtype))
 
     for text in args.inputs:
-        name, _, path = ("", "", text) if Path(text).exists() or "=" not in text else text.partition("=")
+        name, path = _named_file(text)
         loaded = _load(path)
         if isinstance(loaded, dict):
             if name:

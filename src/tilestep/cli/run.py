@@ -2,7 +2,6 @@
 
 import argparse
 import zipfile
-from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +9,7 @@ import numpy as np
 import tilestep as ts
 from tilestep.bench.report import columns
 from tilestep.cli.arguments import add_threads_argument
-from tilestep.cli.model import Arrays, add_model_arguments, feed_for, open_model, plain_errors
-from tilestep.files import replacing
+from tilestep.cli.model import Arrays, add_model_arguments, feed_for, open_model, output_file, plain_errors
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,12 +19,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.output is not None:
-        if Path(args.output).suffix not in (".npy", ".npz"):
-            raise ValueError(f"the output is {args.output!r}; expected a name that ends in .npz or .npy")
-        if Path(args.output).exists() and Path(args.output).samefile(args.model):
-            raise ValueError(f"the output {args.output} is the model itself")
-    with replacing(args.output) if args.output else nullcontext() as path, plain_errors():
+    if args.output is not None and Path(args.output).suffix not in (".npy", ".npz"):
+        raise ValueError(f"the output is {args.output!r}; expected a name that ends in .npz or .npy")
+    with output_file(args.output, args) as path, plain_errors():
         model = open_model(args)
         outputs = model.run(feed_for(model.inputs, args, invent=False))
         if others := [name for name, value in outputs.items() if not isinstance(value, np.ndarray)]:

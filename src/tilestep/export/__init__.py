@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tilestep.backends.cpu import machine
 from tilestep.backends.cpu.target import NAMED, Target, host
 from tilestep.export.driver import Driver
-from tilestep.export.header import check_name, header
+from tilestep.export.header import SIGNATURE, check_name, header
 from tilestep.export.outline import outline
 from tilestep.export.stacks import stack_outline
 from tilestep.files import replacing
@@ -31,6 +31,8 @@ class Exported(NamedTuple):
         """Writes NAME.h and NAME.o, and gives their paths. Neither is replaced until both are complete."""
         Path(folder).mkdir(parents=True, exist_ok=True)
         paths = Path(folder, f"{self.name}.h"), Path(folder, f"{self.name}.o")
+        if paths[0].is_file() and not paths[0].read_bytes().startswith(SIGNATURE.encode()):
+            raise FileExistsError(f"{paths[0]} exists, and tilestep did not write it; choose another name or folder")
         with replacing(paths[0]) as header_file, replacing(paths[1]) as object_file:
             header_file.write_bytes(self.header.encode())
             object_file.write_bytes(self.object_code)

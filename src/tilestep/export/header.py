@@ -12,6 +12,7 @@ from tilestep.export.outline import Argument, Line, Outline
 from tilestep.ir import types as t
 from tilestep.version import __version__
 
+SIGNATURE = "/* Made by tilestep"
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
 _C_TYPES = {dtype: f"{dtype.name}_t" for dtype in t.INTEGERS} | dict.fromkeys(t.HALVES, "uint16_t")
 _C_TYPES |= {t.bool_: "uint8_t", t.float32: "float", t.float64: "double"}
@@ -33,7 +34,7 @@ def header(name: str, outline: Outline, target: Target) -> str:
     params = [*steps, *params, "void *workspace", "size_t workspace_size"]
     notes = {**MESSAGES, Status.CHECK_FAILED: "and up: a kernel refused its data; the outputs may be partly written"}
     lines = [
-        f"/* Made by tilestep {__version__} for {target.cpu} on {target.triple}. */",
+        f"{SIGNATURE} {__version__} for {target.cpu} on {target.triple}. */",
         f"#ifndef {name}_TILESTEP_H",
         f"#define {name}_TILESTEP_H",
         "",

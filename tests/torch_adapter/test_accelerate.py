@@ -116,3 +116,22 @@ def test_two_processes_train_as_one(tmp_path):
             rank.kill()
     for rank in "01":
         torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pt"), model.state_dict())
+
+
+def test_a_wrapper_with_the_name_of_a_recurrent_module_is_not_reported():
+    wrapper, by_hand = (type("LSTM", (nn.Sequential,), {})(part) for part in (nn.LSTM(4, 8), nn.Linear(4, 8)))
+    entries = tt.report(tt.accelerate(nn.Sequential(wrapper, by_hand)))
+    assert [(entry.name, entry.taken) for entry in entries] == [("0.0", True), ("1", False)]
+
+
+@pytest.mark.parametrize("kind", ["RNN", "GRU", "LSTM", "RNNCell", "GRUCell", "LSTMCell"])
+def test_fx_records_one_call(kind, launches):
+    theirs, x = nn.Sequential(getattr(nn, kind)(4, 8)), torch.randn(5, 4)
+    ours = tt.accelerate(copy.deepcopy(theirs))
+    traced = torch.fx.symbolic_trace(ours)
+    assert [node.op for node in traced.graph.nodes] == ["placeholder", "call_module", "output"]
+    assert_same(theirs, traced, x)
+    assert launches == ["forward", "backward"]
+    ours[0].register_forward_pre_hook(lambda _, inputs: inputs[0] * 2)
+    with pytest.raises(torch.fx.proxy.TraceError):
+        torch.fx.symbolic_trace(ours)

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from tilestep.ops.recurrent.arguments import MAX_FEATURES
@@ -70,7 +70,7 @@ def _run_sequence(module: Any, input: Any, hx: Any) -> Any:
     if results is None:
         results = _checked_sequence(module, cell, input if packed else None, tensors, list(weights), dropout, shortcut)
     if results is None:
-        return None
+        return _as_fx_leaf(module, input, hx)
     y, *final = results
     if packed:
         y, final = repacked(y, input), [reordered(state, input.unsorted_indices) for state in final]
@@ -132,7 +132,22 @@ def _run_step(module: Any, cell: str, x: Any, hx: Any) -> Any:
     tensors = [x, *states, *weights.values()]
     shortcut = programs.shortcut_for(cell, len(states), *weights, module.input_size, module.hidden_size)
     final = programs.run_again(shortcut, tensors) or _checked_step(module, cell, tensors, list(weights), shortcut)
-    return None if final is None else final[0] if len(final) == 1 else tuple(final)
+    return _as_fx_leaf(module, x, hx) if final is None else final[0] if len(final) == 1 else tuple(final)
+
+
+def _as_fx_leaf(module: nn.Module, input: Any, hx: Any) -> Any:
+    """`torch.fx` records the modules of `torch.nn` whole, but steps into ours."""
+    if not isinstance(input, fx.Proxy):
+        return None
+    tracer: Any = input.tracer
+    if (
+        type(module).__module__ != __name__
+        or module._forward_pre_hooks
+        or module._forward_hooks
+        or module is tracer.root
+    ):
+        return None  # a subclass's forward or a hook is being traced too, and would then run twice
+    return tracer.create_proxy("call_module", tracer.path_of_module(module), (input, hx), {})
 
 
 def _checked_step(
@@ -189,21 +204,24 @@ class RNN(nn.RNN, Fused):
     original = nn.RNN
 
     def forward(self, input: Any, hx: Tensor | None = None) -> tuple[Any, Tensor]:
-        return _run_sequence(self, input, hx) or super().forward(input, hx)
+        results = _run_sequence(self, input, hx)
+        return super().forward(input, hx) if results is None else results
 
 
 class GRU(nn.GRU, Fused):
     original = nn.GRU
 
     def forward(self, input: Any, hx: Tensor | None = None) -> tuple[Any, Tensor]:
-        return _run_sequence(self, input, hx) or super().forward(input, hx)
+        results = _run_sequence(self, input, hx)
+        return super().forward(input, hx) if results is None else results
 
 
 class LSTM(nn.LSTM, Fused):
     original = nn.LSTM
 
     def forward(self, input: Any, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Any, tuple[Tensor, Tensor]]:
-        return _run_sequence(self, input, hx) or super().forward(input, hx)
+        results = _run_sequence(self, input, hx)
+        return super().forward(input, hx) if results is None else results
 
 
 class RNNCell(nn.RNNCell, Fused):
@@ -227,4 +245,5 @@ class LSTMCell(nn.LSTMCell, Fused):
     original = nn.LSTMCell
 
     def forward(self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
-        return _run_step(self, OF_MODE["LSTM"], input, hx) or super().forward(input, hx)
+        state = _run_step(self, OF_MODE["LSTM"], input, hx)
+        return super().forward(input, hx) if state is None else state

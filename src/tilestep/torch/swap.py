@@ -55,11 +55,14 @@ def _kind(module: nn.Module) -> str:
 def _recurrent_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model has type {type(model).__name__}; expected a torch.nn.Module")
-    return [
-        (name, module)
-        for name, module in model.named_modules()
-        if isinstance(module, nn.RNNBase | nn.RNNCellBase) or _kind(module) in _NAMES
-    ]
+    return [(name, module) for name, module in model.named_modules() if _is_recurrent(module)]
+
+
+def _is_recurrent(module: nn.Module) -> bool:
+    """Scripted and quantised modules are known only by name. So are users' own, but not their wrappers of others."""
+    if isinstance(module, nn.RNNBase | nn.RNNCellBase):
+        return True
+    return _kind(module) in _NAMES and not any(_is_recurrent(part) for part in module.modules() if part is not module)
 
 
 def _obstacle(module: nn.Module) -> str | None:

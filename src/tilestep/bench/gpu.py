@@ -171,24 +171,29 @@ def _relative_error(found: Tensor, expected: Tensor) -> float:
     return error.nan_to_num(math.inf).item()
 
 
-def measure(case: Layer | Repeat, place: torch.device) -> dict[str, Any]:
-    """Each side's seconds, eagerly and as a graph, if the answers agree."""
+def _timings(case: Layer | Repeat, place: torch.device) -> Iterator[tuple[str, str, float]]:
     from tilestep.runtime.cuda import synchronize
 
+    ours, theirs = case.calls(place)
+    expected, tolerance = theirs(), _TOLERANCES[case.dtype] if isinstance(case, Layer) else 0
+    for way in ("eager", "graph") if place.type == "cuda" else ("eager",):
+        for side, call in {"tilestep": ours, "rival": theirs}.items():
+            run, results = _captured(call) if way == "graph" else (call, call())
+            error = max(_relative_error(*pair) for pair in zip(results, expected, strict=True))
+            if error > tolerance:
+                raise ValueError(f"{side}, {way}: relative error {error:.1e}, allowed {tolerance:.1e}")
+            yield side, way, _seconds(run, synchronize)
+
+
+def measure(case: Layer | Repeat, place: torch.device) -> dict[str, Any]:
+    """Each side's seconds, eagerly and as a graph, if the answers agree."""
     record: dict[str, Any] = {"case": str(case), "regime": case.regime}
-    tolerance = _TOLERANCES[case.dtype] if isinstance(case, Layer) else 0
     try:
-        ours, theirs = case.calls(place)
-        expected = theirs()
-        for way in ("eager", "graph") if place.type == "cuda" else ("eager",):
-            for side, call in {"tilestep": ours, "rival": theirs}.items():
-                run, results = _captured(call) if way == "graph" else (call, call())
-                error = max(_relative_error(*pair) for pair in zip(results, expected, strict=True))
-                if error > tolerance:
-                    return record | {"failure": f"{side}, {way}: relative error {error:.1e}, allowed {tolerance:.1e}"}
-                record.setdefault(side, {})[way] = _seconds(run, synchronize)
+        with torch.cuda.stream(torch.cuda.Stream() if place.type == "cuda" else None):  # the default one has no capture
+            for side, way, seconds in _timings(case, place):
+                record.setdefault(side, {})[way] = seconds
     except Exception as error:
-        return record | {"failure": f"{type(error).__name__}: {error}", "crashed": True}
+        return record | {"failure": f"{type(error).__name__}: {error}", "crashed": not isinstance(error, ValueError)}
     return record | {"ratio": min(record["rival"].values()) / min(record["tilestep"].values())}
 
 
@@ -218,8 +223,6 @@ def _compile(case: Layer | Repeat) -> None:
 
 def _measure_on_gpu(case: Layer | Repeat) -> dict[str, Any]:
     tilestep.torch.force_gpu_kernels()
-    if torch.cuda.current_stream() == torch.cuda.default_stream():  # which cannot be captured
-        torch.cuda.set_stream(torch.cuda.Stream())
     return measure(case, torch.device("cuda"))
 
 
@@ -229,7 +232,7 @@ def in_turn(jobs: Sequence[Callable[[], dict[str, Any]]], deadline: float) -> It
     while pending and time.monotonic() < deadline:
         with _SPAWN.Pool(1) as pool:
             record: dict[str, Any] = {}
-            while pending and "crashed" not in record and (left := deadline - time.monotonic()) > 0:
+            while pending and not record.get("crashed") and (left := deadline - time.monotonic()) > 0:
                 try:
                     record = pool.apply_async(pending.popleft()).get(min(left, _SECONDS_A_CASE))
                 except multiprocessing.TimeoutError:

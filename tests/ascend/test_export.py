@@ -124,7 +124,7 @@ def test_the_command_line_writes_a_header_that_c_accepts(tmp_path, capsys):
         assert complaint in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
     assert main([*command, "--ascend", "950", "--steps", "4", "--inputs", "lengths"]) == 0
-    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["amp.bin", "amp.cpp", "amp.h"]
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["amp.constants", "amp.cpp", "amp.h"]
     if not shutil.which("gcc"):
         pytest.skip("gcc is not installed")
     subprocess.run(["gcc", "-std=c99", "-Wall", "-Werror", "-fsyntax-only", tmp_path / "out/amp.h"], check=True)
@@ -147,6 +147,16 @@ def test_a_users_text_stays_out_of_the_code():
     assert not any(b"#error" in text for text in plan.files("m").values())
     with pytest.raises(ValueError, match="expected a C identifier"):
         plan.files("../m")
+
+
+@pytest.mark.parametrize("file", ["m.h", "m.cpp"])
+def test_saving_replaces_only_our_own_files(file, tmp_path):
+    plan = to_ascend(schedule(ts.repeat_interleave, np.ones(4), 2), "950")
+    assert plan.save("m", tmp_path) == plan.save("m", tmp_path)
+    (tmp_path / file).write_text("mine")
+    with pytest.raises(FileExistsError, match="tilestep did not write it"):
+        plan.save("m", tmp_path)
+    assert (tmp_path / file).read_text() == "mine"
 
 
 def test_bad_arguments():

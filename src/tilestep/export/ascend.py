@@ -17,7 +17,7 @@ from tilestep.backends.ascend.timeline import trace
 from tilestep.backends.cpu.target import host
 from tilestep.export.ascend_host import header, source
 from tilestep.export.ascend_layout import CONSTANTS, STATUS_BYTES, WORKSPACE, Layout
-from tilestep.export.header import check_name
+from tilestep.export.header import SIGNATURE, check_name
 from tilestep.export.stacks import stack_outline
 from tilestep.files import replacing
 from tilestep.ops.ascend import new_program
@@ -57,14 +57,17 @@ class AscendPlan(Layout):
         return tuple(views[len(inputs) :])
 
     def files(self, name: str) -> dict[str, bytes]:
-        """NAME.h, NAME.cpp and, if the program holds weights or tables, NAME.bin."""
+        """NAME.h, NAME.cpp and, if the program holds weights or tables, NAME.constants."""
         check_name(name)
         files = {f"{name}.h": header(name, self).encode(), f"{name}.cpp": source(name, self).encode()}
-        return files | ({f"{name}.bin": bytes(self.constants)} if self.constants else {})
+        return files | ({f"{name}.constants": bytes(self.constants)} if self.constants else {})
 
     def save(self, name: str, folder: str | os.PathLike[str] = ".") -> list[Path]:
         """Writes the `files`, and gives their paths. None is replaced until all are complete."""
         files = {Path(folder, file): contents for file, contents in self.files(name).items()}
+        for path in list(files)[:2]:
+            if path.is_file() and not path.read_bytes().startswith(SIGNATURE.encode()):
+                raise FileExistsError(f"{path} exists, and tilestep did not write it; choose another name or folder")
         Path(folder).mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack:
             for path, contents in files.items():

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from tilestep.backends.ascend import cpp
 from tilestep.backends.ascend.code import Kernel
 from tilestep.export.ascend_layout import CONSTANTS, STATUS_BYTES, WORKSPACE, Layout
+from tilestep.export.header import SIGNATURE
 from tilestep.export.header import _labels as distinct_labels
 from tilestep.runtime.program import Buffer
 from tilestep.version import __version__
@@ -56,9 +57,9 @@ def header(name: str, layout: Layout) -> str:
     statuses = [f"    {macro}_{status} = {n}, /* {text} */" for n, (status, text) in enumerate(_STATUSES.items())]
     listed = "".join(f" *   {label:{max(map(len, labels))}}  {text}\n" for label, text in arrays.items())
     if layout.constants:
-        listed += f" * `constants` holds the {len(layout.constants):,} bytes of {name}.bin.\n"
+        listed += f" * `constants` holds the {len(layout.constants):,} bytes of {name}.constants.\n"
     return f"""\
-/* Made by tilestep {__version__} for the Ascend {layout.chip.name}. */
+{SIGNATURE} {__version__} for the Ascend {layout.chip.name}. */
 #ifndef {name}_TILESTEP_ASCEND_H
 #define {name}_TILESTEP_ASCEND_H
 
@@ -104,7 +105,7 @@ def source(name: str, layout: Layout) -> str:
     kernels = re.sub(r"(?m)^ +#", "#", kernels)
     ffts = any(map(cpp.needs_ffts, layout.kernels))
     lines = [
-        f"// Made by tilestep {__version__} for the Ascend {layout.chip.name}. Integers wrap around: use -fwrapv.",
+        f"{SIGNATURE} {__version__} for the Ascend {layout.chip.name}. Integers wrap around: use -fwrapv. */",
         f'#include "{name}.h"',
         "",
         "#include <pto/pto-inst.hpp>",

@@ -30,6 +30,8 @@ def block_units(target: Target, gates: int, hidden: int, dtype: DType) -> int:
     units = lanes * (4 if gates == 1 else 2 if gates == 2 else 1)
     while units > lanes and -hidden % units >= lanes and hidden < 8 * units:
         units //= 2
+    if gates % 4 == 0 and lanes >= 16 and 2 * lanes < hidden < 16 * lanes and 0 < hidden % lanes <= lanes // 2:
+        return lanes // 2  # the gates together still fill vectors, and the last block wastes less
     return min(units, 1 << (hidden - 1).bit_length())
 
 

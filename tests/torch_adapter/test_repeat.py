@@ -60,3 +60,25 @@ def test_compile_with_a_size_that_depends_on_the_counts():
 def test_wrong_counts(counts, size, message):
     with pytest.raises(RuntimeError, match=message):
         tt.repeat_interleave(torch.ones(3), torch.tensor(counts), output_size=size)
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_the_counts_may_change_before_backward(inference):
+    x = torch.ones(2, requires_grad=True)
+    with torch.inference_mode(inference):
+        counts = torch.tensor([1, 2])
+    y = tt.repeat_interleave(x, counts)
+    with torch.inference_mode(inference):
+        counts += 1
+    assert torch.autograd.grad(y.sum(), x)[0].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("summed", [False, True])
+@pytest.mark.parametrize(
+    ("few", "counts", "many"),
+    [(2, None, 5), (0, None, 5), (2, [1, 2, 3, 4], 10), (0, [2], 2), (2, [1], 7), (2, [1.0, 2.0], 3), (3, [1, 2], 3)],
+)
+def test_the_operator_checks_its_own_arguments(few, counts, many, summed):
+    rows, size = (many, few) if summed else (few, many)
+    with pytest.raises(ValueError, match=r"repeat|output_size"):
+        torch.ops.tilestep.repeat_rows(torch.ones(rows, 3), counts and torch.tensor(counts), 0, size, summed)

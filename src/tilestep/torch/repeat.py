@@ -51,18 +51,22 @@ def repeat_interleave(
             raise RepeatError(f"repeats is {count}; expected a count of 0 or more")
         if output_size is not None and output_size != size:
             raise RepeatError(f"output_size is {output_size}; expected {size}, the sum of the counts")
-    elif counts.dtype not in (torch.int64, torch.int32):
-        raise RepeatError(f"repeats has type {counts.dtype}; expected int32 or int64")
-    elif counts.dim() > 1 or counts.numel() not in (1, input.shape[axis]):
-        raise RepeatError(f"repeats has shape {tuple(counts.shape)}; expected 1 count, or {input.shape[axis]}")
     else:
-        counts = counts.reshape(-1).contiguous()
+        counts = _checked_counts(counts, input.shape[axis])
     if input.is_complex():
         return torch.view_as_complex(_apply(route, torch.view_as_real(input.resolve_conj()), counts, axis, size, False))
     repeatable = shortcut and route == DIRECT and input is original and not input.is_cuda
     if repeatable and input.is_contiguous() and not needs_gradient([input]):
         return programs.run(_add, (axis, size, False), ("x",), [input], shortcut=shortcut)[0]
     return _apply(route, input, counts, axis, size, False)
+
+
+def _checked_counts(counts: Tensor, rows: int) -> Tensor:
+    if counts.dtype not in (torch.int64, torch.int32):
+        raise RepeatError(f"repeats has type {counts.dtype}; expected int32 or int64")
+    if counts.dim() > 1 or counts.numel() not in (1, rows):
+        raise RepeatError(f"repeats has shape {tuple(counts.shape)}; expected 1 count, or {rows}")
+    return counts.reshape(-1).contiguous()
 
 
 def _apply(route: str, x: Tensor, *rest: Any) -> Tensor:
@@ -104,7 +108,7 @@ def _add(program: Program, axis: int, size: int, summed: bool) -> None:
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any = None) -> None:
     x, counts, axis, _, summed = inputs
-    ctx.save_for_backward(counts)
+    ctx.save_for_backward(None if counts is None else counts.clone())  # PyTorch lets the caller change them afterwards
     ctx.axis, ctx.rows, ctx.summed = axis, x.shape[axis], summed
 
 
@@ -123,7 +127,17 @@ class _Repeat(torch.autograd.Function):
     backward = staticmethod(_backward)
 
 
-repeat_rows = torch.library.custom_op("tilestep::repeat_rows", _run, mutates_args=())
+@torch.library.custom_op("tilestep::repeat_rows", mutates_args=())
+def repeat_rows(x: Tensor, counts: Tensor | None, axis: int, size: int | None, summed: bool) -> Tensor:
+    """`_run`, for callers that may not have come through `repeat_interleave`, such as an edited graph."""
+    if not 0 <= axis < x.dim() or ((summed or counts is None) if size is None else size < 0):
+        raise RepeatError(f"axis {axis} of a tensor of shape {tuple(x.shape)} cannot be given {size} rows")
+    few, many = (size or 0, x.shape[axis]) if summed else (x.shape[axis], size or 0)
+    if many and (not few or (counts is None and many % few)):
+        raise RepeatError(f"{few} rows cannot be repeated to make {many}")
+    return _run(x, None if counts is None else _checked_counts(counts, few), axis, size, summed)
+
+
 repeat_rows.register_autograd(_backward, setup_context=_setup_context)
 
 

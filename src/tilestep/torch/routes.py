@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch._C._functorch import CInterpreter, is_legacy_batchedtensor, peek_interpreter_stack
 from torch.autograd import forward_ad
 
 from tilestep.torch import gpu
@@ -26,13 +27,14 @@ def route_of(tensors: Sequence[Tensor], backward: bool = False) -> str:
             return FOREIGN
     elif (compiling or not first.is_cpu) and first.device.type != "cpu":
         return FOREIGN
-    if torch._C._functorch.get_dynamic_layer_stack_depth() or forward_ad._current_level >= 0:
+    # Other tests for a transform break the graph in PyTorch 2.11, or leave a node in it.
+    if isinstance(peek_interpreter_stack(), CInterpreter) or forward_ad._current_level >= 0:
         return TRANSFORMED
     if compiling or torch._C._len_torch_dispatch_stack():
         return FOREIGN if torch.onnx.is_in_onnx_export() else OPERATOR
     if torch._C._is_tracing() or first.layout is not torch.strided or not _PLAIN.issuperset(map(type, tensors)):
         return FOREIGN
-    if backward and any(map(torch._C._functorch.is_legacy_batchedtensor, tensors)):  # from `is_grads_batched`
+    if backward and any(map(is_legacy_batchedtensor, tensors)):  # from `is_grads_batched`
         return TRANSFORMED
     return DIRECT
 

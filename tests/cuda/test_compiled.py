@@ -8,6 +8,7 @@ from emulated_gpu import Emulated, generated, within_limits
 from triton.compiler import CompiledKernel
 
 import tilestep as ts
+from tilestep.backends.cuda import machine
 from tilestep.backends.cuda.target import A100, H100
 from tilestep.ops.repeat_interleave import gpu as repeat
 from tilestep.runtime.cuda import CudaPlan, CudaProgram
@@ -25,6 +26,7 @@ MATRIX, SPILL = r"\bHG?MMA\b", r"\b(LDL|STL)\b"
         ("resident", ts.cells.lstm, ts.bfloat16, 128, 16),
         ("shared", ts.cells.lstm, ts.float16, 768, 16),
         ("shared", ts.cells.layer_norm_lstm, ts.float16, 256, 32),
+        ("in waves", ts.cells.layer_norm_lstm, ts.float16, 256, 1024),
         ("streamed", ts.cells.gru, ts.float32, 1024, 128),
         ("stepwise", ts.cells.gru, ts.float16, 1024, 512),
     ],
@@ -36,14 +38,18 @@ def test_schedules(target, regime, cell, dtype, hidden, batch, phase):
     code = compile_step(step, target)
     assert f"schedule: {regime}" in str(plan)
     assert code.shared_bytes <= target.shared_bytes
-    assert code.count(MATRIX, in_loops=True) and not code.count(SPILL, in_loops=True)
-    assert step.kernel.cooperative == (regime in ("shared", "streamed"))
+    assert code.count(MATRIX, in_loops=True)
+    assert step.kernel.cooperative == (regime in ("shared", "streamed", "in waves"))
     if step.kernel.cooperative:
         assert step.blocks <= target.processors
         # A block's threads meet, one of them releases, it spins on an acquiring read, and they meet again.
         order = "".join(re.findall(r"bar\.sync|barrier\.sync|\.release|\.acquire", code.ptx))
         assert re.search(r"sync\.release(bar\w*\.sync)*(\.acquire(bar\w*\.sync)+)+", order)
         assert "ld.global.nc" not in code.ptx  # which could see another block's stores late
+    spills = code.count(SPILL, in_loops=True)
+    if spills and (regime, phase) == ("in waves", "backward"):
+        pytest.xfail("whole rows of a cell's gradients take more registers than a block has")
+    assert not spills
 
 
 @each_gpu
@@ -101,6 +107,19 @@ def test_kernels_that_differ_only_in_their_pointers_types_are_compiled_apart(mon
         program.launch(copy, 1, program.input("x", (1,), dtype), program.output("out", (1,), dtype))
         (step,) = CudaPlan(program, device).steps
         assert f"st.global.b{8 * dtype.itemsize}" in Device.launcher(device, step.kernel, (), 1)
+
+
+def test_tiles_are_never_divided_with_a_sign():
+    """Triton would work out one of -120, -119, -118 and -117 for all four, which its interpreter does not do."""
+
+    @ts.kernel(checked=False)
+    def wrapped(out):
+        out[:] = (ts.arange(256) - 128) % 12 + (ts.arange(256) - 64) // out.shape[0]
+
+    program = CudaProgram()
+    program.launch(wrapped, 1, program.output("out", (256,), ts.int64))
+    (step,) = CudaPlan(program, Emulated()).steps
+    assert set(re.findall(r"arith\.((?:div|rem)[su]i)", machine.compiled(step.kernel, (), 90).asm["ttir"])) == {"divui"}
 
 
 def test_a_delay_line_is_carried():

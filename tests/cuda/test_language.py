@@ -69,6 +69,18 @@ def test_the_edges_of_arithmetic(gpu, dtype):
     assert not t.is_float(dtype) or np.signbit(array_of(found)[3:5, :2, 0]).tolist() == [[True, False], [False, True]]
 
 
+def test_a_range_through_zero_is_divided_as_in_numpy(gpu):
+    @ts.kernel(checked=False)
+    def divide(out):
+        for row, divisor in enumerate((12, -12, -4)):
+            out[0, row, ts.span(0, 256, 256)] = (ts.arange(256) - 128) // divisor
+            out[1, row, ts.span(0, 256, 256)] = (ts.arange(256) - 128) % divisor
+
+    out = gpu(np.zeros((2, 3, 256), np.int64))
+    divide(out)
+    np.testing.assert_array_equal(array_of(out), np.divmod(np.arange(-128, 128), [[12], [-12], [-4]]))
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_activations(gpu, dtype):
     @ts.kernel

@@ -32,22 +32,23 @@ def _extreme(function: str, on_bools: str) -> Lowering:
 
 
 def _divide_integers(e: Emitter, op: Op, a: str, b: str) -> str:
-    """Triton rounds toward zero, and leaves division by 0 and the overflow at -1 undefined."""
+    """Only magnitudes are divided: Triton's signed `//` and `%` assume that a range has no negative numbers."""
     dtype, known, quotient = op.result.dtype, op.operands[1].constant, op.name == "floor_divide"
-    zero, one = e.constant(0, dtype), e.constant(1, dtype)
-    positive, signed = known is not None and known > 0, dtype.kind == "i"
-    if positive and int(known).bit_count() == 1:
+    if known is not None and known > 0 and int(known).bit_count() == 1:
         amount = e.constant(int(known).bit_length() - 1 if quotient else known - 1, dtype)
         return f"{a} {'>>' if quotient else '&'} {amount}"
-    divisor = b if positive else e.let(f"tl.where(({b} == 0){f' | ({b} == -1)' * signed}, {one}, {b})")
-    whole, rest = f"{a} // {divisor}", f"{a} % {divisor}"
-    if signed:
-        rest = e.let(rest)
-        behind = e.let(f"({rest} != 0) & (({rest} < 0) != ({divisor} < 0))")
-        whole, rest = f"{whole} - {behind}.to({spelled(dtype)})", f"{rest} + tl.where({behind}, {divisor}, {zero})"
+    zero = e.constant(0, dtype)
+    divisor = b if known else e.let(f"tl.where({b} == 0, {e.constant(1, dtype)}, {b})")
+    whole = f"({a} // {divisor})"
+    if dtype.kind == "i":  # with opposite signs, the floor is ~((|a| - 1) // |b|)
+        flip = e.let(f"tl.where((({a} ^ {divisor}) < 0) & ({a} != 0), {e.constant(-1, dtype)}, {zero})")
+        above, below = (
+            f"({x}).to({spelled(unsigned(dtype))})" for x in (f"tl.abs({a}) + {flip}", f"tl.abs({divisor})")
+        )
+        whole = f"(({above} // {below}).to({spelled(dtype)}) ^ {flip})"
     if not quotient:
-        return rest
-    return whole if positive else f"tl.where({divisor} == {b}, {whole}, {a} * {b})"
+        return f"{a} - {whole} * {divisor}"
+    return whole if known else f"tl.where({b} == 0, {zero}, {whole})"
 
 
 def _shift(e: Emitter, op: Op, x: str, count: str) -> str:

@@ -136,6 +136,22 @@ def test_the_source_has_the_chips_own_signals_and_a_device_launch(chip, signal):
     assert all(part in text for part in (signal, "TMATMUL(", "<<<blocks, nullptr, stream>>>", "return M_NO_WORKSPACE"))
 
 
+def test_a_wait_for_another_core_holds_up_the_whole_core():
+    """A signal has an id but no pipeline, and the idle vector core has no flags that would hold its others back."""
+    text = to_ascend(CASES["gru-float16"](1).program, "950").files("m")["m.cpp"].decode()
+    assert set(re.findall(r"wait_intra_block\((\w+)", text)) == {"PIPE_S"}
+
+
+def test_no_two_arguments_share_a_name_in_the_code():
+    @ts.kernel
+    def add(x, x_bytes, raw_gm_x, x_, room):
+        room[:] = x[:] + x_bytes[:] + raw_gm_x[:] + x_[:]
+
+    text = to_ascend(add.program(1, *np.zeros((5, 8), np.float32)), "950").files("m")["m.cpp"].decode()
+    declared = re.findall(r"__gm__ \w+ \*(\w+)", text)
+    assert len(set(declared)) == len(declared) == 12
+
+
 def test_a_users_text_stays_out_of_the_code():
     def body(x):
         x[:] = x[:] + 1

@@ -97,6 +97,17 @@ def test_shifts(dtype):
     np.testing.assert_array_equal(out, [x << 3, x >> 3, x << 40, x >> x])
 
 
+@pytest.mark.parametrize("dtype", [ts.float16, ts.bfloat16])
+def test_narrowing_overflows_to_infinity(dtype):
+    @ts.kernel
+    def narrow(x, out):
+        out[:] = x[:].astype(dtype)
+
+    x, out = np.float32([-np.inf, np.inf, 3.4e38, -3.4e38, 1.5]), np.zeros(5, dtype)
+    run(narrow, 1, x, out, chip="950")
+    assert out.astype(np.float32).tolist() == [-np.inf, np.inf, np.inf, -np.inf, 1.5]
+
+
 def test_gathered_rows_can_be_multiplied_and_are_still_checked():
     @ts.kernel
     def embed(table, rows, weights, out):
@@ -138,6 +149,47 @@ def test_barriers_order_cores():
         run(rotate, 3, x, between, out, meet=False)
     with pytest.raises(ValueError, match="3 workers meet at the barriers of rotate"):
         run(rotate, 3, x, between, out, meet=True, cores=2)
+
+
+@pytest.mark.parametrize("around", ["loop", "branch", "carried"])
+def test_a_failed_check_cannot_strand_cores_at_a_barrier(around):
+    @ts.kernel
+    def rounds(good, counts, out, *, checks):
+        if checks:
+            ts.check(good[ts.worker()] > 0, "no good", ValueError)
+        count = ts.var(counts[0])
+        if around == "carried":
+            for _ in ts.range(2):
+                count += counts[1]
+        if around == "branch":
+            with ts.when(count > 0):
+                ts.barrier()
+        else:
+            for _ in ts.range(count.get()):
+                ts.barrier()
+        out[ts.worker()] = count.get()
+
+    good, counts, out = np.array([1, 0]), np.array([3, 0]), np.zeros(2, np.int64)
+    run(rounds, 2, good, counts, out, checks=False)
+    assert out.tolist() == [3, 3]
+    with pytest.raises(ts.KernelError, match=r"(?s)leave the others waiting.*ts\.(range|when)\(count"):
+        run(rounds, 2, good, counts, out, checks=True)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("bound", ["start", "stop"])
+def test_a_failed_check_ends_loops_with_wild_bounds_but_keeps_the_barriers(bound, workers):
+    @ts.kernel
+    def count(counts, out):
+        n = counts[ts.worker()]
+        ts.check(n <= 4, "too many", ValueError)
+        for _ in ts.range(2):
+            for i in ts.range(-n, 0) if bound == "start" else ts.range(n):
+                out[ts.worker()] = i
+            ts.barrier()
+
+    with pytest.raises(ValueError, match="too many"):
+        run(count, workers, np.array([1 << 60, 4]), np.zeros(2, np.int64))
 
 
 def test_cores_add_atomically():

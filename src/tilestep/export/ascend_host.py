@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from tilestep.backends.ascend import cpp
 from tilestep.backends.ascend.code import Kernel
 from tilestep.export.ascend_layout import CONSTANTS, STATUS_BYTES, WORKSPACE, Layout
-from tilestep.export.header import SIGNATURE
-from tilestep.export.header import _labels as distinct_labels
+from tilestep.export.header import SIGNATURE, distinct_labels
 from tilestep.runtime.program import Buffer
 from tilestep.version import __version__
 
@@ -33,12 +32,8 @@ _LAUNCH = """\
 """
 
 
-def _labels(layout: Layout) -> list[str]:
-    return distinct_labels(layout.arguments)  # type: ignore[arg-type]
-
-
 def _parameters(name: str, layout: Layout, spelling: str) -> str:
-    pairs = zip(layout.arguments, _labels(layout), strict=True)
+    pairs = zip(layout.arguments, distinct_labels(layout.arguments), strict=True)
     arrays = [f"{'' if b.allocation.written else 'const '}void *{spelling.format(label)}" for b, label in pairs]
     arrays += ["const void *constants"] * bool(layout.constants)
     lines = [f"const {name}_tiling *tiling", *arrays, "void *workspace", "size_t workspace_size", "void *stream"]
@@ -52,7 +47,7 @@ def _description(buffer: Buffer) -> str:
 
 
 def header(name: str, layout: Layout) -> str:
-    macro, labels = name.upper(), _labels(layout)
+    macro, labels = name.upper(), distinct_labels(layout.arguments)
     arrays = {label: _description(buffer) for label, buffer in zip(labels, layout.arguments, strict=True)}
     statuses = [f"    {macro}_{status} = {n}, /* {text} */" for n, (status, text) in enumerate(_STATUSES.items())]
     listed = "".join(f" *   {label:{max(map(len, labels))}}  {text}\n" for label, text in arrays.items())
@@ -105,7 +100,8 @@ def source(name: str, layout: Layout) -> str:
     kernels = re.sub(r"(?m)^ +#", "#", kernels)
     ffts = any(map(cpp.needs_ffts, layout.kernels))
     lines = [
-        f"{SIGNATURE} {__version__} for the Ascend {layout.chip.name}. Integers wrap around: use -fwrapv. */",
+        f"{SIGNATURE} {__version__} for the Ascend {layout.chip.name}. */",
+        "// Integers wrap around, and tiles of different types share bytes: use -fwrapv and -fno-strict-aliasing.",
         f'#include "{name}.h"',
         "",
         "#include <pto/pto-inst.hpp>",
@@ -153,7 +149,8 @@ def _prepare(name: str, layout: Layout) -> Iterator[str]:
 def _run(name: str, layout: Layout, names: list[str], ffts: bool) -> Iterator[str]:
     macro = name.upper()
     homes: dict[object, str] = {WORKSPACE: "workspace", CONSTANTS: "constants"}
-    homes |= {b.allocation: f"array_{label}" for b, label in zip(layout.arguments, _labels(layout), strict=True)}
+    labels = distinct_labels(layout.arguments)
+    homes |= {b.allocation: f"array_{label}" for b, label in zip(layout.arguments, labels, strict=True)}
     needed = [
         "tiling",
         *(homes[b.allocation] for b in layout.arguments if b.size),

@@ -10,6 +10,7 @@ from tilestep.backends.cpu.target import Target
 from tilestep.export.driver import MESSAGES, Status
 from tilestep.export.outline import Argument, Line, Outline
 from tilestep.ir import types as t
+from tilestep.runtime.program import Buffer
 from tilestep.version import __version__
 
 SIGNATURE = "/* Made by tilestep"
@@ -27,7 +28,7 @@ def check_name(name: object) -> None:
 
 def header(name: str, outline: Outline, target: Target) -> str:
     macro, steps = name.upper(), ["int64_t steps"] * outline.has_steps
-    labels = _labels(outline.arguments)
+    labels = distinct_labels(outline.arguments)
     arrays = list(zip(labels, outline.arguments, strict=True))
     # The names stand in comments, as a kernel's may be keywords or macros in C.
     params = [f"{'' if a.allocation.written else 'const '}{_C_TYPES[a.dtype]} * /* {label} */" for label, a in arrays]
@@ -75,7 +76,7 @@ def header(name: str, outline: Outline, target: Target) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _labels(arguments: Sequence[Argument]) -> list[str]:
+def distinct_labels(arguments: Sequence[Argument | Buffer]) -> list[str]:
     """Identifiers that differ in capitals too."""
     labels: list[str] = []
     for argument in arguments:

@@ -78,17 +78,18 @@ template <pipe_t pipe> AICORE inline void set_core_flag(uint16_t event)
 #endif
 }}
 
-template <pipe_t pipe> AICORE inline void wait_core_flag(uint16_t event)
+// The whole core waits. Were it one pipeline, the others could run on and signal out of turn, or too often to count.
+AICORE inline void wait_core_flag(uint16_t event)
 {{
 #ifndef __CPU_SIM
     {}
 #endif
 }}
 """
-_BOTH = "{0}_intra_block(pipe, event);\n    if constexpr (cube) {0}_intra_block(pipe, event + SYNC_FLAG_ID_MAX);"
+_BOTH = "{0}_intra_block({1}, event);\n    if constexpr (cube) {0}_intra_block({1}, event + SYNC_FLAG_ID_MAX);"
 _CORE_FLAG_BODIES = {
     "A2/A3": ("ffts_cross_core_sync(pipe, getFFTSMsg(FFTS_MODE_VAL, event));", "wait_flag_dev(event);"),
-    "A5": (_BOTH.format("set"), _BOTH.format("wait")),
+    "A5": (_BOTH.format("set", "pipe"), _BOTH.format("wait", "PIPE_S")),
 }
 
 
@@ -148,7 +149,7 @@ class _Printer:
         yield f"// A grid of {grid} on {unit}{used}."
         yield f"__global__ AICORE void {name}("
         for tensor in kernel.tensors:
-            yield f"    __gm__ uint8_t *{self.names[tensor]}_bytes, // {tensor.dtype}{list(tensor.shape)}"
+            yield f"    __gm__ uint8_t *raw_{self.names[tensor]}, // {tensor.dtype}{list(tensor.shape)}"
         yield f"    __gm__ uint8_t *room, __gm__ uint8_t *status, int64_t cores{ffts})"
         yield "{"
         yield from _indented(self.opening(number))
@@ -176,7 +177,7 @@ class _Printer:
             yield "const int32_t earlier = *(__gm__ int32_t *)status;"
             yield f"if (earlier != 0 && earlier < {number} * {FAULTS_PER_LAUNCH}) return; // an earlier launch failed"
         for tensor, name in self.names.items():
-            start = f"{name}_bytes" if tensor.home else f"(room + core * {kernel.private_bytes} + {tensor.offset})"
+            start = f"raw_{name}" if tensor.home else f"(room + core * {kernel.private_bytes} + {tensor.offset})"
             yield f"__gm__ {ELEMENT_TYPES[tensor.dtype]} *{name} = (__gm__ {ELEMENT_TYPES[tensor.dtype]} *){start};"
         if kernel.faults:
             yield from (f"int32_t {fault.value} = 0;" for fault in kernel.fault_variables)
@@ -233,7 +234,7 @@ class _Printer:
                 verb, event = "set" if statement.sets else "wait", str(statement.event)
                 event += f" + {statement.turn.value}" if statement.turn else ""
                 if statement.crosses_cores:
-                    return [f"{verb}_core_flag<{_pipe(source if statement.sets else target)}>({event});"]
+                    return [f"{verb}_core_flag{f'<{_pipe(source)}>' * statement.sets}({event});"]
                 event = f"event_t({event})" if statement.turn else f"EVENT_ID{event}"
                 return [f"{verb}_flag({_pipe(source)}, {_pipe(target)}, {event});"]
             case code.Fence():

@@ -16,10 +16,12 @@ from tilestep.backends.ascend.code import (
     Kernel,
     Let,
     Loop,
+    Meet,
     Statement,
     Tensor,
     Tile,
     View,
+    walk,
 )
 from tilestep.backends.ascend.scalars import TRUE, Range, Scalar, compute, scalar
 from tilestep.ir import types as t
@@ -116,11 +118,13 @@ class Emitter:
             low, high = (start.range[0], stop.range[1] - 1) if step > 0 else (stop.range[0] + 1, start.range[1])
         index = self.variable(t.int64, "worker" if stride else "i", (low, max(low, high)))
         loop = Loop(index, start, stop, step, self.variable(t.int32, "turn", (0, 1)), self.op.where, stride)
-        if stop.op != "const" and self.kernel.gang == 1:  # after a fault, a bound may be wild
-            loop.proceed = self.unfailed
         self.block.append(loop)
         with self.inside(loop.body):
             yield index
+        # After a fault, a bound may be wild. But the other cores still wait at the barriers.
+        fixed = stride or start.op == stop.op == "const"
+        if not fixed and not any(isinstance(statement, Meet) for statement in walk(loop.body)):
+            loop.proceed = self.unfailed
 
     @contextmanager
     def each(self, extents: Sequence[Any]) -> Iterator[list[Scalar]]:

@@ -16,7 +16,7 @@ from tilestep.backends.ascend.emit import Emitter, Sum
 from tilestep.backends.ascend.place import place
 from tilestep.backends.ascend.prune import prune
 from tilestep.backends.ascend.scalars import Scalar, compute, scalar
-from tilestep.backends.ascend.sides import keep_sides_in_step
+from tilestep.backends.ascend.sides import keep_barriers_in_step, keep_sides_in_step
 from tilestep.backends.ascend.sync import synchronise
 from tilestep.ir import types as t
 from tilestep.ir.builder import Builder
@@ -41,6 +41,7 @@ def lower(function: Function, grid: Sequence[int], args: Sequence[Any], gang: in
     prune(kernel)
     if kernel.mixed:
         keep_sides_in_step(kernel)
+        keep_barriers_in_step(kernel)
     by_element = [i for i in instructions(kernel.body) if i.name == "SetValue" and i.operands[1].op != "const"]
     kernel.slow = list(dict.fromkeys(instruction.where for instruction in by_element))
     place(kernel)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from tilestep.backends.ascend.chips import FRACTAL, Pipe
@@ -35,9 +36,12 @@ _UNARY = {
 _REDUCTIONS = {"SUM": np.add, "MIN": np.minimum, "MAX": np.maximum}
 
 
-def _converted(out: Array, x: Array, mode: str) -> Array:
+def _converted(out: Array, x: Array, mode: str, saturation: str = "ON") -> Array:
     if x.dtype == out.dtype:
         return np.floor(x) if mode.endswith("FLOOR") else np.rint(x)
+    if x.dtype == np.float32 and saturation.endswith("ON"):
+        largest = float(ml_dtypes.finfo(out.dtype).max)
+        x = np.clip(x, -largest, largest)
     return x.astype(out.dtype)
 
 

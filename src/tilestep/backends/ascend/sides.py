@@ -13,27 +13,44 @@ from tilestep.backends.ascend.scalars import Scalar, compute
 from tilestep.ir.source import KernelError
 
 
-def _spread(
-    block: list[Statement], cause: Statement | None, numbers: set[Scalar], own: dict[Statement, Statement]
-) -> None:
-    """`own` gains each statement that depends on such a number, with the outermost one that does so around it."""
-    for statement in block:
-        reads = getattr(statement, "name", "") == "GetValue" or not numbers.isdisjoint(code.variables_read(statement))
-        if because := cause or (statement if reads else None):
-            own[statement] = because
-            if isinstance(result := code.result_of(statement), Scalar):
-                numbers.add(result)
-        for inner in code.blocks_of(statement):
-            _spread(inner, because, numbers, own)
-
-
-def keep_sides_in_step(kernel: Kernel) -> None:
+def _dependents(kernel: Kernel, name: str) -> dict[Statement, Statement]:
+    """Each statement that depends on a number from instruction `name`, with the outermost such one around it."""
     numbers: set[Scalar] = set()
-    own: dict[Statement, Statement] = {}
+    found: dict[Statement, Statement] = {}
+
+    def spread(block: list[Statement], cause: Statement | None) -> None:
+        for statement in block:
+            reads = getattr(statement, "name", "") == name or not numbers.isdisjoint(code.variables_read(statement))
+            if because := cause or (statement if reads else None):
+                found[statement] = because
+                if isinstance(result := code.result_of(statement), Scalar):
+                    numbers.add(result)
+            for inner in code.blocks_of(statement):
+                spread(inner, because)
+
     before = -1
     while before < len(numbers):
         before = len(numbers)
-        _spread(kernel.body, None, numbers, own)
+        spread(kernel.body, None)
+    return found
+
+
+def keep_barriers_in_step(kernel: Kernel) -> None:
+    """A core whose check has failed reads zeros from then on, and must still reach each barrier that the others do."""
+    if not any(isinstance(s, code.Check) and s.fault is kernel.fault for s in code.walk(kernel.body)):
+        return
+    for statement, cause in _dependents(kernel, "read").items():
+        if isinstance(statement, code.Meet):
+            raise KernelError(
+                "a barrier depends on a number from memory, in a kernel with checks, and a core whose check failed "
+                "would leave the others waiting; pass that number as an argument, or move the checks to an earlier "
+                "launch and use checked=False",
+                cause.where,  # type: ignore[union-attr]
+            )
+
+
+def keep_sides_in_step(kernel: Kernel) -> None:
+    own = _dependents(kernel, "GetValue")
     fault = Scalar("var", kernel.fault.dtype, value="own_fault")
     for statement, cause in own.items():
         if isinstance(statement, code.Meet) or (

@@ -154,7 +154,9 @@ class _Core:
         else:
             clock, time = pending.pop()
             self.clocks[target] = list(map(max, self.clocks[target], clock))
-            self.free[target] = max(self.free[target], time)
+            whole_core = [pipe for pipe in Pipe if pipe.on_cube == target.on_cube]
+            for pipe in whole_core if flag.crosses_cores else [target]:
+                self.free[pipe] = max(self.free[pipe], time)
 
     def issue(self, instruction: Instruction) -> None:
         pipe, name = instruction.pipe, instruction.name

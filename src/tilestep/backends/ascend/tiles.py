@@ -19,8 +19,10 @@ _REDUCTIONS = {"add": "SUM", "minimum": "MIN", "maximum": "MAX"}
 def converted(e: Emitter, source: View, dtype: t.DType) -> View:
     if source.dtype == dtype:
         return source
-    exact = dtype.itemsize > source.dtype.itemsize
-    return e.issue("TCVT", e.like(source, dtype), source, "RoundMode::CAST_NONE" if exact else "RoundMode::CAST_RINT")
+    modes = ["RoundMode::CAST_NONE" if dtype.itemsize > source.dtype.itemsize else "RoundMode::CAST_RINT"]
+    if source.dtype == t.float32:  # left to itself, A5 would give the largest finite number in place of infinity
+        modes.append("SaturationMode::OFF")
+    return e.issue("TCVT", e.like(source, dtype), source, *modes)
 
 
 def broadcast(e: Emitter, value: Value, shape: t.Shape) -> View:

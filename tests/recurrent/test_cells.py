@@ -1,6 +1,7 @@
 """Declaring a cell: what is refused, and how."""
 
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -68,3 +69,18 @@ def test_options_make_variants_that_pickle():
     relu = ts.cells.elman.with_options(nonlinearity="relu")
     assert pickle.loads(pickle.dumps(relu)) is relu is not ts.cells.elman
     assert run(relu).y.min() == 0 > run(ts.cells.elman).y.min()
+
+
+def test_a_cell_compiles_under_a_debugger():
+    """A trace function makes frames keep copies of their locals, which must not pass for carried tiles."""
+
+    def follow(frame, event, argument):
+        return follow
+
+    cell, before = ts.cell(gates=1)(lambda x, u, h: x[0] + u[0]), sys.gettrace()
+    sys.settrace(follow)
+    try:
+        y = run(cell).y
+    finally:
+        sys.settrace(before)
+    np.testing.assert_array_equal(y, run(cell).y)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import gc
 import operator
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -128,6 +129,9 @@ def range(start: Any, stop: Any = None, step: int = 1) -> Iterator[Tile]:
             if not still_held():
                 break
         else:
+            # Before Python 3.13, a debugger leaves each frame with a copy of its old locals, until they are next read.
+            for caller, _ in traceback.walk_stack(frame):
+                caller.f_locals  # noqa: B018
             gc.collect()
             if still_held():
                 raise KernelError(

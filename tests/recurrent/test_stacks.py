@@ -88,6 +88,17 @@ def test_calls_from_many_threads_give_the_same_bits():
         assert_same(list(pool.map(stack, inputs)), [stack(x) for x in inputs], 0)
 
 
+def test_lengths_are_read_and_checked_on_every_call():
+    _, stack = pair("GRU", 4, 8)
+    x, lengths = np.ones((5, 2, 4), np.float32), np.array([5, 2])
+    stack(x, None, lengths)
+    lengths[:] = 1, 4
+    assert stack(x, None, lengths)[0].any(-1).sum(0).tolist() == [1, 4]
+    lengths[1] = 6
+    with pytest.raises(ValueError, match=r"lengths\[1\] is 6"):
+        stack(x, None, lengths)
+
+
 def test_a_wrong_state_is_named_even_after_a_right_one():
     _, stack = pair("LSTM", 4, 8, 3)
     x = np.zeros((5, 10, 4), np.float32)

@@ -27,7 +27,7 @@ from tilestep.ops.recurrent.layer import Direction, Layer, add_packing, add_stac
 from tilestep.ops.recurrent.words import PRECISIONS
 from tilestep.runtime.arrays import Array, aligned_empty, as_array, layout
 from tilestep.runtime.lengths import Described, plan_for_length
-from tilestep.runtime.memo import PlanCache, nothing_fits
+from tilestep.runtime.memo import PlanCache
 from tilestep.runtime.plan import Plan, delivered, run_into
 from tilestep.runtime.program import Buffer, Program
 
@@ -156,7 +156,7 @@ class Stack:
         self.layers = [frozen(layer, host(), precision) for layer in layers]
         self._single_state = len(cell.states) == 1
         self._plans: PlanCache[Plan] = PlanCache()
-        self._stateless: PlanCache[Plan] = PlanCache()
+        self._recent: list[PlanCache[Plan]] = [PlanCache() for _ in range(4)]  # with and without state and lengths
         self._families: PlanCache[list[Any]] = PlanCache()
 
     @property
@@ -168,17 +168,11 @@ class Stack:
     ) -> tuple[Array, Any]:
         """`inputs` may be `batch_sizes`, `mask`, `reset`, `keep` and the cell's own. `out` is y, or (y, state)."""
         result: Any = None
-        given: tuple[Any, ...] = ()
-        if lengths is None and not inputs:
+        states = () if state is None else (state,) if self._single_state else state
+        if not inputs and type(states) is tuple and (state is None or len(states) == len(self.cell.states)):
             # A stream repeats its shapes, and the last entry point checks them in far less time than Python can.
-            if state is None:
-                entry, given = self._stateless.recent, (x,)
-            elif self._single_state:
-                entry, given = self._plans.recent, (x, state)
-            elif type(state) is tuple and len(state) == len(self.cell.states):
-                entry, given = self._plans.recent, (x, *state)
-            else:
-                entry = nothing_fits
+            entry = self._recent[(state is None) + 2 * (lengths is None)].recent
+            given = (x, *states) if lengths is None else (x, *states, lengths)
             if out is None:
                 result = entry(*given)
             elif len(targets := _flat(out)) <= 1 + len(self.cell.states):
@@ -193,8 +187,8 @@ class Stack:
         arrays = self._arrays(x, state, lengths, inputs)
         plan = self._plan(arrays)
         explain_failure(arrays, arrays["x"].shape[self.batch_first and arrays["x"].ndim == 3])
-        if lengths is None and not inputs and len(arrays) in (1, 1 + len(self.cell.states)):
-            (self._stateless if len(arrays) == 1 else self._plans).recent = plan.entry
+        if not inputs and len(arrays) - (lengths is not None) == 1 + (state is not None) * len(self.cell.states):
+            self._recent[(state is None) + 2 * (lengths is None)].recent = plan.entry
         return run_into(plan, list(arrays.values()), out if out is None else _flat(out))
 
     def plan(self, x: Any, state: Any = None, lengths: Any = None, **inputs: Any) -> Plan:

@@ -23,7 +23,8 @@ from tilestep.backends.cpu.words import multiply_add
 from tilestep.ir.nodes import Op
 
 _LATENCY = 4  # cycles of a multiply-add: each pipe needs as many independent sums
-_MAX_HEIGHT = 8  # each row's address may take a register; but a single vector across needs more rows to hide latency
+_MAX_HEIGHT = 8  # each row's address may take a register
+_MAX_HEIGHT_OF_NARROW = {1: 16, 2: 12}  # by vectors across: these need more rows to hide latency and loads
 _ROWS_WORTH_PACKING = 24
 
 
@@ -37,7 +38,7 @@ def blocking(target: Target, rows: int, vectors: int) -> Blocking:
 
     def height(across: int) -> int:
         spare = 1 if target.x86 else 4  # NEON multiplies by a lane, and keeps several of those in flight
-        return min(rows, _MAX_HEIGHT * (2 if across == 1 else 1), (target.registers - across - spare) // across)
+        return min(rows, _MAX_HEIGHT_OF_NARROW.get(across, _MAX_HEIGHT), (target.registers - across - spare) // across)
 
     def cycles(across: int) -> float:
         blocks = -(-rows // height(across))

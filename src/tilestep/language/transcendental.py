@@ -12,7 +12,7 @@ from tilestep.ir import types as t
 from tilestep.ir.builder import Builder
 from tilestep.ir.nodes import Value
 from tilestep.ir.simplify import Rewrite
-from tilestep.language.functions import clip, fma, where
+from tilestep.language.functions import clip, fma, minimum, where
 from tilestep.language.tile import Tile
 from tilestep.language.trace import Trace, tracing
 
@@ -28,6 +28,7 @@ class _Format:
         self.single = x.dtype == t.float32
         self.integer = t.int32 if self.single else t.int64
         self.fraction_bits, self.bias, self.tiny = info.nmant, info.maxexp - 1, float(info.tiny)
+        self.sign = np.iinfo(self.integer).min
 
 
 def _polynomial(x: Tile, coefficients: Sequence[float]) -> Tile:
@@ -48,48 +49,63 @@ def _exp_tail(terms: int) -> tuple[float, ...]:
     return tuple(np.linalg.solve(np.vander(nodes, increasing=True), values).tolist())
 
 
-def _split(x: Tile, form: _Format, exact: bool) -> tuple[Tile, Tile]:
-    """(n + bias in the low bits of an integer, r) such that x = n ln 2 + r."""
-    shifter = 1.5 * 2.0**form.fraction_bits + form.bias  # adding it rounds to an integer
-    shifted = fma(x, 1 / _LN2, shifter)
+@cache
+def _cotangent_tail(terms: int, rate: float) -> tuple[float, ...]:
+    """Coefficients in r^2 of r coth(rate r / 2) for |rate r| <= ln(2) / 2: the exact one, and `terms` interpolated."""
+    series = [1 / 6, -1 / 360, 1 / 15120, -1 / 604800, 1 / 23950080, -691 / 653837184000, 1 / 37362124800]
+    nodes = (1 + np.cos((np.arange(terms) + 0.5) * np.pi / terms)) / 2 * (_LN2 / 2) ** 2
+    tail = np.linalg.solve(np.vander(nodes, increasing=True), np.polyval(series[::-1], nodes))
+    return tuple(float(term) * rate ** (2 * k - 1) for k, term in enumerate([2, *tail]))
+
+
+def _split(x: Tile, form: _Format, rate: float = 1, offset: int = 0, exact: bool = False) -> tuple[Tile, Tile]:
+    """(n + offset + bias in the low bits of an integer, r) such that x = n ln 2 / rate + r."""
+    shifter = 1.5 * 2.0**form.fraction_bits + form.bias + offset  # adding it rounds to an integer
+    shifted = fma(x, rate / _LN2, shifter)
     n = shifted - shifter
-    r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x)) if exact or not form.single else fma(n, -_LN2, x)
-    return shifted.view(form.integer), r
+    for part in (_LN2_HIGH, _LN2_LOW) if exact or not form.single else (_LN2,):
+        x = fma(n, -part / rate, x)
+    return shifted.view(form.integer), x
 
 
 def _power_of_two(biased: Tile, like: Tile, form: _Format) -> Tile:
     return (biased << form.fraction_bits).view(like.dtype)
 
 
-def _expm1_reduced(r: Tile, form: _Format) -> Tile:
-    return fma(_polynomial(r, _exp_tail(5 if form.single else 11)), r * r, r)
-
-
 def exp(x: Tile) -> Tile:
     form = _Format(x)
-    biased, r = _split(clip(x, -(form.bias + form.fraction_bits + 2) * _LN2, (form.bias + 2) * _LN2), form, True)
+    biased, r = _split(clip(x, -(form.bias + form.fraction_bits + 2) * _LN2, (form.bias + 2) * _LN2), form, exact=True)
     # Two factors, so that results near overflow and subnormal ones come out right.
     twice = (biased + form.bias) & 0xFFF
     half = twice >> 1
     first = _power_of_two(half, x, form)
-    return fma(_expm1_reduced(r, form), first, first) * _power_of_two(twice - half, x, form)
+    grown = fma(_polynomial(r, _exp_tail(5 if form.single else 11)), r * r, r)
+    return fma(grown, first, first) * _power_of_two(twice - half, x, form)
+
+
+def _half_angle(r: Tile, form: _Format, rate: float) -> Tile:
+    """q such that e^(rate r) = (q + r) / (q - r). An activation divides anyway, and q takes half the terms."""
+    first, *tail = _cotangent_tail(2 if form.single else 5, rate)
+    square = r * r
+    return fma(_polynomial(square, tail), square, first)
 
 
 def tanh(x: Tile) -> Tile:
     form = _Format(x)
-    limit = 20.0 if form.single else 40.0  # where the quotient has rounded to 1
-    biased, r = _split(clip(x + x, -limit, limit), form, False)
-    scale = _power_of_two(biased, x, form)
-    grown = _expm1_reduced(r, form)
-    return fma(grown, scale, scale - 1) / fma(grown, scale, scale + 1)
+    limit = 10.0 if form.single else 20.0  # where the quotient has rounded to 1
+    biased, r = _split(minimum(abs(x), limit), form, rate=2, offset=-1)
+    q = _half_angle(r, form, 2)
+    above = fma(_power_of_two(biased, x, form) - 0.5, q + r, r)  # (e^2x - 1) (q - r) / 2, with nothing cancelling
+    size = above / (above + (q - r))
+    return (size.view(form.integer) | x.view(form.integer) & form.sign).view(x.dtype)
 
 
 def sigmoid(x: Tile) -> Tile:
     form = _Format(x)
-    # At the upper bound the scale is infinite, and the result exactly 0.
-    biased, r = _split(clip(-x, -64.0, (form.bias + 1) * _LN2), form, False)
-    grown = _polynomial(r, (1.0, 1.0, *_exp_tail(5 if form.single else 11)))
-    return 1 / fma(grown, _power_of_two(biased, x, form), 1)
+    # At the lower bound the power is infinite, and the result exactly 0.
+    biased, r = _split(clip(x, -(form.bias + 1) * _LN2, 64.0), form, rate=-1)
+    q = _half_angle(r, form, 1)
+    return (q + r) / fma(q - r, _power_of_two(biased, x, form), q + r)
 
 
 def log(x: Tile) -> Tile:

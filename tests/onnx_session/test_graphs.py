@@ -74,7 +74,7 @@ def test_a_stack_that_pytorch_exported_is_one_call(kind, options, opset, with_st
             module, inputs(2, 2), file, input_names=names, dynamic_axes=axes, opset_version=opset, dynamo=False
         )
     session = InferenceSession(file.getvalue())
-    for shape in (5, 3), (2, 7), (5, 3):
+    for shape in (5, 3), (2, 7), (5, 3), (9, 2), (40, 2), (2, 40), (2, 50), (2, 45), (2, 41), (50, 2), (45, 2), (41, 2):
         given = inputs(*shape)
         feed = dict(zip(names, flat(given), strict=True))
         assert_close(session.run(None, feed), flat(module(*given)))
@@ -344,7 +344,6 @@ def test_plans_follow_the_back_end():
 
 @pytest.mark.parametrize(("stop", "step"), [(1000, 1), (50, 1), (1000, 2)])
 def test_lengths_that_change_from_call_to_call(stop, step):
-    """Only the first of these slices leaves the plan a linear function of the length."""
     bounds = {"start": np.array([1]), "stop": np.array([stop]), "axis": np.array([0]), "step": np.array([step])}
     nodes = [make_node("Slice", ["X", *bounds], ["part"]), lstm("part")]
     source = model(nodes, FEED, ["Y"], WEIGHTS | bounds, dynamic=[0]).SerializeToString()
@@ -352,6 +351,18 @@ def test_lengths_that_change_from_call_to_call(stop, step):
     for steps in (40, 60, 45, 33, 63, 32, 51, 48):
         feed = only(operands("LSTM", steps), "X")
         assert_close(session.run(None, feed), reference(source, feed))
+
+
+def test_weights_whose_sizes_change_from_call_to_call():
+    def feed(hidden):
+        return only(operands("GRU", hidden=hidden), *"XWR")
+
+    source = model([make_node("GRU", [*"XWR"], ["Y"])], feed(2), ["Y"], {}, dynamic=[0, 1, 2]).SerializeToString()
+    session = InferenceSession(source, take_all=True)
+    for hidden in (2, 3, 4, 5):
+        arrays = feed(hidden)
+        alone = single("GRU", arrays)
+        assert_close(session.run(None, arrays), reference(*alone)[:1])
 
 
 def test_options_that_write_files_get_only_the_whole_model(tmp_path):

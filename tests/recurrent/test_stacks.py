@@ -176,7 +176,7 @@ def test_a_pickle_of_format_1_opens():
 
 
 @pytest.mark.parametrize("batch_first", [False, True])
-def test_changing_lengths_share_a_fitted_plan(batch_first):
+def test_changing_lengths_share_a_program(batch_first):
     module, stack = pair("GRU", 3, 5, 3, batch_first=batch_first, bidirectional=True)
     for steps in (40, 50, 45, 32, 63, 33, 64, 57):
         x = torch.randn((2, steps, 3) if batch_first else (steps, 2, 3))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,12 +12,13 @@ from tilestep.ir import types as t
 from tilestep.ir.nodes import Function, Options
 from tilestep.ir.simplify import simplify
 from tilestep.ir.source import KernelError
+from tilestep.ir.symbols import Symbol
 from tilestep.language.control import refuse_unfinished
 from tilestep.language.tensor import NeedsStaticExtent, Tensor
 from tilestep.language.tile import Tile
 from tilestep.language.trace import Trace, tracing
 
-_SCALARS = {bool: t.bool_, int: t.int64, float: t.float64}
+_SCALARS = {bool: t.bool_, int: t.int64, Symbol: t.int64, float: t.float64}
 
 
 class _Scalar(NamedTuple):
@@ -164,13 +164,14 @@ def _type_of(leaf: Any, position: int, static: set[tuple[int, int]]) -> _Scalar 
         return _Scalar(_SCALARS[type(leaf)], True)
     if isinstance(leaf, np.generic):
         return _Scalar(t.as_dtype(leaf.dtype), False)
-    shape = tuple([size if (position, axis) in static else None for axis, size in enumerate(leaf.shape)])
+    shape = tuple([int(size) if (position, axis) in static else None for axis, size in enumerate(leaf.shape)])
     strides: list[int | None] = [None] * len(shape)
+    dense = 1
     for axis in reversed(range(len(shape))):
-        dense = math.prod(leaf.shape[axis + 1 :])
         if leaf.strides[axis] != dense and leaf.shape[axis] > 1:
             break
         strides[axis] = dense
-        if shape[axis] is None:
+        if (size := shape[axis]) is None:
             break
+        dense *= size
     return t.TensorType(leaf.dtype, shape, tuple(strides))

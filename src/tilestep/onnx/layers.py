@@ -7,7 +7,7 @@ import numpy as np
 import tilestep.language as ts
 from tilestep.ir.types import FLOATS
 from tilestep.onnx.costs import saving
-from tilestep.onnx.moves import Memory, Value
+from tilestep.onnx.moves import Memory, Value, settled
 from tilestep.onnx.operators import WEIGHTS, Recurrence
 from tilestep.ops.copying import add_copy
 from tilestep.ops.recurrent.arguments import check_weights, expect
@@ -35,7 +35,7 @@ class Recurrent:
     def __call__(self, memory: Memory, values: dict[str, Value]) -> float:
         """Gives the seconds that this should save over ONNX Runtime."""
         recurrence, cell = self.recurrence, self.recurrence.cells[0]
-        given = {role: values[name] for role, name in recurrence.inputs.items()}
+        given = {role: self._pinned(role, values[name]) for role, name in recurrence.inputs.items()}
         steps, batch, inputs, hidden = self._check(given)
         directions, dtype = recurrence.directions, given["X"].dtype
 
@@ -69,6 +69,13 @@ class Recurrent:
             elif before and lengths:
                 program.launch(_zero_if_empty, 1, lengths, after, seconds=0)
         return saving(cell.gates, directions, steps, batch, inputs, hidden, program.threads)
+
+    def _pinned(self, role: str, value: Value) -> Value:
+        """The schedule depends on every size but the number of steps, so no other may be a symbol."""
+        if not isinstance(value, Buffer):
+            return settled(value)
+        steps = int(self.recurrence.batch_first) if role == "X" else None
+        return value._replace(shape=tuple(n if axis == steps else int(n) for axis, n in enumerate(value.shape)))
 
     def _check(self, given: dict[str, Value]) -> tuple[int, int, int, int]:
         """Gives the steps, the batch size, the inputs and the hidden units."""

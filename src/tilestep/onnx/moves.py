@@ -1,7 +1,8 @@
 """The nodes that exporters put around recurrent ones, which only rearrange values or compute shapes.
 
 They run while a plan is made. A value is then an array if it is known already, as constants and shapes are, or else a
-buffer of the program, and most moves of a buffer are views that cost nothing when the plan runs.
+buffer of the program, and most moves of a buffer are views that cost nothing when the plan runs. An array of sizes
+holds Python objects, as a length among them may be a symbol.
 """
 
 from __future__ import annotations
@@ -25,6 +26,11 @@ Value = Any  # an Array or a Buffer
 _PLAIN_TYPES = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.INT32, TensorProto.INT64)
 
 
+def settled(value: Value) -> Value:
+    """With sizes as the int64 that ONNX gives them."""
+    return value.astype(np.int64) if value.dtype == object else value
+
+
 class Memory:
     """Gives values their buffers: the one in `homes`, or else a temporary. A `dry` one adds no launches."""
 
@@ -38,7 +44,7 @@ class Memory:
         return buffer
 
     def buffer(self, value: Value) -> Buffer:
-        return value if isinstance(value, Buffer) else self.program.constant(value)
+        return value if isinstance(value, Buffer) else self.program.constant(settled(value))
 
     def copy(self, source: Value, target: Buffer) -> None:
         source = self.buffer(source)
@@ -91,7 +97,9 @@ class Move:
         parameters = {key: values[name].tolist() for key, name in self.parameters.items()}
         place = _Place(memory, self.output)
         result = _MOVES[self.op](place, *(values[name] for name in self.data), **self.attributes, **parameters)
-        values[self.output] = result if isinstance(result, Buffer) else np.asarray(result)
+        values[self.output] = (
+            result if isinstance(result, Buffer) else np.asarray(result, getattr(result, "dtype", object))
+        )
 
 
 class _Place:
@@ -103,7 +111,11 @@ class _Place:
     def reshaped(self, data: Value, shape: Sequence[int]) -> Value:
         if not isinstance(data, Buffer):
             return data.reshape(shape)
-        shape = np.broadcast_to(0, data.shape).reshape(shape).shape  # NumPy checks it, and resolves a -1
+        rest = -math.prod(shape)
+        resolved = tuple(data.size // rest if n == -1 and rest > 0 else n for n in shape)
+        if sum(n < 0 for n in shape) > 1 or min(resolved, default=0) < 0 or math.prod(resolved) != data.size:
+            raise ValueError(f"cannot reshape a value of shape {data.shape} into {tuple(shape)}")
+        shape = resolved
         if view := viewed_as(data, shape):
             return view
         target = self.memory.allocate(self.name, data.shape, data.dtype)
@@ -129,15 +141,18 @@ def _reshape(place: _Place, data: Value, shape: Sequence[int], allowzero: int = 
 
 
 def _squeeze(place: _Place, data: Value, axes: Sequence[int] = ()) -> Value:
-    return place.reshaped(data, np.broadcast_to(0, data.shape).squeeze(_axes(axes) or None).shape)
+    ones = [axis for axis, n in enumerate(data.shape) if n == 1]
+    dropped = normalize_axis_tuple(axes, len(data.shape)) or ones
+    if not set(dropped) <= set(ones):
+        raise ValueError(f"axes is {axes}, for a value of shape {data.shape}; expected axes of size 1")
+    return place.reshaped(data, [n for axis, n in enumerate(data.shape) if axis not in dropped])
 
 
 def _unsqueeze(place: _Place, data: Value, axes: Sequence[int]) -> Value:
-    return place.reshaped(data, np.expand_dims(np.broadcast_to(0, data.shape), _axes(axes)).shape)
-
-
-def _axes(axes: int | Sequence[int]) -> tuple[int, ...]:
-    return (axes,) if isinstance(axes, int) else tuple(axes)
+    shape = list(data.shape)
+    for axis in sorted(normalize_axis_tuple(axes, len(shape) + np.size(axes))):
+        shape.insert(axis, 1)
+    return place.reshaped(data, shape)
 
 
 def _slice(
@@ -169,7 +184,7 @@ def _concat(place: _Place, *parts: Value, axis: int = 1) -> Value:
         return np.concatenate(parts, axis)
     if len(parts) == 1:
         return parts[0]
-    parts = tuple(part for part in parts if math.prod(part.shape) or len(part.shape) > 1) or parts
+    parts = tuple(settled(part) for part in parts if math.prod(part.shape) or len(part.shape) > 1) or parts
     axis = normalize_axis_index(axis, len(parts[0].shape))
     before, after = parts[0].shape[:axis], parts[0].shape[axis + 1 :]
     if any(part.dtype != parts[0].dtype or part.shape != (*before, part.shape[axis], *after) for part in parts):
@@ -185,6 +200,12 @@ def _constant_of_shape(place: _Place, shape: Array, value: TensorProto | None = 
     return np.broadcast_to(np.float32(0) if value is None else onnx.numpy_helper.to_array(value).reshape(()), shape)
 
 
+def _cast(place: _Place, data: Array, to: int, **float8_only: Any) -> Array:
+    if data.dtype == object and to == TensorProto.INT64:
+        return data
+    return settled(data).astype(onnx.helper.tensor_dtype_to_np_dtype(to))
+
+
 _MOVES: dict[str, Callable[..., Value]] = {
     "Identity": lambda place, data: data,
     "Transpose": _transpose,
@@ -194,10 +215,10 @@ _MOVES: dict[str, Callable[..., Value]] = {
     "Slice": _slice,
     "Gather": _gather,
     "Concat": _concat,
-    "Shape": lambda place, data, start=0, end=None: np.array(data.shape[start:end], np.int64),
+    "Shape": lambda place, data, start=0, end=None: np.array(data.shape[start:end], object),
     "ConstantOfShape": _constant_of_shape,
     "Expand": lambda place, data, shape: np.broadcast_to(data, np.broadcast_shapes(data.shape, shape)),
-    "Cast": lambda place, data, to, **float8_only: data.astype(onnx.helper.tensor_dtype_to_np_dtype(to)),
+    "Cast": _cast,
     "Mul": lambda place, a, b: a * b,
 }
 _OF_KNOWN_VALUES_ONLY = ("ConstantOfShape", "Expand", "Cast", "Mul")

@@ -6,18 +6,17 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 from tilestep.onnx.costs import Ledger
 from tilestep.onnx.graph import Scope
 from tilestep.onnx.layers import Recurrent
-from tilestep.onnx.moves import Memory, Move, viewed_as
+from tilestep.onnx.moves import Memory, Move, settled, viewed_as
 from tilestep.onnx.stage import Host
 from tilestep.onnx.values import InvalidInput, Values, conformed
 from tilestep.ops.recurrent.arguments import described
 from tilestep.runtime.arrays import Array, layout
-from tilestep.runtime.lengths import Described, plan_for_length
+from tilestep.runtime.lengths import Described, Family, plan_for_length
 from tilestep.runtime.memo import PlanCache
 from tilestep.runtime.plan import Plan, run_into
 from tilestep.runtime.program import Buffer, Program
@@ -31,7 +30,7 @@ class Region:
         self.inputs = [name for name in sources if name not in scope.constants]
         self._constant_names = [name for name in sources if name in scope.constants]
         self._plans: PlanCache[Plan] = PlanCache()
-        self._families: PlanCache[list[Any]] = PlanCache()
+        self._families: PlanCache[Family] = PlanCache()
         self._last_planned: Mapping[str, Described] = {}
 
     def run(self, values: Values, run_options: Any, ledger: Ledger | None) -> None:
@@ -100,12 +99,12 @@ class Region:
                 saved += part(memory, values) or 0.0
             except (ValueError, IndexError) as error:
                 raise InvalidInput(f"{part.output}: {error}") from None
-        return values, saved
+        return values | {name: settled(values[name]) for name in self.outputs}, saved
 
 
 def _home(whole: Buffer, view: Buffer, output: Buffer) -> Buffer | None:
     """A view of `output` that can stand for the dense buffer `whole`, so that `view` of it is `output` itself."""
-    order = np.argsort([-stride for stride in view.strides]).tolist()
+    order = sorted(range(len(view.shape)), key=lambda axis: -view.strides[axis])
     if view.size != whole.size or not view.transpose(*order).is_dense:
         return None
     return viewed_as(output.transpose(*order), whole.shape)

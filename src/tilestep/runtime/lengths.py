@@ -1,8 +1,7 @@
 """Plans for sequences whose length changes from call to call.
 
-Building a program takes far longer than running a short sequence. But between two powers of two, a plan's table is
-usually a linear function of the length. Once a few lengths have been seen, that function is fitted and checked, and
-a plan for a new length is one vector operation.
+Building a program takes far longer than running a short sequence. So once a length has been seen to change, the program
+is built on symbols. The plan for another length then replays the arithmetic that made the table, and nothing else.
 """
 
 from __future__ import annotations
@@ -13,13 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilestep.ir.symbols import Record, Symbol
 from tilestep.ir.types import DType, Shape
 from tilestep.runtime.memo import PlanCache, is_interpreting
 from tilestep.runtime.plan import Plan, encode
-from tilestep.runtime.program import Buffer, Program
+from tilestep.runtime.program import Program
 
-_SHORTEST = 32  # there are few shorter lengths, and their schedules differ
-_SEEN_BEFORE_FITTING = 3  # a fit costs as much as this many plans
+_MOST_TEMPLATES = 64  # in a family, for lengths between the same powers of two
 
 
 class Described(NamedTuple):
@@ -30,39 +29,29 @@ class Described(NamedTuple):
     strides: Shape
 
 
-class _Stretchy(NamedTuple):
-    """An input with its length left out: each size and stride is (constant, factor of the length)."""
-
-    dtype: DType
-    shape: tuple[tuple[int, int], ...]
-    strides: tuple[tuple[int, int], ...]
-
-    @staticmethod
-    def of(given: Described, axis: int, length: int) -> _Stretchy:
-        whole = length * abs(given.strides[axis])
-        shape = [(0, 1) if i == axis else (n, 0) for i, n in enumerate(given.shape)]
-        strides = [(0, n // length) if 0 < whole <= n and n % length == 0 else (n, 0) for n in given.strides]
-        return _Stretchy(given.dtype, tuple(shape), tuple(strides))
-
-    def at(self, length: int) -> Described:
-        shape, strides = (tuple([a + b * length for a, b in part]) for part in (self.shape, self.strides))
-        return Described(self.dtype, shape, strides)
-
-
 Build = Callable[[Mapping[str, Described]], Program]
 
 
-class _Fit(NamedTuple):
-    longest: int
-    program: Program  # for the longest
-    table: np.ndarray[Any, Any]
-    slope: np.ndarray[Any, Any]
+class _Template:
+    """The table of a program that was built on a record's symbols."""
+
+    def __init__(self, record: Record, program: Program, hosted: bool) -> None:
+        words: list[Any] = encode(program, hosted)
+        places = [place for place, word in enumerate(words) if type(word) is Symbol]
+        self.record, self.program = record, program
+        self._places, self._slots = np.array(places, np.intp), [words[place].slot for place in places]
+        self._fixed = np.array([0 if type(word) is Symbol else word for word in words], np.int64)
+
+    def table(self, slots: list[Any]) -> np.ndarray[Any, Any]:
+        table = self._fixed.copy()
+        table[self._places] = [slots[slot] for slot in self._slots]
+        return table
 
 
-class _FittedPlan(Plan):
-    def __init__(self, fit: _Fit, length: int, build: Callable[[], Program]) -> None:
+class _ReplayedPlan(Plan):
+    def __init__(self, template: _Template, slots: list[Any], build: Callable[[], Program]) -> None:
         self._build = build
-        self._adopt(fit.table - fit.slope * (fit.longest - length), fit.program)
+        self._adopt(template.table(slots), template.program)
 
     @cached_property
     def program(self) -> Program:  # type: ignore[override]
@@ -70,55 +59,41 @@ class _FittedPlan(Plan):
         return self._build()
 
 
-_Family = list[Any]  # [how many lengths have been seen, the fit or None]
+Family = dict[Hashable, list[_Template]]  # of plans that differ only in their lengths, by the magnitudes of those
 
 
 def plan_for_length(
-    families: PlanCache[_Family],
+    families: PlanCache[Family],
     key: Hashable,
     inputs: Mapping[str, Described],
     axes: Mapping[str, int],
     build: Build,
     hosted: bool = False,
 ) -> Plan:
-    """The plan of `build(inputs)`. `axes` gives, for some of the inputs, the axis whose size is the length."""
-    lengths = {inputs[name].shape[axis] if axis < len(inputs[name].shape) else 0 for name, axis in axes.items()}
-    if len(lengths) != 1 or (length := lengths.pop()) < _SHORTEST or is_interpreting():
+    """The plan of `build(inputs)`. `axes` gives, for some of the inputs, an axis whose size may change."""
+    axes = {name: axis for name, axis in axes.items() if axis < len(inputs[name].shape)}
+    if not axes or is_interpreting():
         return Plan(build(inputs), hosted)
-    stretchy = {name: _Stretchy.of(inputs[name], axis, length) for name, axis in axes.items()}
-    family = families.get((key, length.bit_length(), *{**inputs, **stretchy}.items()), lambda: [0, None])
-    if family[1]:
-        return _FittedPlan(family[1], length, lambda: build(inputs))
-    plan = Plan(build(inputs), hosted)
-    family[0] += 1
-    if family[0] == _SEEN_BEFORE_FITTING:
-        family[1] = _fitted(length, lambda n: build({**inputs, **{k: v.at(n) for k, v in stretchy.items()}}), hosted)
-    return plan
 
+    def with_roots(roots: list[Any]) -> dict[str, Described]:
+        given, changed = iter(roots), dict(inputs)
+        for name, axis in axes.items():
+            dtype, shape, strides = inputs[name]
+            shape = (*shape[:axis], next(given), *shape[axis + 1 :])
+            changed[name] = Described(dtype, shape, tuple([next(given) for _ in strides]))
+        return changed
 
-def _address(buffer: Buffer) -> int:
-    return 0 if buffer.allocation.array is None else buffer.allocation.array.ctypes.data
-
-
-def _fitted(length: int, build: Callable[[int], Program], hosted: bool) -> _Fit | None:
-    longest = (1 << length.bit_length()) - 1
-    lengths = longest, longest - 1, (longest + 1) // 2
-    try:
-        model, *others = programs = [build(n) for n in lengths]
-    except ValueError:  # say, a graph that needs an even length
-        return None
-    for program in others:
-        if [launch.function for launch in program.launches] != [launch.function for launch in model.launches]:
-            return None
-        # Temporaries stay where they are for the longest, and so have room.
-        program.temporary_bytes = model.temporary_bytes
-        for i, like in enumerate(model.launches):
-            program.launches[i] = program.launches[i]._replace(seconds=like.seconds)
-            for arg, twin in zip(program.launches[i].args, like.args, strict=True):
-                if type(arg) is Buffer:
-                    if _address(arg) != _address(twin):  # a constant that was made for this length
-                        return None
-                    arg.allocation.start = twin.allocation.start
-    table, next_longest, shortest = (encode(program, hosted) for program in programs)
-    slope = table - next_longest
-    return _Fit(longest, model, table, slope) if (table - slope * (longest - lengths[2]) == shortest).all() else None
+    values = [n for name, axis in axes.items() for n in (inputs[name].shape[axis], *inputs[name].strides)]
+    family = families.get((key, *with_roots([None] * len(values)).items()), dict)
+    is_first, templates = not family, family.setdefault(values[0].bit_length(), [])
+    if is_first:
+        return Plan(build(inputs), hosted)
+    for template in templates:
+        if slots := template.record.replay(values):
+            break
+    else:
+        record = Record(values)
+        template = _Template(record, build(with_roots(record.roots)), hosted)
+        slots, templates[:] = record.replay(values), [template, *templates[: _MOST_TEMPLATES - 1]]
+    assert slots
+    return _ReplayedPlan(template, slots, lambda: build(inputs))

@@ -14,6 +14,7 @@ from tilestep.backends.cpu.interface import fallible
 from tilestep.backends.interpreter import Memory, interpret
 from tilestep.backends.interpreter.run import failure
 from tilestep.ir import types as t
+from tilestep.ir.symbols import Symbol
 from tilestep.ir.table import poison
 from tilestep.runtime import program as p
 from tilestep.runtime.arrays import Array, as_array, as_target
@@ -44,7 +45,7 @@ class Plan:
         self.entry: Callable[..., Any] = self._interpret
         """The bare entry point, for callers that count nanoseconds; `native.entry` says what it takes and gives."""
         if not is_interpreting():
-            self._adopt(encode(program, hosted), program)
+            self._adopt(np.array(encode(program, hosted), np.int64), program)
 
     def _adopt(self, words: Array, holder: p.Program) -> None:
         table = words.view(_Table)
@@ -130,7 +131,7 @@ class Plan:
         return tuple(arrays[len(program.inputs) :])
 
 
-def encode(program: p.Program, hosted: bool) -> Array:
+def encode(program: p.Program, hosted: bool) -> list[int]:
     """The table that the native entry point runs. Compiles the kernels."""
     limit, buffers = program.threads, program.inputs + program.outputs
     bases = {buffer.allocation: FIRST_ARRAY_BASE + i for i, buffer in enumerate(buffers)}
@@ -143,7 +144,7 @@ def encode(program: p.Program, hosted: bool) -> Array:
         kernel, threads = compiled(launch.function), _threads(launch, limit)
         arena = -(-kernel.arena_bytes // ALIGNMENT) * ALIGNMENT
         pairs = [number for arg in launch.args for number in _words(arg, bases)]
-        nanoseconds = _UNKNOWN_NANOSECONDS if launch.seconds is None else int(launch.seconds * 1e9)
+        nanoseconds = _UNKNOWN_NANOSECONDS if launch.seconds is None else math.floor(launch.seconds * 1e9)
         elastic = launch.function.options.elastic and launch.gang == launch.grid[0]  # only the first axis may shrink
         table += [kernel.address, *launch.grid, launch.gang, elastic, threads]
         table += [nanoseconds, arena, len(pairs) // 2, *pairs]
@@ -159,7 +160,7 @@ def encode(program: p.Program, hosted: bool) -> Array:
         program.aliased,
         hosted,
     )
-    return np.array(table, np.int64)
+    return table
 
 
 def resolve(buffer: p.Buffer, homes: dict[p.Allocation, Array], workspace: Array) -> Array:
@@ -178,16 +179,18 @@ def resolve(buffer: p.Buffer, homes: dict[p.Allocation, Array], workspace: Array
 
 def _threads(launch: p.Launch, limit: int) -> int:
     if launch.gang == 1 and launch.seconds is not None:
-        limit = max(1, min(limit, int(launch.seconds / _WORTH_A_THREAD)))
+        limit = max(1, min(limit, math.floor(launch.seconds / _WORTH_A_THREAD)))
     return max(1, min(limit, math.prod(launch.grid)) // launch.gang) * launch.gang
 
 
 def _words(arg: Any, bases: dict[p.Allocation, int]) -> list[int]:
     """A (base, addend) pair for each word of one argument."""
     if type(arg) is not p.Buffer:
-        if type(arg) is int and not -(1 << 63) <= arg < 1 << 63:
+        if type(arg) not in (int, Symbol):
+            return [0, int.from_bytes(np.asarray(arg).tobytes(), "little", signed=True)]
+        if not -(1 << 63) <= arg < 1 << 63:
             raise OverflowError(f"the argument {arg} does not fit in int64")
-        return [0, arg if type(arg) is int else int.from_bytes(np.asarray(arg).tobytes(), "little", signed=True)]
+        return [0, arg]
     allocation = arg.allocation
     if allocation.array is not None:
         pairs = [0, allocation.array.ctypes.data + arg.offset]

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from tilestep.backends.cpu.target import Target, host
 from tilestep.ir import types as t
 from tilestep.ir.nodes import GRID_AXES, Function
+from tilestep.ir.symbols import as_size
 from tilestep.language.definition import is_scalar, leaves
 from tilestep.runtime.arrays import Array, as_array
 from tilestep.runtime.native.layout import ALIGNMENT, MAX_THREADS
@@ -68,11 +69,14 @@ class Buffer(NamedTuple):
                 shape.append(1)
                 strides.append(0)
                 continue
-            chosen = range(self.shape[axis])[item]
-            if isinstance(chosen, range):
-                shape.append(len(chosen))
-                strides.append(chosen.step * self.strides[axis])
-            offset += (chosen.start if isinstance(chosen, range) else chosen) * self.strides[axis]
+            size = self.shape[axis]
+            if isinstance(item, slice):
+                first, count, step = _sliced(item, size)
+                shape.append(count)
+                strides.append(step * self.strides[axis])
+            elif not 0 <= (first := as_size(item + size if item < 0 else item)) < size:
+                raise IndexError(f"index {item} is out of range for an axis of size {size}")
+            offset += first * self.strides[axis]
             axis += 1
         rest = (*shape, *self.shape[axis:]), (*strides, *self.strides[axis:])
         return Buffer(self.allocation, self.dtype, *rest, self.offset + offset * self.dtype.itemsize)
@@ -94,6 +98,17 @@ class Buffer(NamedTuple):
         if not self.is_dense or math.prod(shape) * dtype.itemsize > self.size * self.dtype.itemsize:
             raise ValueError(f"a buffer of shape {self.shape} and strides {self.strides} cannot be viewed as {shape}")
         return Buffer(self.allocation, dtype, shape, t.dense_strides(shape), self.offset)
+
+
+def _sliced(item: slice, size: int) -> tuple[int, int, int]:
+    """The first index, the count and the step. `range` gives the same, but would pin a size that is a symbol."""
+    step = 1 if item.step is None else operator.index(item.step)
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+    first, end = (
+        default if at is None else max(as_size(at) + size, low) if at < 0 else min(as_size(at), high)
+        for at, default in zip((item.start, item.stop), (low, high) if step > 0 else (high, low), strict=True)
+    )
+    return first, max(0, -((first - end) // step)), step
 
 
 class Launch(NamedTuple):
@@ -122,7 +137,7 @@ def _traits_of(function: Function) -> _Traits:
 
 def as_grid(grid: Any) -> tuple[int, ...]:
     try:
-        sizes = tuple(map(operator.index, grid if isinstance(grid, Sequence) else [grid]))
+        sizes = tuple(map(as_size, grid if isinstance(grid, Sequence) else [grid]))
     except TypeError:
         raise TypeError(f"the grid is {grid!r}; expected one to three ints") from None
     if not 1 <= len(sizes) <= GRID_AXES or min(sizes) < 0 or math.prod(sizes) >= 1 << 62:
@@ -216,7 +231,7 @@ class Program:
 
 
 def _buffer(allocation: Allocation, shape: Sequence[int], dtype: Any, strides: Sequence[int] | None = None) -> Buffer:
-    sizes = tuple(map(operator.index, shape))
+    sizes = tuple(map(as_size, shape))
     if min(sizes, default=0) < 0 or math.prod(sizes) >= 1 << 59:
         raise ValueError(f"{allocation.name or 'a buffer'} has shape {sizes}, which no array can have")
     return Buffer(allocation, t.as_dtype(dtype), sizes, t.dense_strides(sizes) if strides is None else tuple(strides))

@@ -84,7 +84,7 @@ def run_phase(
         tuple(given),
         list(given.values()),
         last,
-        axes=None if phase == "backward" else options.step_axes,
+        axes=options.step_axes,
     )
 
 

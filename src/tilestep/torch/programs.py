@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 from tilestep.ir.types import DTYPES, Shape, dense_strides
 from tilestep.ops.recurrent.arguments import new_program
 from tilestep.runtime.arrays import view_of
-from tilestep.runtime.lengths import Described, plan_for_length
+from tilestep.runtime.lengths import Described, Family, plan_for_length
 from tilestep.runtime.memo import PlanCache, is_interpreting
 from tilestep.runtime.plan import Plan
 from tilestep.runtime.program import Buffer, Program
@@ -40,7 +40,7 @@ class _Ready(NamedTuple):
 
 
 _plans: PlanCache[_Ready] = PlanCache()
-_families: PlanCache[list[Any]] = PlanCache()
+_families: PlanCache[Family] = PlanCache()
 _shortcuts: PlanCache[list[Any]] = PlanCache()
 
 

@@ -104,10 +104,11 @@ def new_program(inputs: Mapping[str, Described]) -> Program:
 
 
 def step_axes(cell: CellDefinition, inputs: Mapping[str, Described], batch_first: bool) -> dict[str, int]:
-    """The axis of steps in each input that has one. Packed rows have none."""
+    """The axis that grows with the sequences, in each input that has one."""
     axis = int(batch_first and len(inputs["x"].shape) == 3)
-    names = [] if "batch_sizes" in inputs else ["x", "mask", "reset", *cell.step_inputs]
-    return {name: axis for name in names if name in inputs}
+    seeds = [name for name in inputs if name == "dy" or name.startswith("dgates.")]
+    axes = dict.fromkeys(["x", "mask", "reset", *cell.step_inputs, *seeds], axis) | {"batch_sizes": 0, "tape": 0}
+    return {name: axis for name, axis in axes.items() if name in inputs}
 
 
 def explain_failure(arrays: Mapping[str, Array], steps: int) -> None:

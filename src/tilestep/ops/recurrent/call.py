@@ -25,7 +25,7 @@ from tilestep.ops.recurrent.layer import Direction, Layer, add_layer
 from tilestep.ops.recurrent.results import Named, Result
 from tilestep.ops.recurrent.training import Gradients, Training
 from tilestep.runtime.arrays import Array, OnGpu, as_array, as_target, is_on_gpu, layout
-from tilestep.runtime.lengths import Described, plan_for_length
+from tilestep.runtime.lengths import Described, Family, plan_for_length
 from tilestep.runtime.memo import PlanCache
 from tilestep.runtime.plan import Plan, run_into
 from tilestep.runtime.program import Buffer, Program
@@ -138,7 +138,7 @@ class Operation:
 
 
 _plans: PlanCache[Plan] = PlanCache()
-_families: PlanCache[list[Any]] = PlanCache()
+_families: PlanCache[Family] = PlanCache()
 _recent: PlanCache[list[Any]] = PlanCache()  # for each kind of call, the entry point that served the last one
 
 
@@ -150,8 +150,8 @@ def _plan(form: Form, arrays: dict[str, Array], phase: str, *details: Any) -> Pl
 
     def build() -> Plan:
         inputs = described(arrays)
-        axes = step_axes(form.cell, inputs, form.batch_first) if phase == "inference" else {}
-        return plan_for_length(_families, form, inputs, axes, program)
+        axes = step_axes(form.cell, inputs, form.batch_first)
+        return plan_for_length(_families, (form, phase, details, packed), inputs, axes, program)
 
     if "x" not in arrays:
         raise TypeError("x is None; expected an array")
@@ -244,4 +244,4 @@ class Pullback:
             arrays |= {f"d{name}": seed for name, seed in given.items() if seed is not None}
             return Named.of(_gpu().run(form, arrays, "backward", wanted), wanted)
         arrays |= {f"d{name}": as_array(seed, f"d{name}") for name, seed in given.items() if seed is not None}
-        return Named.of(_plan(form, arrays, "backward", wanted)(*arrays.values()), wanted)
+        return Named.of(run_into(_plan(form, arrays, "backward", wanted), list(arrays.values()), None), wanted)

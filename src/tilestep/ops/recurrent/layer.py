@@ -55,15 +55,15 @@ class Layer(NamedTuple):
         return self.weights.input.weights.shape[0] if isinstance(self.weights, Weights) else len(self.weights)
 
 
-def _typical(steps: int) -> int:
-    """Long runs between two powers of two share a schedule."""
-    return steps if steps < 32 else 3 << (steps.bit_length() - 2)
+def _typical(steps: int, batch: int) -> int:
+    """Runs between two powers of two share a schedule, unless they may be brief."""
+    return int(steps) if steps < 4 or steps * batch < 48 else 3 << (steps.bit_length() - 2)
 
 
 def problem_of(layer: Layer, x: Buffer, rows: Rows, backward: bool = False) -> Problem:
     first, end = rows.turns or (0, rows.steps)
     plain = not backward and not isinstance(layer.weights, Weights)
-    shape = layer.directions, _typical(end - first), rows.batch
+    shape = layer.directions, _typical(end - first, rows.batch), rows.batch
     return Problem(layer.cell, layer.sizes, x.shape[2], x.dtype, *shape, backward, plain, layer.codings)
 
 

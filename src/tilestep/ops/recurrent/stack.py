@@ -26,7 +26,7 @@ from tilestep.ops.recurrent.cell import CellDefinition
 from tilestep.ops.recurrent.layer import Direction, Layer, add_packing, add_stack
 from tilestep.ops.recurrent.words import PRECISIONS
 from tilestep.runtime.arrays import Array, aligned_empty, as_array, layout
-from tilestep.runtime.lengths import Described, plan_for_length
+from tilestep.runtime.lengths import Described, Family, plan_for_length
 from tilestep.runtime.memo import PlanCache
 from tilestep.runtime.plan import Plan, delivered, run_into
 from tilestep.runtime.program import Buffer, Program
@@ -157,7 +157,7 @@ class Stack:
         self._single_state = len(cell.states) == 1
         self._plans: PlanCache[Plan] = PlanCache()
         self._recent: list[PlanCache[Plan]] = [PlanCache() for _ in range(4)]  # with and without state and lengths
-        self._families: PlanCache[list[Any]] = PlanCache()
+        self._families: PlanCache[Family] = PlanCache()
 
     @property
     def batch_first(self) -> bool:
@@ -209,7 +209,7 @@ class Stack:
         def build() -> Plan:
             inputs = described(arrays)
             return plan_for_length(
-                self._families, None, inputs, step_axes(self.cell, inputs, self.batch_first), program
+                self._families, packed, inputs, step_axes(self.cell, inputs, self.batch_first), program
             )
 
         packed = packed_batch(arrays)

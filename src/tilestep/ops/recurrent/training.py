@@ -70,6 +70,7 @@ class Training:
         count = max(1, rows.steps // turns)
         if recompute:  # a step on the tape takes several times the room of a state
             count = max(1, min(rows.steps, 2 * math.isqrt(rows.steps)))
+        count = int(count)
         self.stretches = [(rows.steps * i // count, rows.steps * (i + 1) // count) for i in range(count)]
         self.turns, self.recompute = cdiv(rows.steps, count), recompute
 

@@ -43,17 +43,23 @@ def load_some(tiles: Tiles, address: Reg, element: str, lanes: int, room: Int | 
     return result.get()
 
 
+def _store_masked(code: Code, vector: Reg, address: Reg, room: Reg) -> None:
+    code.call(f"llvm.masked.store.{vector.suffix}.p0", "void", vector, address, code.first_lanes(room, vector.lanes))
+
+
 def store_some(tiles: Tiles, vector: Reg, address: Reg, room: Int | None) -> None:
     code, lanes = tiles.code, vector.lanes
     if room is None or isinstance(room, int):
         if room is None or room > 0:
             code.store(code.shuffle(vector, None, range(min(room or lanes, lanes))), address)
-    elif _has_masks(tiles, vector):
-        code.call(f"llvm.masked.store.{vector.suffix}.p0", "void", vector, address, code.first_lanes(room, lanes))
-    else:
+    elif lanes > 1 and tiles.target.has("avx512bw"):
+        _store_masked(code, vector, address, room)
+    else:  # AVX2 has a masked store too, but on AMD's cores it is slow even when every lane is written
         for whole in code.either(room >= lanes):
             if whole:
                 code.store(vector, address)
+            elif _has_masks(tiles, vector):
+                _store_masked(code, vector, address, room)
             elif lanes > 1:
                 _copy_lanes(code, Slot(code, vector).address, address, room, vector.element)
 

@@ -92,7 +92,8 @@ def transpose(tiles: Tiles, op: Op) -> None:
     def turn_over(outer: tuple[Index, ...], top: int | Reg, left: Index) -> None:
         cursor = Cursor(outer, width).moved(last, left)
         rows = [tiles.evaluate(x, cursor.moved(across, clamped(across, top, i, height)), {}) for i in range(height)]
-        columns = _transposed(code, rows)
+        is_square_of_halves = height == width > 2 and width * x.dtype.itemsize == tiles.target.vector_bytes == 32
+        columns = (_transposed_by_halves if is_square_of_halves else _transposed)(code, rows)
         # Backwards: columns past the edge are written over the last real one, which must then come after them.
         for i in reversed(range(width)):
             source = cursor.moved(across, Index(top)).moved(last, clamped(last, left.at, i, width)).index
@@ -107,15 +108,32 @@ def transpose(tiles: Tiles, op: Op) -> None:
                 turn_over(outer, top, Index(left, known))
 
 
+def _zipped(code: Code, rows: list[Reg], group: int) -> list[Reg]:
+    """log2(len(rows)) rounds of perfect shuffles, within each `group` of lanes."""
+    height, width = len(rows), rows[0].lanes
+    low = [lane // group * group + lane % group // 2 + width * (lane % 2) for lane in range(width)]
+    for _ in range(height.bit_length() - 1):
+        pairs = zip(rows[: height // 2], rows[height // 2 :], strict=True)
+        rows = [code.shuffle(a, b, [pick + half for pick in low]) for a, b in pairs for half in (0, group // 2)]
+    return rows
+
+
+def _transposed_by_halves(code: Code, rows: list[Reg]) -> list[Reg]:
+    """AVX2 shuffles cheaply only within a half of a register, so the halves change places first."""
+    half, columns = len(rows) // 2, []
+    for first in (0, half):
+        picks = [first + lane % half + lane // half * 2 * half for lane in range(2 * half)]
+        joined = [code.shuffle(a, b, picks) for a, b in zip(rows[:half], rows[half:], strict=True)]
+        columns += _zipped(code, joined, half)
+    return columns
+
+
 def _transposed(code: Code, rows: list[Reg]) -> list[Reg]:
-    """Perfect shuffles: after log2(height) of them, the vectors read in order hold the columns."""
+    """After the shuffles, the vectors read in order hold the columns."""
     height, width = len(rows), rows[0].lanes
     if width == 1:
         return [code.concatenate(rows)]
-    zipped = [lane // 2 + width * (lane % 2) for lane in range(2 * width)]
-    for _ in range(height.bit_length() - 1):
-        pairs = zip(rows[: height // 2], rows[height // 2 :], strict=True)
-        rows = [code.shuffle(a, b, picks) for a, b in pairs for picks in (zipped[:width], zipped[width:])]
+    rows = _zipped(code, rows, width)
     if height >= width:
         return [code.concatenate(rows[i : i + height // width]) for i in range(0, height, height // width)]
     return [code.shuffle(row, None, range(i, i + height)) for row in rows for i in range(0, width, height)]

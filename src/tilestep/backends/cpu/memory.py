@@ -114,6 +114,13 @@ def _locate(tiles: Tiles, op: Op, cursor: Cursor, memo: Memo) -> tuple[Reg, Int 
     return address, room
 
 
+def prefetch(tiles: Tiles, load: Op, cursor: Cursor) -> None:
+    """Starts fetching what a load would read at the cursor, which may lie outside the tensor."""
+    address, _ = _locate(tiles, load, cursor, {})
+    read, nearest_cache, data = (tiles.code.constant(n, "i32") for n in (0, 3, 1))
+    tiles.code.call("llvm.prefetch.p0", "void", address, read, nearest_cache, data)
+
+
 def _mask(code: Code, room: Int | None, lanes: int) -> Reg:
     return code.first_lanes(lanes if room is None else room, lanes)
 

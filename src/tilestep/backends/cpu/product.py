@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilestep.backends.cpu.elementwise import ELEMENT, convert
 from tilestep.backends.cpu.emit import Code, Int, Reg, Slot
 from tilestep.backends.cpu.fusion import moves_last_axis
+from tilestep.backends.cpu.memory import prefetch
 from tilestep.backends.cpu.nest import (
     Bounds,
     Cursor,
@@ -26,6 +27,7 @@ _LATENCY = 4  # cycles of a multiply-add: each pipe needs as many independent su
 _MAX_HEIGHT = 8  # each row's address may take a register
 _MAX_HEIGHT_OF_NARROW = {1: 16, 2: 12}  # by vectors across: these need more rows to hide latency and loads
 _ROWS_WORTH_PACKING = 24
+_ROWS_AHEAD, _LINE_BYTES = 8, 64
 
 
 class Blocking(NamedTuple):
@@ -56,6 +58,7 @@ class _Product:
         self.a, self.b = op.operands[:2]
         rows, self.depth, columns = tiles.limited((*self.a.shape, self.b.shape[1]), op.operands[2:])
         self.rows, self.columns = rows | region[0], columns | region[1]
+        self.b_load: Any = self.b.made_by("load") if self.b in tiles.fusion.deferred else None
         self.dtype = op.result.dtype
         self.chains = _LATENCY * (2 if tiles.target.x86 else 4)
         self.lanes = min(tiles.target.vector_bytes // self.dtype.itemsize, tiles.nests.unit)
@@ -98,11 +101,16 @@ class _Product:
 
     def panel(self, columns: list[Index], height: int) -> None:
         tiles, lanes = self.tiles, self.lanes
+        # Half a panel is every other cache line, which the CPU does not fetch far enough ahead. AVX-512 takes it whole.
+        streams = self.b_load is not None and self.b_load.operands[0].op is None and height > 1
+        prefetches = streams and tiles.target.vector_bytes == 32
 
         def from_operand(k: Index, i: int) -> Reg:
             column = columns[i]
             if not column.within:  # a short last panel reads its last vector again, not what lies beyond
                 column = Index(self.code.minimum(column.at, (static_part(self.columns) - 1) // lanes * lanes))
+            if prefetches and i * lanes * self.b.dtype.itemsize % _LINE_BYTES == 0:
+                prefetch(tiles, self.b_load, Cursor((Index(k.at + _ROWS_AHEAD), column), 1))
             return self.widened(tiles.evaluate(self.b, Cursor((k, column), lanes), {}))
 
         def from_copy(k: Index, i: int) -> Reg:
@@ -124,7 +132,7 @@ class _Product:
         """Rows of `b` that lie far apart would evict each other as each block of rows passes over them."""
         if static_part(self.rows) < _ROWS_WORTH_PACKING:
             return False
-        load = self.b.made_by("load") if self.b in self.tiles.fusion.deferred else None
+        load = self.b_load
         pitch = (
             load.operands[0].type.strides[load.attrs["steps"].index(0)] if load and 0 in load.attrs["steps"] else None
         )

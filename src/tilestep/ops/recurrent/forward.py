@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import tilestep.language as ts
 from tilestep.ir.types import arithmetic_type
-from tilestep.ops.recurrent.matrices import Matrix, Product, product_shape
+from tilestep.ops.recurrent.matrices import Matrices, Product, product_shape
 from tilestep.ops.recurrent.rows import Rows
 from tilestep.ops.recurrent.schedule import CHUNK_ROWS, Layout
 from tilestep.ops.recurrent.worker import Extras, Units, Worker, only_where
@@ -14,11 +14,11 @@ from tilestep.runtime.kernel import kernel
 
 
 class Weights(NamedTuple):
-    """A layer's weights, each with a leading axis of directions."""
+    """A layer's weights, for all of its directions."""
 
-    input: Matrix
-    hidden: Matrix | None
-    params: dict[str, Any]
+    input: Matrices
+    hidden: Matrices | None
+    params: dict[str, Any]  # each with a leading axis of directions
 
 
 class Tape(NamedTuple):
@@ -101,10 +101,22 @@ class _Forward(Worker):
         self.states = self.new_states(initial)
         self.fed = self.states[0] if self.extras.keep is None else self.scratch(layout.capacity, self.widths[0])
         self.input = Product(
-            weights.input, self.direction, self.inputs, x.static_size(2), layout.units, layout.codings[0]
+            weights.input,
+            self.direction,
+            self.inputs,
+            x.static_size(2),
+            layout.units,
+            layout.codings[0],
+            layout.strips[0],
         )
         self.hidden = weights.hidden and Product(
-            weights.hidden, self.direction, self.fed, self.sizes.output, layout.units, layout.codings[1]
+            weights.hidden,
+            self.direction,
+            self.fed,
+            self.sizes.output,
+            layout.units,
+            layout.codings[1],
+            layout.strips[1],
         )
         self.own_products = [
             ts.scratch(product_shape(rows, gates, self.sizes.hidden, layout.units), self.dtype)
@@ -119,7 +131,7 @@ class _Forward(Worker):
             for slots in self.each_slot(0, self.group.live(step)):
                 self.inputs[ts.span(count, 1, 1), :depth] = self.x[self.group.at(step, slots)]
                 count += 1
-        self.input.compute(count, self.own_blocks(self.layout.units), self.layout.plain, self.layout.across, out)
+        self.input.compute(count, lambda: self.own_blocks(self.layout.units), out)
 
     def multiply_hidden(self, turn: ts.Tile, step: ts.Tile, live: Any, out: ts.Tensor) -> None:
         depth = self.sizes.output
@@ -131,9 +143,7 @@ class _Forward(Worker):
                 keep = self.extras.keep[self.direction, self.group.sequences(slots), ts.span(0, depth, depth)]
                 self.fed[slots, :depth] = self.states[0][slots, :depth] * keep
         if self.hidden:
-            self.hidden.compute(
-                live, self.own_blocks(self.layout.units, turn), self.layout.plain, self.layout.across, out
-            )
+            self.hidden.compute(live, lambda: self.own_blocks(self.layout.units, turn), out)
 
     def apply_cell(
         self, turn: ts.Tile, slots: Any, units: Units, x: list[ts.Tile], u: list[ts.Tile], outbox: ts.Tensor | None

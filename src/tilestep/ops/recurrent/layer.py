@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 
 import tilestep.language as ts
 from tilestep.ir.types import DType, arithmetic_type
-from tilestep.language.definition import leaves, rebuilt
 from tilestep.ops.copying import add_copy
 from tilestep.ops.recurrent import matrices
 from tilestep.ops.recurrent.cell import CellDefinition, Sizes
 from tilestep.ops.recurrent.forward import Exchange, Results, Weights, recurrence
-from tilestep.ops.recurrent.matrices import Allocate
+from tilestep.ops.recurrent.matrices import Allocate, Matrix
 from tilestep.ops.recurrent.rows import Rows
-from tilestep.ops.recurrent.schedule import CHUNK_ROWS, Machine, Problem, Schedule, choose
+from tilestep.ops.recurrent.schedule import CHUNK_ROWS, Machine, Problem, Schedule, choose, worth_packing
 from tilestep.ops.recurrent.words import Coding, coding_for
 from tilestep.ops.recurrent.worker import PADDING, Extras
 from tilestep.runtime.program import Buffer, Program
@@ -46,13 +45,21 @@ class Direction(NamedTuple):
 class Layer(NamedTuple):
     cell: CellDefinition
     sizes: Sizes
-    weights: Weights | Sequence[Direction]  # packed already, or as the caller holds them
+    weights: Weights | Sequence[Direction]  # ready for the kernel, or as the caller holds them
     reverse: bool = False  # for a single direction; of two, the second is the reversed one
     codings: tuple[Coding | None, Coding | None] = (None, None)  # of packed weights: the input's, and the hidden ones
 
     @property
     def directions(self) -> int:
-        return self.weights.input.weights.shape[0] if isinstance(self.weights, Weights) else len(self.weights)
+        whole = self.weights.input if isinstance(self.weights, Weights) else self.weights
+        return whole.weights.shape[0] if isinstance(whole, Matrix) else len(whole)
+
+    @property
+    def plain(self) -> tuple[bool, bool]:
+        """Whether the input's weights, and the hidden ones, are still where the caller has them."""
+        if not isinstance(self.weights, Weights):
+            return True, True
+        return not isinstance(self.weights.input, Matrix), not isinstance(self.weights.hidden, Matrix)
 
 
 def _typical(steps: int, batch: int) -> int:
@@ -62,7 +69,7 @@ def _typical(steps: int, batch: int) -> int:
 
 def problem_of(layer: Layer, x: Buffer, rows: Rows, backward: bool = False) -> Problem:
     first, end = rows.turns or (0, rows.steps)
-    plain = not backward and not isinstance(layer.weights, Weights)
+    plain = (False, False) if backward else layer.plain
     shape = layer.directions, _typical(end - first, rows.batch), rows.batch
     return Problem(layer.cell, layer.sizes, x.shape[2], x.dtype, *shape, backward, plain, layer.codings)
 
@@ -72,11 +79,17 @@ def schedule_for(program: Program, layer: Layer, x: Buffer, rows: Rows, backward
 
 
 def prepared(program: Program, layer: Layer, x: Buffer, rows: Rows) -> Layer:
-    """The layer with packed weights, unless the call is too brief for packing to pay."""
-    if isinstance(layer.weights, Weights) or problem_of(layer, x, rows).brief:
+    """The layer with `Weights`: each matrix is packed if that pays within this call, and else read where it lies."""
+    if isinstance(layer.weights, Weights) or not rows.batch:
         return layer
-    program.note(f"{layer.cell}: the weights are packed on each call.")
-    return add_packing(program, layer, program.temporary)
+    problem = problem_of(layer, x, rows)
+    pays = worth_packing(problem, Machine(program.target, caches(), program.threads))
+    # A matrix whose rows are not dense would have to be gathered for every product.
+    scattered = [any(d[i] and d[i].strides[1] != 1 for d in layer.weights) and not problem.brief for i in (0, 1)]
+    packs = pays[0] or scattered[0], pays[1] or scattered[1]
+    ways = ["packed on each call" if packed else "read where they lie" for packed in packs]
+    program.note(f"{layer.cell}: the input's weights are {ways[0]}, and the hidden ones are {ways[1]}.")
+    return add_packing(program, layer, program.temporary, packs=packs)
 
 
 def mailboxes(program: Program, schedule: Schedule, dtype: DType, *shape: int) -> Buffer:
@@ -101,15 +114,6 @@ def add_layer(
     if not rows.batch:
         return
     layer = prepared(program, layer, x, rows)
-    weights, plain = layer.weights, not isinstance(layer.weights, Weights)
-    if not isinstance(weights, Weights) and len(weights) > 1:  # the caller's directions lie anywhere in memory
-        for d, direction in enumerate(weights):
-            one, own = layer._replace(weights=[direction], reverse=d == 1), _results_of_direction(results, d)
-            keep = _direction_of(extras.keep, d, 0)
-            add_layer(program, one, x, rows, _direction_of(initial, d, 0), own, extras._replace(keep=keep))
-        return
-    if not isinstance(weights, Weights):
-        weights = _plain(weights[0], layer.sizes.hidden)
     schedule = schedule_for(program, layer, x, rows)
     exchange, (cell, sizes, units, *_) = Exchange(), schedule.layout
     if schedule.replicated:
@@ -121,41 +125,39 @@ def add_layer(
         exchange = Exchange(None, *products)
     elif schedule.layout.shared:
         exchange = Exchange(state_mailboxes(program, schedule, x.dtype))
-    arguments = x, weights, tuple(initial), rows, extras, layer.reverse, results, exchange
+    arguments = x, layer.weights, tuple(initial), rows, extras, layer.reverse, results, exchange
     constants = {"layout": schedule.layout}
     program.launch(recurrence, schedule.grid, *arguments, constants=constants, seconds=schedule.seconds)
-    program.note(f"{layer.cell}{', on the weights where they lie' * plain}. {schedule.why}")
+    program.note(f"{layer.cell}. {schedule.why}")
 
 
-def _direction_of(tree: Any, direction: int, axis: int) -> Any:
-    key = (*[slice(None)] * axis, slice(direction, direction + 1))
-    return rebuilt(tree, (leaf.view(*key) if isinstance(leaf, Buffer) else leaf for leaf in leaves(tree)))
-
-
-def _results_of_direction(results: Results, direction: int) -> Results:
-    per_step = _direction_of(results._replace(states=None), direction, 2)
-    return per_step._replace(states=_direction_of(results.states, direction, 0))
-
-
-def _plain(direction: Direction, hidden: int) -> Weights:
-    w_ih, w_hh, b_ih, b_hh, params = direction
-    views = {name: buffer.view(None) for name, buffer in params.items()}
-    return Weights(matrices.plain(w_ih, b_ih, hidden), w_hh and matrices.plain(w_hh, b_hh, hidden), views)
-
-
-def add_packing(program: Program, layer: Layer, allocate: Allocate, precision: str | None = None) -> Layer:
-    """Adds the launches that pack a layer's weights into buffers from `allocate`."""
+def add_packing(
+    program: Program,
+    layer: Layer,
+    allocate: Allocate,
+    precision: str | None = None,
+    packs: tuple[bool, bool] = (True, True),
+) -> Layer:
+    """Adds the launches that pack a layer's input weights and its hidden ones into buffers from `allocate`."""
     directions, hidden = [d for d in layer.weights if isinstance(d, Direction)], layer.sizes.hidden
-    dtype, inputs = directions[0].w_ih.dtype, directions[0].w_ih.shape[1]
+    dtype = directions[0].w_ih.dtype
     units = matrices.block_units(program.target, layer.cell.gates, hidden, dtype)
-    first, second = (coding_for(program.target, precision, dtype, depth) for depth in (inputs, layer.sizes.output))
-    weights = Weights(
-        matrices.packed(program, [(d.w_ih, d.b_ih) for d in directions], hidden, units, first, allocate),
-        directions[0].w_hh
-        and matrices.packed(program, [(d.w_hh, d.b_hh) for d in directions], hidden, units, second, allocate),
-        packed_params(program, layer, allocate),
-    )
-    return layer._replace(weights=weights, codings=(first, second))
+
+    def matrix(parts: list[tuple[Any, Any]], pack: bool) -> tuple[matrices.Matrices, Coding | None]:
+        if parts[0][0] is None:
+            return None, None
+        if not pack:
+            return tuple(matrices.plain(*part, hidden) for part in parts), None
+        coding = coding_for(program.target, precision, dtype, parts[0][0].shape[1])
+        return matrices.packed(program, parts, hidden, units, coding, allocate), coding
+
+    first, first_coding = matrix([(d.w_ih, d.b_ih) for d in directions], packs[0])
+    second, second_coding = matrix([(d.w_hh, d.b_hh) for d in directions], packs[1])
+    if len(directions) == 1 and not any(packs):
+        params = {name: buffer.view(None) for name, buffer in directions[0].params.items()}
+    else:
+        params = packed_params(program, layer, allocate)
+    return layer._replace(weights=Weights(first, second, params), codings=(first_coding, second_coding))
 
 
 def packed_params(program: Program, layer: Layer, allocate: Allocate) -> dict[str, Buffer]:

@@ -2,12 +2,13 @@
 
 A product's columns are ordered by block of hidden units, then gate, then unit. So a block's gates are one panel of
 registers, and any range of blocks is a share of the step that needs no other. A packed matrix holds those panels,
-[directions, blocks, depth, gates * units]. A plain one is the caller's own, seen as [1, gates, hidden, depth].
+[directions, blocks, depth, gates * units]. A plain one is the caller's own, seen as [gates, hidden, depth].
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import tilestep.language as ts
@@ -37,12 +38,24 @@ def block_units(target: Target, gates: int, hidden: int, dtype: DType) -> int:
 
 class Matrix(NamedTuple):
     weights: Any
-    bias: Any  # [directions, blocks, 1, gates * units] if packed, [1, gates, hidden] if plain; or None
+    bias: Any  # [directions, blocks, 1, gates * units] if packed, [gates, hidden] if plain; or None
     scales: Any = None  # of an integer coding, [directions, blocks, 2, gates * units]: each column's step, and its sum
 
 
+Matrices = Any  # a packed Matrix, or a tuple with a plain one for each direction
+
+
 def plain(weights: Buffer, bias: Buffer | None, hidden: int) -> Matrix:
-    return Matrix(*(part and part.split(0, 1, part.shape[0] // hidden, hidden) for part in (weights, bias)))
+    return Matrix(*(part and part.split(0, part.shape[0] // hidden, hidden) for part in (weights, bias)))
+
+
+def strips_for(rows: Any, strip: int) -> Any:
+    """A strip that is nearly full is quicker than inner products."""
+    return (rows + strip // 4) // strip
+
+
+def _strip(number: ts.Tile, strip: int, count: Any) -> Any:
+    return ts.span(number * strip, strip, count - number * strip)
 
 
 def packed(
@@ -66,7 +79,7 @@ def packed(
         panels(2, ts.float32) if coding and coding.scaled else None,
     )
     for d, part in enumerate(parts):
-        source = Matrix(*(buffer and buffer.split(0, gates, hidden) for buffer in part))
+        source = plain(*part, hidden)
         target = Matrix(*(buffer and buffer.view(d).split(2, gates, units) for buffer in matrix))
         seconds = weights.size * weights.dtype.itemsize * _PACK_SECONDS_PER_BYTE
         program.launch(_pack, blocks, source, target, constants={"coding": coding}, seconds=seconds)
@@ -124,33 +137,38 @@ def product_shape(rows: int, gates: int, hidden: int, units: int) -> Shape:
 
 
 class Product:
-    """Inside a kernel: `rows[:, :depth] @ matrix.T + bias`, for scratch `rows`."""
+    """Inside a kernel: `rows[:, :depth] @ matrix.T + bias`, for scratch `rows`.
+
+    A plain matrix takes `strip` rows at a time, if that is not 0 and there are nearly as many left.
+    """
 
     def __init__(
         self,
-        matrix: Matrix,
+        matrix: Matrices,
         direction: ts.Tile,
         rows: ts.Tensor,
         depth: int,
         units: int,
         coding: Coding | None,
+        strip: int,
     ) -> None:
         self.matrix, self.direction, self.rows, self.depth, self.coding = matrix, direction, rows, depth, coding
-        self.units, self.capacity = units, rows.shape[0]
+        self.units, self.capacity, self.strip = units, rows.shape[0], strip
         if coding:
             self.words = ts.scratch((self.capacity, (ts.cdiv(coding.words(depth), 16) | 1) * 16), ts.int32)
             self.factors = ts.scratch((self.capacity, 2), ts.float32)
+        if strip:
+            self.columns = ts.scratch((ts.cdiv(self.capacity, strip), depth, strip), rows.dtype)
 
-    def compute(self, count: Any, blocks: Iterator[ts.Tile], in_place: bool, across: int, out: ts.Tensor) -> None:
-        """For the first `count` rows. If the matrix is used `in_place`, it is a plain one; and if
-        there are enough rows to fill vectors, `across` is the lanes that they take."""
-        if across:
-            return self._across_rows(count, blocks, across, out)
+    def compute(self, count: Any, blocks: Callable[[], Iterator[ts.Tile]], out: ts.Tensor) -> None:
+        """For the first `count` rows."""
+        if not isinstance(self.matrix, Matrix):
+            return self._in_place(count, blocks, out)
         if self.coding:
             for row in ts.range(count):
                 encode_row(self.coding, self.rows.at(row), self.depth, self.words.at(row), self.factors.at(row))
-        for block in blocks:
-            (self._by_plain if in_place else self._by_panel)(ts.span(0, self.capacity, count), block, out)
+        for block in blocks():
+            self._by_panel(ts.span(0, self.capacity, count), block, out)
 
     def _by_panel(self, live: Any, block: ts.Tile, out: ts.Tensor) -> None:
         (weights, bias, scales), coding, panel = self.matrix, self.coding, (self.direction, block)
@@ -164,31 +182,29 @@ class Product:
                 product = ts.fma(self.factors[live, 1:2], scales[*panel, 1], product)
         out[live, block, :] = product if bias is None else product + bias[panel]
 
-    def _across_rows(self, count: Any, blocks: Iterator[ts.Tile], lanes: int, out: ts.Tensor) -> None:
-        """The transposed product: the weights are its scalars, so their layout costs nothing."""
-        (weights, bias, _), units, live = self.matrix, self.units, ts.span(0, lanes, count)
-        columns = self.rows[live, : self.depth].filled(0).T
-        for block in blocks:
-            own = ts.span(block * units, units, None if weights.static_size(2) % units else units)
-            for gate in ts.range(weights.static_size(1)):
-                product = (weights[0, gate, own, :] @ columns).T
-                product = product if bias is None else product + bias[0, gate, own]
-                out[live, block, ts.span(gate * units, units, units)] = product.filled(0)
+    def _in_place(self, count: Any, blocks: Callable[[], Iterator[ts.Tile]], out: ts.Tensor) -> None:
+        strip, units = self.strip, self.units
+        strips = strips_for(count, strip) if strip else 0
+        for number in ts.range(strips) if strip else ():
+            self.columns[number] = self.rows[_strip(number, strip, count), : self.depth].filled(0).T
+        for direction, (weights, bias, _) in enumerate(self.matrix):
+            with ts.when(self.direction == direction) if len(self.matrix) > 1 else nullcontext():
+                for block in blocks():
+                    own = ts.span(block * units, units, None if weights.static_size(1) % units else units)
+                    for gate in ts.range(weights.static_size(0)):
+                        for some, product in self._products(weights.at(gate), own, strips, count):
+                            product = product if bias is None else product + bias[gate, own]
+                            out[some, block, ts.span(gate * units, units, units)] = product.filled(0)
 
-    def _by_plain(self, live: Any, block: ts.Tile, out: ts.Tensor) -> None:
-        (weights, bias, _), units = self.matrix, self.units
-        hidden = weights.static_size(2)
-        own = ts.span(block * units, units, None if hidden % units else units)
-        for gate in ts.range(weights.static_size(1)):
-            for first in ts.range(0, live.valid, PLAIN_ROWS):
-                some = ts.span(first, min(live.size, PLAIN_ROWS), 1 if live.size == 1 else live.valid - first)
-                product, place = (
-                    self.rows[some, : self.depth] @ weights[0, gate, own, :].T,
-                    ts.span(gate * units, units, units),
-                )
-                if hidden % units:
-                    out[some, block, place] = 0
-                out[some, block, place] = product if bias is None else product + bias[0, gate, own]
+    def _products(self, weights: ts.Tensor, own: Any, strips: Any, count: Any) -> Iterator[tuple[Any, ts.Tile]]:
+        """A strip gives the transposed product, whose scalars are the weights. The other rows give inner products."""
+        if self.strip:
+            scalars = weights[own, : self.depth].astype(self.rows.dtype)
+            for number in ts.range(strips):
+                yield _strip(number, self.strip, count), (scalars @ self.columns[number]).T
+        for first in ts.range(strips * self.strip, count, PLAIN_ROWS):
+            some = ts.span(first, min(self.capacity, PLAIN_ROWS), 1 if self.capacity == 1 else count - first)
+            yield some, self.rows[some, : self.depth] @ weights[own, : self.depth].T
 
     def gates(self, out: ts.Tensor, slots: Any, first: Any, width: int) -> list[ts.Tile]:
         """Each gate's `width` units, from unit `first` on, out of what `compute` wrote."""

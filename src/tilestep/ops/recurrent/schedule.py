@@ -9,8 +9,8 @@ from tilestep.backends.cpu.target import Target
 from tilestep.ir.types import DType, arithmetic_type
 from tilestep.language import cdiv
 from tilestep.ops.recurrent.cell import CellDefinition, Sizes
-from tilestep.ops.recurrent.matrices import PLAIN_ROWS, block_units
-from tilestep.ops.recurrent.words import Coding
+from tilestep.ops.recurrent.matrices import PLAIN_ROWS, block_units, strips_for
+from tilestep.ops.recurrent.words import Coding, coding_for
 from tilestep.runtime.system import Caches
 
 GROUP_ROWS = 64  # the most sequences that one worker takes through time
@@ -26,6 +26,11 @@ _L2_VECTORS_PER_CYCLE, _L3_BYTES_PER_CYCLE, _MEMORY_BYTES_PER_CYCLE = 0.8, 22, 8
 _STEP_LATENCY = 150
 _BARRIER, _BARRIER_PER_WORKER, _CYCLES_PER_SHARED_BYTE = 1100, 40, 0.15
 _TEAM_LAUNCH = 4000
+
+# In the time that a packed matrix takes over one more row.
+_PACKING, _ROWS_PER_READ = 40, 2.5
+_INNER_PRODUCTS, _NARROW_STRIP = 1.3, 0.1
+_TURNING_OVER = 3  # a plain matrix's results, as if its depth were greater by this many vectors
 
 
 class Machine(NamedTuple):
@@ -43,7 +48,7 @@ class Problem(NamedTuple):
     steps: int
     batch: int
     backward: bool = False
-    plain: bool = False  # the weights are read where the caller has them
+    plain: tuple[bool, bool] = (False, False)  # the input's weights, and the hidden ones, are read where they lie
     codings: tuple[Coding | None, Coding | None] = (None, None)  # of the input's weights, and the hidden ones
 
     @property
@@ -67,8 +72,7 @@ class Layout(NamedTuple):
     shared: bool  # workers share each step's hidden units, and meet after it
     alternate: bool  # the weights overflow a cache, so odd steps walk them backwards and find the last still there
     brief: bool  # matrices among the cell's parameters are used where they lie
-    plain: bool
-    across: int  # vector lanes for the rows of a single step on plain weights, or 0
+    strips: tuple[int, int]  # see `Product`: of the input's weights, and the hidden ones
     codings: tuple[Coding | None, Coding | None]
 
 
@@ -98,7 +102,7 @@ def choose(problem: Problem, machine: Machine) -> Schedule:
     cell, (hidden, _), batch, threads = problem.cell, problem.sizes, problem.batch, machine.threads
     traits = cell.traits(problem.sizes)
     units = block_units(machine.target, cell.gates, hidden, problem.dtype)
-    vector = machine.target.vector_bytes // arithmetic_type(problem.dtype).itemsize
+    vector = _vector(problem, machine)
     widest = max(units, vector * machine.target.registers // 8)
     tile_choices = [widest] if traits.coupled else [n for n in (widest, widest // 2, widest // 4) if n >= units]
 
@@ -117,6 +121,7 @@ def choose(problem: Problem, machine: Machine) -> Schedule:
     tile_rows = 1 if capacity == 1 or not traits.has_product else PLAIN_ROWS if problem.brief else 12
     hidden_bytes = cell.hidden_gates * hidden * problem.sizes.output * problem.weight_bytes // lanes
     alternate = hidden_bytes > machine.caches.l1 * 3 // 4
+    first_strip, second_strip = (_strip_for(rows, vector) for rows in _rows_at_once(problem, groups))
     layout = Layout(
         cell,
         problem.sizes,
@@ -127,8 +132,7 @@ def choose(problem: Problem, machine: Machine) -> Schedule:
         lanes > 1,
         alternate,
         problem.brief and traits.has_product,
-        problem.plain,
-        _lanes_for_rows(problem, cdiv(batch, groups), vector),
+        (first_strip * problem.plain[0], second_strip * problem.plain[1]),
         problem.codings,
     )
     parts = {"directions": problem.directions, "batch": groups, "hidden": lanes}
@@ -143,19 +147,50 @@ def choose(problem: Problem, machine: Machine) -> Schedule:
     return Schedule(layout, lanes, groups, problem.directions, alone / _HERTZ, why)
 
 
-def _lanes_for_rows(problem: Problem, rows: int, vector: int) -> int:
-    lanes = cdiv(rows, vector) * vector
-    return (
-        lanes
-        if problem.plain and problem.steps == 1 and rows > max(PLAIN_ROWS, vector * 3 // 4) and lanes <= GROUP_ROWS
-        else 0
-    )
+def _rows_at_once(problem: Problem, groups: int) -> tuple[int, int]:
+    """In a worker's input product, and in its hidden one."""
+    rows = cdiv(problem.batch, groups)
+    return rows * max(1, min(problem.steps, CHUNK_ROWS // rows)), rows
+
+
+def _strip_for(rows: int, vector: int) -> int:
+    """The rows that a plain matrix takes at a time, if they are enough to fill vectors."""
+    widest = max(24, 2 * vector)
+    choices = [n for n in (widest, 16, 8) if n >= vector and strips_for(rows, n)]
+    return min(choices, key=lambda n: _plain_rows(rows, n, vector), default=0)
+
+
+def _plain_rows(rows: int, strip: int, vector: int) -> float:
+    """The time for a plain matrix to take these rows, in rows of a packed one."""
+    filled = strip and strips_for(rows, strip) * strip
+    rest = rows if rows == 1 else cdiv(max(0, rows - filled), PLAIN_ROWS) * PLAIN_ROWS
+    return filled * (1 + _NARROW_STRIP * vector / max(1, strip)) + rest * _INNER_PRODUCTS
+
+
+@lru_cache(maxsize=256)
+def worth_packing(problem: Problem, machine: Machine) -> tuple[bool, bool]:
+    """Whether packing the input's weights for this one call saves more than it costs, and the same for the hidden."""
+    schedule, vector = choose(problem, machine), _vector(problem, machine)
+
+    def pays(rows: int, strip: int, depth: int) -> bool:
+        coding = coding_for(machine.target, None, problem.dtype, depth)
+        packed = max(_ROWS_PER_READ, rows / (coding.parts if coding else 1))
+        plain = max(_ROWS_PER_READ, _plain_rows(rows, strip, vector)) * (1 + _TURNING_OVER * vector / depth)
+        return (plain - packed) * problem.steps * problem.batch / rows > _PACKING
+
+    depths = problem.inputs, problem.sizes.output
+    first, second = map(pays, _rows_at_once(problem, schedule.groups), schedule.layout.strips, depths)
+    return first and not problem.brief, second and not problem.brief
+
+
+def _vector(problem: Problem, machine: Machine) -> int:
+    return machine.target.vector_bytes // arithmetic_type(problem.dtype).itemsize
 
 
 def _cycles(problem: Problem, machine: Machine, lanes: int, groups: int, tile: int, units: int) -> float:
     cell, (hidden, output), steps = problem.cell, problem.sizes, problem.steps
     traits, rows = cell.traits(problem.sizes), cdiv(problem.batch, groups)
-    vector = machine.target.vector_bytes // arithmetic_type(problem.dtype).itemsize
+    vector = _vector(problem, machine)
     share = cdiv(hidden, units) * units
     if lanes > 1 and traits.coupled:
         share = cdiv(share // units, lanes) * units

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 from tilestep.backends.cpu.block_copy import copied_as_block
 from tilestep.backends.cpu.elementwise import STORED
@@ -17,6 +18,11 @@ def _has_masks(tiles: Tiles, vector: Reg) -> bool:
     return vector.lanes > 1 and (target.has("avx512bw") or (target.has("avx2") and vector.bits >= 32))
 
 
+def _whole_or_part(tiles: Tiles, room: Reg, lanes: int) -> Iterator[bool]:
+    """AVX-512's masks are free. AVX2's slow a copy down even with every lane set, so whole vectors go round them."""
+    return iter([False]) if lanes > 1 and tiles.target.has("avx512bw") else tiles.code.either(room >= lanes)
+
+
 def _copy_lanes(code: Code, source: Reg, destination: Reg, count: Reg, element: str) -> None:
     with code.loop(0, count) as lane:
         code.store(code.load(code.offset(source, lane, element), element), code.offset(destination, lane, element))
@@ -29,13 +35,13 @@ def load_some(tiles: Tiles, address: Reg, element: str, lanes: int, room: Int | 
         return code.load(address, element, lanes)
     if isinstance(room, int):
         return code.widen(code.load(address, element, room), lanes) if room > 0 else zeros
-    if _has_masks(tiles, zeros):
-        mask = code.first_lanes(room, lanes)
-        return code.call(f"llvm.masked.load.{zeros.suffix}.p0", element, address, mask, zeros, lanes=lanes)
     result = Slot(code, zeros)
-    for whole in code.either(room >= lanes):
+    for whole in _whole_or_part(tiles, room, lanes):
         if whole:
             result.set(code.load(address, element, lanes))
+        elif _has_masks(tiles, zeros):
+            mask = code.first_lanes(room, lanes)
+            result.set(code.call(f"llvm.masked.load.{zeros.suffix}.p0", element, address, mask, zeros, lanes=lanes))
         elif lanes > 1:
             staged = Slot(code, zeros)
             _copy_lanes(code, address, staged.address, room, element)
@@ -43,25 +49,19 @@ def load_some(tiles: Tiles, address: Reg, element: str, lanes: int, room: Int | 
     return result.get()
 
 
-def _store_masked(code: Code, vector: Reg, address: Reg, room: Reg) -> None:
-    code.call(f"llvm.masked.store.{vector.suffix}.p0", "void", vector, address, code.first_lanes(room, vector.lanes))
-
-
 def store_some(tiles: Tiles, vector: Reg, address: Reg, room: Int | None) -> None:
     code, lanes = tiles.code, vector.lanes
     if room is None or isinstance(room, int):
         if room is None or room > 0:
             code.store(code.shuffle(vector, None, range(min(room or lanes, lanes))), address)
-    elif lanes > 1 and tiles.target.has("avx512bw"):
-        _store_masked(code, vector, address, room)
-    else:  # AVX2 has a masked store too, but on AMD's cores it is slow even when every lane is written
-        for whole in code.either(room >= lanes):
-            if whole:
-                code.store(vector, address)
-            elif _has_masks(tiles, vector):
-                _store_masked(code, vector, address, room)
-            elif lanes > 1:
-                _copy_lanes(code, Slot(code, vector).address, address, room, vector.element)
+        return
+    for whole in _whole_or_part(tiles, room, lanes):
+        if whole:
+            code.store(vector, address)
+        elif _has_masks(tiles, vector):
+            code.call(f"llvm.masked.store.{vector.suffix}.p0", "void", vector, address, code.first_lanes(room, lanes))
+        elif lanes > 1:
+            _copy_lanes(code, Slot(code, vector).address, address, room, vector.element)
 
 
 def check_bounds(tiles: Tiles, op: Op) -> None:

@@ -279,3 +279,20 @@ def test_out_that_would_lose_a_result_is_refused():
 def test_a_single_step_of_many_rows(backend, dtype, tolerance, batch):
     lengths = np.arange(batch) % 5 > 0
     assert_matches_reference("gru", arguments("gru", 1, batch, 19, 21, dtype=dtype), tolerance, lengths=lengths * 1)
+
+
+@pytest.mark.parametrize(
+    ("shape", "ways"),
+    [
+        ((26, 1, 150, 190), "read where they lie, and the hidden ones are read"),  # strips, and rows left over
+        ((2, 19, 90, 67), "read where they lie, and the hidden ones are read"),
+        ((60, 3, 700, 9), "read where they lie, and the hidden ones are packed"),
+        ((900, 1, 3, 50), "packed on each call, and the hidden ones are packed"),
+    ],
+)
+def test_each_matrix_is_packed_only_if_that_pays(threads, shape, ways):
+    threads(1)
+    given = arguments("gru", *shape)
+    assert ways in str(ts.gru.plan(**given))
+    assert_matches_reference("gru", given)
+    assert_matches_reference("gru", given, lengths=np.linspace(shape[0] - 1, 1, shape[1]).astype(int), reverse=True)

@@ -184,3 +184,25 @@ def test_changing_lengths_share_a_program(batch_first):
     assert "program" not in vars(stack.plan(x)) and "[57, " in str(stack.plan(x)).replace("[2, ", "[")
     with pytest.raises(ValueError, match=r"out is float32\[3\]"):
         stack(x, out=np.zeros(3, np.float32))
+
+
+@pytest.mark.parametrize(("dtype", "count"), [(np.float32, 2), (np.float32, 3), (np.float16, 2)])
+def test_a_pipeline_of_layers_gives_the_bits_of_one_thread(threads, dtype, count):
+    module, _ = pair("LSTM", 3, 18, 4)
+    stack = ts.LSTM.from_weights({name: value.numpy().astype(dtype) for name, value in module.state_dict().items()})
+    rng = np.random.default_rng(0)
+    for steps in (700, 650, 601):
+        x, h, c = (rng.standard_normal(shape).astype(dtype) for shape in [(steps, 1, 3), (4, 1, 18), (4, 1, 18)])
+        threads(1)
+        expected = stack(x, (h, c), [steps - 90])
+        threads(count)
+        assert "pipeline" in str(stack.plan(x, (h, c), [steps - 90]))
+        assert_same(stack(x, (h, c), [steps - 90]), expected, tolerance=0)
+
+
+def test_a_pipeline_of_layers_is_torch_nn(backend, threads):
+    threads(2)
+    module, stack = pair("GRU", 3, 40, 3)
+    x = torch.randn(130, 1, 3)
+    assert "pipeline" in str(stack.plan(x))
+    assert_same(stack(x), module(x))

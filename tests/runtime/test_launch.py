@@ -240,3 +240,22 @@ def test_a_launch_does_not_keep_its_arrays():
     reference = weakref.ref(x)
     del x
     assert reference() is None
+
+
+@ts.kernel
+def checked_copy(x, out, *, name):
+    ts.check(x[0] >= 0, f"{name} is negative", ValueError)
+    out[ts.worker()] = x[0] * ts.workers()
+
+
+def test_launches_alongside_each_other_keep_their_own_grids_and_errors(backend):
+    program = ts.Program()
+    x, y = program.input("x", [5], ts.int64), program.output("y", [5, 2], ts.int64)
+    for i, (workers, alongside) in enumerate([(1, False), (1, True), (1, True), (2, True), (1, True)]):
+        arguments = x.view(slice(i, i + 1)), y.view(i)
+        program.launch(checked_copy, workers, *arguments, constants={"name": "abcde"[i]}, alongside=alongside)
+    plan = ts.Plan(program)
+    assert plan(np.arange(5))[0][:, 0].tolist() == [0, 1, 2, 6, 4]
+    for i, name in enumerate("abcde"):
+        with pytest.raises(ValueError, match=f"{name} is negative"):
+            plan(-np.eye(5, dtype=np.int64)[i])

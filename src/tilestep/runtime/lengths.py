@@ -14,8 +14,9 @@ import numpy as np
 
 from tilestep.ir.symbols import Record, Symbol
 from tilestep.ir.types import DType, Shape
+from tilestep.runtime.encoding import encode
 from tilestep.runtime.memo import PlanCache, is_interpreting
-from tilestep.runtime.plan import Plan, encode
+from tilestep.runtime.plan import Plan
 from tilestep.runtime.program import Program
 
 _MOST_TEMPLATES = 64  # in a family, for lengths between the same powers of two

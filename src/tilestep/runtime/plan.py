@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from itertools import combinations
 from typing import Any
@@ -14,18 +13,14 @@ from tilestep.backends.cpu.interface import fallible
 from tilestep.backends.interpreter import Memory, interpret
 from tilestep.backends.interpreter.run import failure
 from tilestep.ir import types as t
-from tilestep.ir.symbols import Symbol
 from tilestep.ir.table import poison
 from tilestep.runtime import program as p
 from tilestep.runtime.arrays import Array, as_array, as_target
-from tilestep.runtime.compiled import compiled
+from tilestep.runtime.encoding import encode
 from tilestep.runtime.memo import is_interpreting
-from tilestep.runtime.native.layout import ALIGNMENT, FIRST_ARRAY_BASE, Table
+from tilestep.runtime.native.layout import STATUS_BITS, Table
 from tilestep.runtime.native.layout import Array as ArraySpec
 from tilestep.runtime.threads import RUNTIME
-
-_WORTH_A_THREAD = 2e-6  # seconds
-_UNKNOWN_NANOSECONDS = 1 << 40
 
 
 class _Table(np.ndarray[Any, Any]):
@@ -85,7 +80,8 @@ class Plan:
     def finish(self, result: Any) -> tuple[Array, ...]:
         """The outputs from what `entry` returned, or the error that it stands for."""
         if type(result) is int:
-            raise failure(fallible(self.program.launches[result >> 32].function)[(result & 0xFFFFFFFF) - 1])
+            in_bundle, status = divmod(result & 0xFFFFFFFF, 1 << STATUS_BITS)
+            raise failure(fallible(self.program.launches[(result >> 32) + in_bundle].function)[status - 1])
         return result
 
     def __str__(self) -> str:
@@ -131,38 +127,6 @@ class Plan:
         return tuple(arrays[len(program.inputs) :])
 
 
-def encode(program: p.Program, hosted: bool) -> list[int]:
-    """The table that the native entry point runs. Compiles the kernels."""
-    limit, buffers = program.threads, program.inputs + program.outputs
-    bases = {buffer.allocation: FIRST_ARRAY_BASE + i for i, buffer in enumerate(buffers)}
-    table = [0] * Table.SIZE
-    for buffer in buffers:
-        table += [id(buffer.dtype), len(buffer.shape), buffer.allocation.written, *buffer.bounds(), *buffer.shape]
-        table += [stride * buffer.dtype.itemsize for stride in buffer.strides]
-    arena_bytes = 0
-    for launch in program.launches:
-        kernel, threads = compiled(launch.function), _threads(launch, limit)
-        arena = -(-kernel.arena_bytes // ALIGNMENT) * ALIGNMENT
-        pairs = [number for arg in launch.args for number in _words(arg, bases)]
-        nanoseconds = _UNKNOWN_NANOSECONDS if launch.seconds is None else math.floor(launch.seconds * 1e9)
-        elastic = launch.function.options.elastic and launch.gang == launch.grid[0]  # only the first axis may shrink
-        table += [kernel.address, *launch.grid, launch.gang, elastic, threads]
-        table += [nanoseconds, arena, len(pairs) // 2, *pairs]
-        table[Table.THREADS] = max(table[Table.THREADS], threads)
-        table[Table.MOST_WORDS] = max(table[Table.MOST_WORDS], len(pairs) // 2)
-        arena_bytes = max(arena_bytes, arena * threads)
-    needed = program.temporary_bytes + arena_bytes
-    table[Table.WORKSPACE_BYTES] = needed + ALIGNMENT if needed else 0
-    table[Table.TEAM], table[Table.ARENAS_AT] = RUNTIME.team_address, program.temporary_bytes
-    table[Table.INPUTS], table[Table.OUTPUTS] = len(program.inputs), len(program.outputs)
-    table[Table.LAUNCHES], table[Table.ALIASED], table[Table.HOSTED] = (
-        len(program.launches),
-        program.aliased,
-        hosted,
-    )
-    return table
-
-
 def resolve(buffer: p.Buffer, homes: dict[p.Allocation, Array], workspace: Array) -> Array:
     """The array that a buffer stands for, given those of the program's inputs and outputs."""
     allocation = buffer.allocation
@@ -175,30 +139,6 @@ def resolve(buffer: p.Buffer, homes: dict[p.Allocation, Array], workspace: Array
     start = as_strided(first, (2, buffer.dtype.itemsize), (offset, 1))[1]
     strides = [stride * buffer.dtype.itemsize for stride in buffer.strides]
     return as_strided(start, (*buffer.shape, buffer.dtype.itemsize), (*strides, 1)).view(buffer.dtype)[..., 0]
-
-
-def _threads(launch: p.Launch, limit: int) -> int:
-    if launch.gang == 1 and launch.seconds is not None:
-        limit = max(1, min(limit, math.floor(launch.seconds / _WORTH_A_THREAD)))
-    return max(1, min(limit, math.prod(launch.grid)) // launch.gang) * launch.gang
-
-
-def _words(arg: Any, bases: dict[p.Allocation, int]) -> list[int]:
-    """A (base, addend) pair for each word of one argument."""
-    if type(arg) is not p.Buffer:
-        if type(arg) not in (int, Symbol):
-            return [0, int.from_bytes(np.asarray(arg).tobytes(), "little", signed=True)]
-        if not -(1 << 63) <= arg < 1 << 63:
-            raise OverflowError(f"the argument {arg} does not fit in int64")
-        return [0, arg]
-    allocation = arg.allocation
-    if allocation.array is not None:
-        pairs = [0, allocation.array.ctypes.data + arg.offset]
-    else:
-        pairs = [1 if allocation.kind == "temporary" else bases[allocation], allocation.start + arg.offset]
-    for number in arg.shape + arg.strides:
-        pairs += (0, number)
-    return pairs
 
 
 def _names(buffers: list[p.Buffer]) -> str:

@@ -117,6 +117,7 @@ class Launch(NamedTuple):
     args: list[Any]  # a Buffer or a number for each argument of the function
     gang: int  # workers that meet at barriers
     seconds: float | None  # an estimate for one thread
+    alongside: bool = False  # it need not wait for the launch before
 
 
 class _Traits(NamedTuple):
@@ -209,10 +210,12 @@ class Program:
         *args: Any,
         constants: Mapping[str, Any] | None = None,
         seconds: float | None = None,
+        alongside: bool = False,
     ) -> None:
         """Adds a launch, which starts when the one before has ended.
 
         `seconds` estimates its time on one thread; a short launch is not worth more threads, or waking them.
+        `alongside` promises that it may run at the same time as the one before, and any that that one may run with.
         """
         flat = leaves(args)
         if strangers := [leaf for leaf in flat if type(leaf) is not Buffer and not is_scalar(leaf)]:
@@ -227,7 +230,7 @@ class Program:
         if gang > MAX_THREADS:
             raise ValueError(f"{gang} workers meet at the barriers of {function.name}; the limit is {MAX_THREADS}")
         if all(sizes):
-            self.launches.append(Launch(function, sizes, flat, gang, seconds))
+            self.launches.append(Launch(function, sizes, flat, gang, seconds, alongside))
 
 
 def _buffer(allocation: Allocation, shape: Sequence[int], dtype: Any, strides: Sequence[int] | None = None) -> Buffer:

@@ -63,7 +63,7 @@ class _Runtime:
         for name, address in (symbols | {f"tilestep_{name}": id(value) for name, value in objects.items()}).items():
             llvm.add_symbol(name, address)
         code, _ = cache.fetch(cache.key(f"runtime {header}"), build)
-        entry, serve = machine.load(code, "tilestep_entry", "tilestep_serve")
+        entry, serve, self._bundle = machine.load(code, "tilestep_entry", "tilestep_serve", "tilestep_bundle")
         self._serve = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(serve)
         self._new_function = python_api(
             "PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
@@ -75,11 +75,19 @@ class _Runtime:
 
     def bind(self, table: np.ndarray[Any, Any]) -> Callable[..., Any]:
         """The entry point as a built-in function, with `table` as its `self`."""
+        self._load_once()
+        return self._new_function(self._method, table, None)
+
+    def bundle(self) -> int:
+        """The address of the kernel that runs several launches side by side."""
+        self._load_once()
+        return self._bundle
+
+    def _load_once(self) -> None:
         if not self._method:
             with machine.LOCK:
                 if not self._method:
                     self._load()
-        return self._new_function(self._method, table, None)
 
     def grow(self, count: int) -> None:
         new_lock = python_api("PyThread_allocate_lock", ctypes.c_int64)

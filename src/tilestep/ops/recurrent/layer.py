@@ -85,7 +85,8 @@ def prepared(program: Program, layer: Layer, x: Buffer, rows: Rows) -> Layer:
     problem = problem_of(layer, x, rows)
     pays = worth_packing(problem, Machine(program.target, caches(), program.threads))
     # A matrix whose rows are not dense would have to be gathered for every product.
-    scattered = [any(d[i] and d[i].strides[1] != 1 for d in layer.weights) and not problem.brief for i in (0, 1)]
+    kinds = zip(*[(d.w_ih, d.w_hh) for d in layer.weights], strict=True)
+    scattered = [not problem.brief and any(w and w.strides[1] != 1 for w in kind) for kind in kinds]
     packs = pays[0] or scattered[0], pays[1] or scattered[1]
     ways = ["packed on each call" if packed else "read where they lie" for packed in packs]
     program.note(f"{layer.cell}: the input's weights are {ways[0]}, and the hidden ones are {ways[1]}.")
@@ -109,6 +110,7 @@ def add_layer(
     initial: Sequence[Buffer | None],
     results: Results,
     extras: Extras = NO_EXTRAS,
+    alongside: bool = False,
 ) -> None:
     """`x` is [steps, batch, inputs], and each initial state [directions, batch, width] or None for zeros."""
     if not rows.batch:
@@ -127,7 +129,9 @@ def add_layer(
         exchange = Exchange(state_mailboxes(program, schedule, x.dtype))
     arguments = x, layer.weights, tuple(initial), rows, extras, layer.reverse, results, exchange
     constants = {"layout": schedule.layout}
-    program.launch(recurrence, schedule.grid, *arguments, constants=constants, seconds=schedule.seconds)
+    program.launch(
+        recurrence, schedule.grid, *arguments, constants=constants, seconds=schedule.seconds, alongside=alongside
+    )
     program.note(f"{layer.cell}. {schedule.why}")
 
 
@@ -168,32 +172,3 @@ def packed_params(program: Program, layer: Layer, allocate: Allocate) -> dict[st
         for d, direction in enumerate(directions):
             add_copy(program, direction.params[name], params[name].view(d))
     return params
-
-
-def add_stack(
-    program: Program,
-    layers: Sequence[Layer],
-    x: Buffer,
-    rows: Rows,
-    initial: Sequence[Buffer | None],
-    y: Buffer,
-    final: Sequence[Buffer],
-    extras: Extras = NO_EXTRAS,
-) -> None:
-    """Layers one after another. `y` is [steps, batch, directions, output]; states and `extras.keep` hold each layer's
-    directions in turn along their first axis."""
-    widest = max((layer.directions * layer.sizes.output for layer in layers[:-1]), default=0)
-    between = [program.temporary((*x.shape[:2], widest), x.dtype) for _ in layers[1:3]]
-    first = 0
-    with program.reusing_temporaries() as free:
-        for number, layer in enumerate(layers):
-            free()
-            own, width = slice(first, first + layer.directions), layer.sizes.output
-            out = y
-            if number < len(layers) - 1:
-                out = between[number % 2].reshape(*x.shape[:2], layer.directions, width)
-            results, keep = Results(out, [state.view(own) for state in final]), extras.keep and extras.keep.view(own)
-            states = [state and state.view(own) for state in initial]
-            add_layer(program, layer, x, rows, states, results, extras._replace(keep=keep))
-            if out is not y:
-                x, first = out.reshape(*x.shape[:2], layer.directions * width), own.stop

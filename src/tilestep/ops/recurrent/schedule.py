@@ -28,8 +28,8 @@ _BARRIER, _BARRIER_PER_WORKER, _CYCLES_PER_SHARED_BYTE = 1100, 40, 0.15
 _TEAM_LAUNCH = 4000
 
 # In the time that a packed matrix takes over one more row.
-_PACKING, _ROWS_PER_READ = 40, 2.5
-_INNER_PRODUCTS, _NARROW_STRIP = 1.3, 0.1
+_PACKING, _PACKING_IN_CACHE, _ROWS_PER_READ = 55, 25, 2.5
+_IN_PLACE, _INNER_PRODUCTS, _NARROW_STRIP = 1.04, 1.3, 0.1
 _TURNING_OVER = 3  # a plain matrix's results, as if its depth were greater by this many vectors
 
 
@@ -82,6 +82,7 @@ class Schedule(NamedTuple):
     groups: int
     directions: int
     seconds: float  # estimated, on one thread
+    elapsed: float  # the same, as scheduled
     why: str
 
     @property
@@ -144,7 +145,7 @@ def choose(problem: Problem, machine: Machine) -> Schedule:
         f"Estimated {costs[lanes, groups, tile] / _HERTZ * 1e6:,.1f} us, the least of {len(costs)} candidate(s); "
         f"one thread would take {alone / _HERTZ * 1e6:,.1f} us."
     )
-    return Schedule(layout, lanes, groups, problem.directions, alone / _HERTZ, why)
+    return Schedule(layout, lanes, groups, problem.directions, alone / _HERTZ, costs[lanes, groups, tile] / _HERTZ, why)
 
 
 def _rows_at_once(problem: Problem, groups: int) -> tuple[int, int]:
@@ -175,8 +176,10 @@ def worth_packing(problem: Problem, machine: Machine) -> tuple[bool, bool]:
     def pays(rows: int, strip: int, depth: int) -> bool:
         coding = coding_for(machine.target, None, problem.dtype, depth)
         packed = max(_ROWS_PER_READ, rows / (coding.parts if coding else 1))
-        plain = max(_ROWS_PER_READ, _plain_rows(rows, strip, vector)) * (1 + _TURNING_OVER * vector / depth)
-        return (plain - packed) * problem.steps * problem.batch / rows > _PACKING
+        plain = max(_ROWS_PER_READ, _plain_rows(rows, strip, vector)) * (_IN_PLACE + _TURNING_OVER * vector / depth)
+        is_cached = problem.cell.gates * problem.sizes.hidden * depth * problem.weight_bytes <= machine.caches.l2
+        saved = (plain - packed) * problem.steps * problem.batch / rows
+        return saved > (_PACKING_IN_CACHE if is_cached else _PACKING)
 
     depths = problem.inputs, problem.sizes.output
     first, second = map(pays, _rows_at_once(problem, schedule.groups), schedule.layout.strips, depths)

@@ -23,7 +23,8 @@ from tilestep.ops.recurrent.arguments import (
     step_axes,
 )
 from tilestep.ops.recurrent.cell import CellDefinition
-from tilestep.ops.recurrent.layer import Direction, Layer, add_packing, add_stack
+from tilestep.ops.recurrent.layer import Direction, Layer, add_packing
+from tilestep.ops.recurrent.stacking import add_stack
 from tilestep.ops.recurrent.words import PRECISIONS
 from tilestep.runtime.arrays import Array, aligned_empty, as_array, layout
 from tilestep.runtime.lengths import Described, Family, plan_for_length

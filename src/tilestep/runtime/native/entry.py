@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tilestep.backends.cpu.emit import Module, Reg, Slot
-from tilestep.backends.cpu.interface import INTERRUPTED
+from tilestep.backends.cpu.interface import INTERRUPTED, Context
 from tilestep.backends.cpu.target import Target
-from tilestep.runtime.native.layout import ALIGNMENT, FIRST_ARRAY_BASE, Array, Launch, Table, Team
+from tilestep.runtime.native.layout import ALIGNMENT, FIRST_ARRAY_BASE, STATUS_BITS, Array, Launch, Table, Team
 from tilestep.runtime.native.team import Job, TeamCode
 from tilestep.runtime.native.words import Words
 
@@ -26,7 +26,23 @@ def runtime_text(target: Target, object_words: int) -> str:
     module = Module()
     TeamCode(module, target)
     _Entry(module, object_words)
+    _bundle(module)
     return str(module)
+
+
+def _bundle(module: Module) -> None:
+    """A kernel whose workers each run another launch, of one worker.
+
+    Its arguments begin with where each one's words start. Those are a kernel's address, and then its own arguments.
+    """
+    code = module.function("tilestep_bundle", "i32", ["ptr", "ptr"])
+    arguments, context = map(Words, code.params)
+    worker, workers = context[Context.WORKER], context[Context.WORKERS]
+    own = arguments.at(arguments[worker])
+    context[Context.WORKER], context[Context.WORKERS] = 0, 1
+    status = own.call(0, "i32", own.at(1).pointer, context.pointer)
+    context[Context.WORKERS] = workers
+    code.give(code.select(status > 0, status | code.resize(worker, "i32") << STATUS_BITS, status))
 
 
 class _Entry:
@@ -209,7 +225,7 @@ class _Entry:
         job[Job.STATUS] = job[Job.NEXT_SIGNAL_CHECK] = 0
         python_thread = job[Job.PYTHON_THREAD] = code.call("PyEval_SaveThread", "i64")
         cursor, outcome, done = Slot(code, first_launch.word), Slot(code, 0), code.label()
-        with code.loop(0, table[Table.LAUNCHES]) as number:
+        with code.loop(0, table[Table.LAUNCHES]):
             launch = Words(cursor.get())
             pairs = launch.at(Launch.SIZE)
             with code.loop(0, launch[Launch.WORDS]) as i:
@@ -218,7 +234,7 @@ class _Entry:
             job[Job.LAUNCH] = launch.word
             code.call("launch", "void", job.pointer)
             with code.when(job[Job.STATUS].differs(0), rare=True):
-                outcome.set(number << 32 | job[Job.STATUS] & 0xFFFFFFFF)
+                outcome.set(launch[Launch.NUMBER] << 32 | job[Job.STATUS] & 0xFFFFFFFF)
                 code.jump(done)
         code.place(done)
         code.call("PyEval_RestoreThread", "void", python_thread)

@@ -5,6 +5,7 @@ from enum import IntEnum, auto
 LINE = 16  # words that keep two threads' fields off one cache line, and off its prefetched neighbour
 MAX_THREADS = 1024
 ALIGNMENT = 128
+MOST_BUNDLED, STATUS_BITS = 128, 24  # the status of a bundle of launches says, above those bits, which one failed
 
 
 class _Record(IntEnum):
@@ -75,6 +76,7 @@ class Launch(_Record):
     THREADS = auto()
     NANOSECONDS = auto()  # an estimate for one thread
     ARENA_BYTES = auto()
+    NUMBER = auto()  # in the program
     WORDS = auto()
     SIZE = auto()
 

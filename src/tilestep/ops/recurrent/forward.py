@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import tilestep.language as ts
 from tilestep.ir.types import arithmetic_type
+from tilestep.language.definition import leaves
 from tilestep.ops.recurrent.matrices import Matrices, Product, product_shape
 from tilestep.ops.recurrent.rows import Rows
 from tilestep.ops.recurrent.schedule import CHUNK_ROWS, Layout
@@ -59,6 +60,9 @@ def recurrence(
     *,
     layout: Layout,
 ) -> None:
+    for tensor in leaves((weights.input, weights.hidden)):  # each new static size restarts the trace, so ask early
+        tensor.static_size(-1), tensor.static_size(-2)
+    x.static_size(2)
     layer = _Forward(layout, rows, extras, weights.params, reverse, arithmetic_type(x.dtype))
     layer.begin(x, weights, initial, results)
     turns = CHUNK_ROWS // layer.group.count

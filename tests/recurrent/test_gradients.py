@@ -1,60 +1,19 @@
 """Every cell's results and gradients against autograd through a plain PyTorch loop."""
 
+import os
+import subprocess
+import sys
+
+import gradient_checks
 import numpy as np
 import pytest
-import torch
-from torch_loops import LOOPS, as_keywords, conditioned, leaky, random_arguments, run_loop
+from gradient_checks import check, every_option
+from torch_loops import LOOPS, as_keywords, conditioned, leaky, random_arguments
 
 import tilestep as ts
 from tilestep.ops.recurrent import schedule, training
 
 each_cell = pytest.mark.parametrize("cell", LOOPS, ids=repr)
-
-
-def check(cell, shape, *, dtype=np.float64, tolerance=1e-9, packed=False, recompute=False, wrt=None, **options):
-    arrays = random_arguments(cell, *shape, dtype=dtype)
-    tensors = {name: torch.tensor(array.astype(np.float64), requires_grad=True) for name, array in arrays.items()}
-    y, states, every = run_loop(cell, tensors, **options)
-    expected, rng = [y, *states, every[-1]], np.random.default_rng(1)
-    seeds = [rng.standard_normal(value.shape).astype(dtype) for value in expected]
-    torch.autograd.backward(expected, [torch.tensor(seed.astype(np.float64)) for seed in seeds])
-    expected = [value.detach().numpy() for value in expected]
-    gradients = {name: (torch.zeros_like(t) if t.grad is None else t.grad).numpy() for name, t in tensors.items()}
-
-    live = np.arange(shape[0])[:, None] < np.asarray(options.get("lengths", [shape[0]] * shape[1]))
-    skipped = ~live | ~options.get("mask", live).reshape(*live.shape, -1).any(-1)
-    for name in ("x", *cell.step_inputs):
-        arrays[name][skipped] = np.nan
-    if packed:
-        options["batch_sizes"] = live.sum(1)
-        del options["lengths"]
-        for group, names in [(arrays, ["x", *cell.step_inputs]), (gradients, ["x", *cell.step_inputs])]:
-            group |= {name: group[name][live] for name in names}
-        options |= {name: options[name][live] for name in ("mask", "reset") if name in options}
-        for values in (expected, seeds):
-            values[0], values[-1] = values[0][live], values[-1][live]
-    last = cell.states[-1]
-    result, pullback = cell.vjp(**as_keywords(cell, arrays), save=[last], recompute=recompute, **options)
-    found = pullback(*seeds[:-1], gates={last: seeds[-1]}, wrt=wrt)
-
-    assert set(found.names) == set(wrt or arrays)
-    pairs = [*zip([*result, *result.gates], expected, strict=True), *((found[k], gradients[k]) for k in found.names)]
-    for (value, wanted), name in zip(pairs, [*result.names, "saved", *found.names], strict=True):
-        assert value.dtype == dtype
-        scale = max(1, np.abs(wanted).max(initial=0))
-        np.testing.assert_allclose(value.astype(np.float64), wanted, rtol=0, atol=tolerance * scale, err_msg=name)
-
-
-def every_option(cell, steps, batch, hidden, per_unit=False):
-    rng = np.random.default_rng(2)
-    width = max(1, hidden // 2) if cell.projected else hidden
-    return {
-        "lengths": rng.permutation(np.linspace(0, steps, batch).astype(int)),
-        "mask": rng.random((steps, batch, hidden) if per_unit else (steps, batch)) < 0.7,
-        "reset": rng.random((steps, batch)) < 0.2,
-        "keep": (rng.random((batch, width)) < 0.8) / 0.8,
-        "reverse": True,
-    }
 
 
 @each_cell
@@ -104,6 +63,19 @@ def test_workers_that_share_the_hidden_units(cell, backend, monkeypatch, threads
 def test_many_stretches_and_wide_products(monkeypatch):
     monkeypatch.setattr(training, "_STRETCH_BYTES", 0)
     check(ts.cells.lstm, (25, 70, 300, 130), dtype=np.float32, tolerance=2e-5)
+
+
+@pytest.mark.parametrize("inputs", [16, 32, 48, 64, 80, 7])
+def test_every_width_of_panel_in_a_tall_weight_gradient(threads, inputs):
+    threads(1)
+    with ts.interpreted():
+        check(ts.cells.lstm, (2, 2, inputs, 60))
+
+
+@pytest.mark.parametrize("first", [0, 6])
+def test_drawn_sizes_stay_in_bounds(first):
+    command = [sys.executable, gradient_checks.__file__, str(first), str(first + 6)]
+    subprocess.run(command, env=os.environ | {"TILESTEP_CHECKED": "1"}, check=True)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(ts.float16, 2e-3), (ts.bfloat16, 2e-2)])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, overload
 
@@ -215,5 +216,5 @@ def kernel(
     `elastic` promises that the kernel gives the same result with one worker along the grid's first axis, even after a
     run that was abandoned half way; a busy machine can then do without its barriers.
     """
-    options = Options(checked, flush_subnormals, elastic)
+    options = Options(checked or os.environ.get("TILESTEP_CHECKED") == "1", flush_subnormals, elastic)
     return Kernel(body, options) if body else lambda function: Kernel(function, options)

@@ -97,7 +97,8 @@ def _weight_gradient(
     first, end = (ts.cdiv(vectors.shape[2], lanes) * (ts.worker(0) + i) // ts.workers(0) for i in (0, 1))
     tall = ts.span(0, _TALL, bottom - top)
     a, b = ts.scratch((_DEPTH, _TALL), dtype), ts.scratch((_PANELS, _DEPTH + 1, lanes), dtype)
-    total, column_sums = ts.scratch((_PANELS, _TALL, lanes), dtype), ts.scratch(_PANELS * lanes, dtype)
+    summed = _PANELS * lanes if flip else _TALL  # the left factor's columns
+    total, column_sums = ts.scratch((_PANELS, _TALL, lanes), dtype), ts.scratch(summed, dtype)
     column_sums[:] = 0
     for panel in ts.range(end - first):
         total[panel, tall, :] = 0
@@ -123,7 +124,7 @@ def _weight_gradient(
     if sums is not None:
         with ts.when(ts.worker(int(flip)) == 0):
             valid = ts.minimum(end * lanes, vectors.shape[2]) - first * lanes if flip else bottom - top
-            _put(sums, ts.span(first * lanes if flip else top, _PANELS * lanes, valid), column_sums[:], accumulate)
+            _put(sums, ts.span(first * lanes if flip else top, summed, valid), column_sums[:], accumulate)
 
 
 def _put(tensor: ts.Tensor, place: Any, tile: ts.Tile, accumulate: ts.Tile) -> None:

@@ -31,6 +31,8 @@ def check(cell, shape, *, dtype=np.float64, tolerance=1e-9, packed=False, recomp
         options |= {name: options[name][live] for name in ("mask", "reset") if name in options}
         for values in (expected, seeds):
             values[0], values[-1] = values[0][live], values[-1][live]
+    if "keep" in options:
+        options["keep"] = options["keep"].astype(dtype)
     last = cell.states[-1]
     result, pullback = cell.vjp(**as_keywords(cell, arrays), save=[last], recompute=recompute, **options)
     found = pullback(*seeds[:-1], gates={last: seeds[-1]}, wrt=wrt)

@@ -344,9 +344,10 @@ def test_more_than_two_to_the_31_elements():
         assert (runs[-1] == args[0][-1]).all()
 
 
-def test_narrower_vectors(monkeypatch):
+@pytest.mark.parametrize("cpu", ["avx2", "avx512"])
+def test_other_vector_widths(monkeypatch, cpu):
     """Schedules, and the shuffle's lowering, depend on the width of a vector."""
     tests = [f"{__file__}::test_every_short_row_and_count"]
-    monkeypatch.setenv("TILESTEP_CPU", "avx2")
+    monkeypatch.setenv("TILESTEP_CPU", cpu)
     run = subprocess.run([sys.executable, "-m", "pytest", "-q", *tests], capture_output=True, text=True)
     assert run.returncode == 0, run.stdout

@@ -259,3 +259,11 @@ def test_launches_alongside_each_other_keep_their_own_grids_and_errors(backend):
     for i, name in enumerate("abcde"):
         with pytest.raises(ValueError, match=f"{name} is negative"):
             plan(-np.eye(5, dtype=np.int64)[i])
+
+
+def test_a_launch_of_no_workers_still_starts_a_group():
+    program = ts.Program()
+    x, y = program.input("x", [1], ts.int64), program.output("y", [1], ts.int64)
+    for workers, alongside in [(1, False), (0, False), (1, True), (0, True), (1, True)]:
+        program.launch(checked_copy, workers, x, y, constants={"name": "x"}, alongside=alongside)
+    assert [launch.alongside for launch in program.launches] == [False, False, True]

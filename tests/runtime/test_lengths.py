@@ -1,5 +1,7 @@
 """A plan that is replayed for a new length has the table that building it afresh would give."""
 
+import weakref
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -73,5 +75,25 @@ def test_replayed_tables(phase, kind):
             tape = Operation(new_program(inputs), form, packed).training().tape_size
             inputs |= {"dy": described((*leading, HIDDEN)), "tape": described((tape,))}
         plan = plan_for_length(families, None, inputs, step_axes(form.cell, inputs, form.batch_first), counted)
-        np.testing.assert_array_equal(plan._table, ts.Plan(build(inputs))._table)
+        fresh = ts.Plan(build(inputs))
+        np.testing.assert_array_equal(plan._table, fresh._table)
+        np.testing.assert_array_equal(ts.Plan(plan.program)._table, fresh._table)
+        assert str(plan) == str(fresh)
     assert len(built) <= 24 or form.recompute  # whose many short stretches each have a schedule for their length
+
+
+def test_a_step_of_zero_is_refused():
+    with pytest.raises(ValueError, match="step cannot be zero"):
+        ts.Program().input("x", [4], np.uint8).view(slice(0, 4, 0))
+
+
+def test_a_replayed_plan_keeps_its_schedule_and_not_its_stack(threads):
+    threads(2)
+    names = [f"weight_{kind}_l{layer}" for kind in ("ih", "hh") for layer in range(3)]
+    stack = ts.GRU.from_weights(dict.fromkeys(names, np.zeros((192, 64), np.float32)))
+    _, plan = (stack.plan(np.zeros((steps, 1, 64), np.float32)) for steps in (200, 201))
+    gone = weakref.ref(stack)
+    del stack
+    assert gone() is None
+    threads(1)
+    assert "pipeline" in str(plan)

@@ -11,7 +11,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 from tilestep.onnx.costs import Ledger
 from tilestep.onnx.graph import Scope
 from tilestep.onnx.layers import Recurrent
-from tilestep.onnx.moves import Memory, Move, settled, viewed_as
+from tilestep.onnx.moves import Memory, Move, viewed_as
 from tilestep.onnx.stage import Host
 from tilestep.onnx.values import InvalidInput, Values, conformed
 from tilestep.ops.recurrent.arguments import described
@@ -99,7 +99,7 @@ class Region:
                 saved += part(memory, values) or 0.0
             except (ValueError, IndexError) as error:
                 raise InvalidInput(f"{part.output}: {error}") from None
-        return values | {name: settled(values[name]) for name in self.outputs}, saved
+        return values, saved
 
 
 def _home(whole: Buffer, view: Buffer, output: Buffer) -> Buffer | None:

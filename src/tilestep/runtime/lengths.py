@@ -7,7 +7,8 @@ is built on symbols. The plan for another length then replays the arithmetic tha
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
-from functools import cached_property
+from dataclasses import replace
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from tilestep.ir.types import DType, Shape
 from tilestep.runtime.encoding import encode
 from tilestep.runtime.memo import PlanCache, is_interpreting
 from tilestep.runtime.plan import Plan
-from tilestep.runtime.program import Program
+from tilestep.runtime.program import Allocation, Program
 
 _MOST_TEMPLATES = 64  # in a family, for lengths between the same powers of two
 
@@ -48,16 +49,30 @@ class _Template:
         table[self._places] = [slots[slot] for slot in self._slots]
         return table
 
+    def program_for(self, slots: list[Any]) -> Program:
+        """With a number in the place of each symbol."""
+
+        @cache
+        def moved(allocation: Allocation) -> Allocation:
+            return replace(allocation, start=plain(allocation.start))
+
+        def plain(item: Any) -> Any:
+            if isinstance(item, tuple | list):
+                return getattr(item, "_make", type(item))(map(plain, item))
+            return slots[item.slot] if type(item) is Symbol else moved(item) if type(item) is Allocation else item
+
+        return Program(**{name: plain(value) for name, value in vars(self.program).items()})
+
 
 class _ReplayedPlan(Plan):
-    def __init__(self, template: _Template, slots: list[Any], build: Callable[[], Program]) -> None:
-        self._build = build
+    def __init__(self, template: _Template, values: list[int], slots: list[Any]) -> None:
+        self._template, self._values = template, values
         self._adopt(template.table(slots), template.program)
 
     @cached_property
     def program(self) -> Program:  # type: ignore[override]
-        """Needed only to explain the plan, or an error."""
-        return self._build()
+        """A call that goes well has no need of it."""
+        return self._template.program_for(self._template.record.replay(self._values) or [])
 
 
 Family = dict[Hashable, list[_Template]]  # of plans that differ only in their lengths, by the magnitudes of those
@@ -97,4 +112,4 @@ def plan_for_length(
         template = _Template(record, build(with_roots(record.roots)), hosted)
         slots, templates[:] = record.replay(values), [template, *templates[: _MOST_TEMPLATES - 1]]
     assert slots
-    return _ReplayedPlan(template, slots, lambda: build(inputs))
+    return _ReplayedPlan(template, values, slots)

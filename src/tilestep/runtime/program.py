@@ -103,6 +103,8 @@ class Buffer(NamedTuple):
 def _sliced(item: slice, size: int) -> tuple[int, int, int]:
     """The first index, the count and the step. `range` gives the same, but would pin a size that is a symbol."""
     step = 1 if item.step is None else operator.index(item.step)
+    if not step:
+        raise ValueError("slice step cannot be zero")
     low, high = (0, size) if step > 0 else (-1, size - 1)
     first, end = (
         default if at is None else max(as_size(at) + size, low) if at < 0 else min(as_size(at), high)
@@ -162,6 +164,7 @@ class Program:
     launches: list[Launch] = field(default_factory=list)
     temporary_bytes: int = 0
     notes: list[str] = field(default_factory=list)  # the schedules chosen, and why
+    _is_group_empty: bool = field(default=True, repr=False)  # a launch of no workers starts a group too
 
     def input(self, name: str, shape: Sequence[int], dtype: Any, strides: Sequence[int] | None = None) -> Buffer:
         """An argument of the plan, dense unless `strides` (in elements) are given."""
@@ -215,7 +218,7 @@ class Program:
         """Adds a launch, which starts when the one before has ended.
 
         `seconds` estimates its time on one thread; a short launch is not worth more threads, or waking them.
-        `alongside` promises that it may run at the same time as the one before, and any that that one may run with.
+        With `alongside` it joins the previous launch's group instead. The launches of a group must be independent.
         """
         flat = leaves(args)
         if strangers := [leaf for leaf in flat if type(leaf) is not Buffer and not is_scalar(leaf)]:
@@ -229,8 +232,10 @@ class Program:
         gang = math.prod(sizes[:barrier_axes])
         if gang > MAX_THREADS:
             raise ValueError(f"{gang} workers meet at the barriers of {function.name}; the limit is {MAX_THREADS}")
+        self._is_group_empty = self._is_group_empty or not alongside
         if all(sizes):
-            self.launches.append(Launch(function, sizes, flat, gang, seconds, alongside))
+            self.launches.append(Launch(function, sizes, flat, gang, seconds, not self._is_group_empty))
+            self._is_group_empty = False
 
 
 def _buffer(allocation: Allocation, shape: Sequence[int], dtype: Any, strides: Sequence[int] | None = None) -> Buffer:

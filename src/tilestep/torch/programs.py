@@ -111,7 +111,7 @@ def run(
         guard = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         _shortcuts.get(shortcut, list)[:] = guard.check, runner, shapes
     fresh = shapes if last is None else shapes[:-1]
-    outputs = [torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in fresh]
+    outputs = [*starmap(_empty_strided_cpu, fresh)]
     if last is not None:
         outputs.append(last(shapes[-1][0][0], shapes[-1][2], device))
     runner([*tensors, *outputs])

@@ -116,19 +116,26 @@ class _Product:
         def from_copy(k: Index, i: int) -> Reg:
             return copy.read(Cursor((k, Index(i * lanes)), lanes))
 
-        with tiles.scope():
-            packs = self.worth_packing(len(columns) * lanes)
-            if packs:
-                copy = tiles.new_tile(self.a.dtype, (static_part(self.depth), len(columns) * lanes))
-                for k in self.nests.along(self.depth):
-                    for i in range(len(columns)):
-                        copy.write(Cursor((k, Index(i * lanes)), lanes), from_operand(k, i))
-            for top, tall in self.row_blocks(height):
-                self.block(
-                    [Index(top + i, self.rows) for i in range(tall)], columns, from_copy if packs else from_operand
-                )
+        for packs in self.whether_to_pack(len(columns) * lanes, height):
+            with tiles.scope():
+                if packs:
+                    copy = tiles.new_tile(self.a.dtype, (static_part(self.depth), len(columns) * lanes))
+                    for k in self.nests.along(self.depth):
+                        for i in range(len(columns)):
+                            copy.write(Cursor((k, Index(i * lanes)), lanes), from_operand(k, i))
+                for top, tall in self.row_blocks(height):
+                    rows = [Index(top + i, self.rows) for i in range(tall)]
+                    self.block(rows, columns, from_copy if packs else from_operand)
 
-    def worth_packing(self, width: int) -> bool:
+    def whether_to_pack(self, width: int, height: int) -> Iterator[bool]:
+        """With few registers a block is short, and widening `b` again for each block costs as much as the products."""
+        far_apart, rows = self.is_far_apart(width), self.nests.least(self.rows)
+        widens = self.b.dtype != self.a.dtype and self.tiles.target.registers < 32
+        if far_apart or not widens or static_part(self.rows) <= height:
+            return iter([far_apart])
+        return self.code.either(rows > height) if isinstance(rows, Reg) else iter([True])
+
+    def is_far_apart(self, width: int) -> bool:
         """Rows of `b` that lie far apart would evict each other as each block of rows passes over them."""
         if static_part(self.rows) < _ROWS_WORTH_PACKING:
             return False

@@ -11,6 +11,7 @@ import pytest
 import tilestep as ts
 from tilestep.backends.cpu import machine
 from tilestep.backends.cpu.target import Target
+from tilestep.ops.recurrent.call import Form, Operation
 from tilestep.runtime.compiled import llvm_text
 
 CPUS = ["avx2", "avx512", "neon"]
@@ -36,13 +37,27 @@ def test_the_inner_loops_of_products_do_not_spill(cpu, gates, hidden, batch):
     stack = ts.Stack.from_weights({name: np.ones(shape, np.float32) for name, shape in shapes.items()})
     program = ts.Program(target=Target.named(cpu), threads=1)
     stack.add_to(program, {"x": program.input("x", (1000, batch, 64), np.float32)})
+    assert_no_spills(cpu, program, program.target.registers * 5 // 8)
+
+
+@pytest.mark.parametrize("cpu", CPUS)
+def test_nor_do_those_on_the_callers_own_weights(cpu):
+    program = ts.Program(target=Target.named(cpu), threads=1)
+    for name, shape in {"x": (2, 48, 320), "w_ih": (1024, 320), "w_hh": (1024, 256)}.items():
+        program.input(name, shape, np.float32)
+    Operation(program, Form(ts.cells.lstm)).add_inference()
+    assert len(program.launches) == 1
+    assert_no_spills(cpu, program, program.target.registers // 2)
+
+
+def assert_no_spills(cpu, program, sums):
     text = "".join(commented_assembly(launch.function, program.target) for launch in program.launches)
     assert "Spill" in text  # of the registers that a function must preserve, if no others
 
     # The cell's own loops have multiply-adds too, but their activations clamp and divide.
     loops = [body for _, body in LOOP.findall(text) if re.search(MULTIPLY_ADD[cpu], body)]
     products = [body for body in loops if not re.search(r"\t(v?f?div|v?f?min|v?f?max)", body)]
-    assert max(len(re.findall(MULTIPLY_ADD[cpu], body)) for body in products) >= program.target.registers * 5 // 8
+    assert max(len(re.findall(MULTIPLY_ADD[cpu], body)) for body in products) >= sums
     assert [body for body in products if re.search("Spill|Reload", body)] == []
 
 

@@ -9,7 +9,8 @@ from torch_loops import LOOPS, as_keywords, random_arguments, run_loop
 import tilestep as ts
 
 
-def check(cell, shape, *, dtype=np.float64, tolerance=1e-9, packed=False, recompute=False, wrt=None, **options):
+def by_autograd(cell, shape, dtype, options):
+    """Random arguments, their results, random gradients of those, and the gradients of the arguments."""
     arrays = random_arguments(cell, *shape, dtype=dtype)
     tensors = {name: torch.tensor(array.astype(np.float64), requires_grad=True) for name, array in arrays.items()}
     y, states, every = run_loop(cell, tensors, **options)
@@ -18,6 +19,11 @@ def check(cell, shape, *, dtype=np.float64, tolerance=1e-9, packed=False, recomp
     torch.autograd.backward(expected, [torch.tensor(seed.astype(np.float64)) for seed in seeds])
     expected = [value.detach().numpy() for value in expected]
     gradients = {name: (torch.zeros_like(t) if t.grad is None else t.grad).numpy() for name, t in tensors.items()}
+    return arrays, expected, seeds, gradients
+
+
+def check(cell, shape, *, dtype=np.float64, tolerance=1e-9, packed=False, recompute=False, wrt=None, **options):
+    arrays, expected, seeds, gradients = by_autograd(cell, shape, dtype, options)
 
     live = np.arange(shape[0])[:, None] < np.asarray(options.get("lengths", [shape[0]] * shape[1]))
     skipped = ~live | ~options.get("mask", live).reshape(*live.shape, -1).any(-1)

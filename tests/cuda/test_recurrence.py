@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 from emulated_gpu import array_of
-from torch_loops import LOOPS, as_keywords, conditioned, leaky, random_arguments, run_loop
+from gradient_checks import by_autograd
+from torch_loops import LOOPS, as_keywords, conditioned, leaky, random_arguments
 
 import tilestep as ts
 from tilestep.ops.recurrent.call import Form
@@ -39,14 +40,7 @@ def assert_close(found, expected, tolerance, name=""):
 
 
 def check(gpu, cell, shape, regime=None, *, dtype=np.float32, tolerance=1e-5, packed=False, wrt=None, **options):
-    arrays = random_arguments(cell, *shape, dtype=dtype)
-    tensors = {name: torch.tensor(array.astype(np.float64), requires_grad=True) for name, array in arrays.items()}
-    y, states, every = run_loop(cell, tensors, **options)
-    results, rng = [y, *states, every[-1]], np.random.default_rng(1)
-    seeds = [rng.standard_normal(value.shape).astype(dtype) for value in results]
-    torch.autograd.backward(results, [torch.tensor(seed.astype(np.float64)) for seed in seeds])
-    expected = [value.detach().numpy() for value in results]
-    gradients = {name: (torch.zeros_like(t) if t.grad is None else t.grad).numpy() for name, t in tensors.items()}
+    arrays, expected, seeds, gradients = by_autograd(cell, shape, dtype, options)
 
     live = np.arange(shape[0])[:, None] < np.asarray(options.get("lengths", [shape[0]] * shape[1]))
     for name in ("x", *cell.step_inputs):

@@ -20,7 +20,7 @@ from tilestep.backends.cpu.nest import (
 )
 from tilestep.backends.cpu.target import Target
 from tilestep.backends.cpu.tiles import DRIVERS, Sink, Tiles, lowers
-from tilestep.backends.cpu.words import multiply_add
+from tilestep.backends.cpu.words import multiply_add, pieces
 from tilestep.ir.nodes import Op
 
 _LATENCY = 4  # cycles of a multiply-add: each pipe needs as many independent sums
@@ -35,12 +35,14 @@ class Blocking(NamedTuple):
     vectors: int  # in each row
 
 
-def blocking(target: Target, rows: int, vectors: int) -> Blocking:
-    """The register block with the fewest cycles for a product of this size."""
+def blocking(target: Target, rows: int, vectors: int, pieces: int) -> Blocking:
+    """The register block with the fewest cycles for a product of this size. See `words.pieces`."""
 
     def height(across: int) -> int:
         spare = 1 if target.x86 else 4  # NEON multiplies by a lane, and keeps several of those in flight
-        return min(rows, _MAX_HEIGHT_OF_NARROW.get(across, _MAX_HEIGHT), (target.registers - across - spare) // across)
+        operands = across * pieces + 2 * pieces if pieces else across + spare
+        room = max(1, (target.registers - operands) // across)
+        return min(rows, _MAX_HEIGHT_OF_NARROW.get(across, _MAX_HEIGHT), room)
 
     def cycles(across: int) -> float:
         blocks = -(-rows // height(across))
@@ -84,7 +86,9 @@ class _Product:
     def by_panels(self) -> None:
         code, size, stop = self.code, static_part(self.columns), self.nests.least(self.columns)
         lanes = self.lanes = min(self.lanes, power_of_two_above(size))
-        height, vectors = blocking(self.tiles.target, static_part(self.rows), -(-size // lanes))
+        target, parts = self.tiles.target, self.op.attrs.get("parts")
+        spread = pieces(target, parts[1]) if parts else 0
+        height, vectors = blocking(target, static_part(self.rows), -(-size // lanes), spread)
         width = vectors * lanes
         if isinstance(stop, int):
             for left in code.steps(0, size // width * width, width):

@@ -9,10 +9,23 @@ from tilestep.ir import types as t
 _PAIRS_OF_INT16 = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
 
 
+def pieces(target: Target, right: t.DType) -> int:
+    """The registers that each operand is spread over where no one instruction multiplies and adds; else 0."""
+    if right == t.bfloat16:
+        return 0 if target.has("avx512bf16") else 2
+    if _has_vnni(target) or (right == t.int8 and target.has("dotprod")):
+        return 0
+    return (2 if target.x86 else 4) // right.itemsize
+
+
+def _has_vnni(target: Target) -> bool:
+    return target.has("avx512vnni") or target.has("avxvnni")
+
+
 def multiply_add(code: Code, target: Target, total: Reg, a: Reg, b: Reg, left: t.DType, right: t.DType) -> Reg:
     bits = 32 * a.lanes
     native = bits >= 128 and bits <= (512 if target.has("avx512bw") else 256 if target.has("avx2") else 128)
-    vnni = target.has("avx512vnni") or target.has("avxvnni")
+    vnni = _has_vnni(target)
 
     def instruction(name: str, element: str) -> Reg:
         narrow = (code.cast("bitcast", x, element) for x in (a, b))

@@ -43,7 +43,7 @@ def test_the_inner_loops_of_products_do_not_spill(cpu, gates, hidden, batch):
 @pytest.mark.parametrize("cpu", CPUS)
 def test_nor_do_those_on_the_callers_own_weights(cpu):
     program = ts.Program(target=Target.named(cpu), threads=1)
-    for name, shape in {"x": (2, 48, 320), "w_ih": (1024, 320), "w_hh": (1024, 256)}.items():
+    for name, shape in {"x": (1, 64, 320), "w_ih": (1024, 320), "w_hh": (1024, 256)}.items():
         program.input(name, shape, np.float32)
     Operation(program, Form(ts.cells.lstm)).add_inference()
     assert len(program.launches) == 1

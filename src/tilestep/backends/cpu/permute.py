@@ -26,8 +26,7 @@ def _take(tiles: Tiles, op: Op, cursor: Cursor, memo: Memo) -> Reg:
     picks = code.resize(picks, f"i{8 * itemsize}") & (size - 1)
     spread, ramp = (int.from_bytes(bytes(part), "little") for part in ([itemsize] * itemsize, range(itemsize)))
     picks = code.cast("bitcast", picks * spread + ramp, "i8")
-    widest = 64 if target.has("avx512bw") else 32 if target.has("avx2") else _GROUP  # whatever TILESTEP_CPU says
-    width = min(picks.lanes, target.vector_bytes, widest)
+    width = min(picks.lanes, target.vector_bytes, target.native_bytes)
     parts = [code.shuffle(picks, None, range(at, at + width)) for at in range(0, picks.lanes, width)]
     found = code.concatenate([_shuffled(code, target, table, part) for part in parts])
     return unpacked(code.cast("bitcast", found, STORED[x.dtype]), x.dtype)

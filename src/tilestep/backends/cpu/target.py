@@ -55,6 +55,11 @@ class Target:
         """32-bit elements in a vector register."""
         return self.vector_bytes // 4
 
+    @property
+    def native_bytes(self) -> int:
+        """The widest integer instructions that it has, whatever width TILESTEP_CPU schedules for."""
+        return 64 if self.has("avx512bw") else 32 if self.has("avx2") else 16
+
     @cached_property
     def _enabled(self) -> frozenset[str]:
         return frozenset(feature[1:] for feature in self.features.split(",") if feature.startswith("+"))

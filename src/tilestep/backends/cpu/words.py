@@ -24,7 +24,7 @@ def _has_vnni(target: Target) -> bool:
 
 def multiply_add(code: Code, target: Target, total: Reg, a: Reg, b: Reg, left: t.DType, right: t.DType) -> Reg:
     bits = 32 * a.lanes
-    native = bits >= 128 and bits <= (512 if target.has("avx512bw") else 256 if target.has("avx2") else 128)
+    native = 128 <= bits <= 8 * target.native_bytes
     vnni = _has_vnni(target)
 
     def instruction(name: str, element: str) -> Reg:

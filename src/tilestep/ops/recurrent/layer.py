@@ -74,8 +74,12 @@ def problem_of(layer: Layer, x: Buffer, rows: Rows, backward: bool = False) -> P
     return Problem(layer.cell, layer.sizes, x.shape[2], x.dtype, *shape, backward, plain, layer.codings)
 
 
+def _machine(program: Program) -> Machine:
+    return Machine(program.target, caches(), program.threads)
+
+
 def schedule_for(program: Program, layer: Layer, x: Buffer, rows: Rows, backward: bool = False) -> Schedule:
-    return choose(problem_of(layer, x, rows, backward), Machine(program.target, caches(), program.threads))
+    return choose(problem_of(layer, x, rows, backward), _machine(program))
 
 
 def prepared(program: Program, layer: Layer, x: Buffer, rows: Rows) -> Layer:
@@ -83,7 +87,7 @@ def prepared(program: Program, layer: Layer, x: Buffer, rows: Rows) -> Layer:
     if isinstance(layer.weights, Weights) or not rows.batch:
         return layer
     problem = problem_of(layer, x, rows)
-    pays = worth_packing(problem, Machine(program.target, caches(), program.threads))
+    pays = worth_packing(problem, _machine(program))
     # A matrix whose rows are not dense would have to be gathered for every product.
     kinds = zip(*[(d.w_ih, d.w_hh) for d in layer.weights], strict=True)
     scattered = [not problem.brief and any(w and w.strides[1] != 1 for w in kind) for kind in kinds]

@@ -56,6 +56,11 @@ class Problem(NamedTuple):
         return (self.codings[1].weights if self.codings[1] else self.dtype).itemsize
 
     @property
+    def hidden_bytes(self) -> int:
+        """Of one direction's hidden weights."""
+        return self.cell.hidden_gates * self.sizes.hidden * self.sizes.output * self.weight_bytes
+
+    @property
     def brief(self) -> bool:
         return self.steps * self.batch <= (_BRIEF_STEP if self.steps == 1 else _BRIEF_ROWS)
 
@@ -120,7 +125,7 @@ def choose(problem: Problem, machine: Machine) -> Schedule:
 
     capacity = 1 if batch == groups else GROUP_ROWS
     tile_rows = 1 if capacity == 1 or not traits.has_product else PLAIN_ROWS if problem.brief else 12
-    hidden_bytes = cell.hidden_gates * hidden * problem.sizes.output * problem.weight_bytes // lanes
+    hidden_bytes = problem.hidden_bytes // lanes
     alternate = hidden_bytes > machine.caches.l1 * 3 // 4
     first_strip, second_strip = (_strip_for(rows, vector) for rows in _rows_at_once(problem, groups))
     layout = Layout(
@@ -192,7 +197,7 @@ def _vector(problem: Problem, machine: Machine) -> int:
 
 def _cycles(problem: Problem, machine: Machine, lanes: int, groups: int, tile: int, units: int) -> float:
     cell, (hidden, output), steps = problem.cell, problem.sizes, problem.steps
-    traits, rows = cell.traits(problem.sizes), cdiv(problem.batch, groups)
+    traits, (chunk_rows, rows) = cell.traits(problem.sizes), _rows_at_once(problem, groups)
     vector = _vector(problem, machine)
     share = cdiv(hidden, units) * units
     if lanes > 1 and traits.coupled:
@@ -211,7 +216,7 @@ def _cycles(problem: Problem, machine: Machine, lanes: int, groups: int, tile: i
         for shape in cell.params.values()
         if traits.has_product and len(shape) == 2
     )
-    chunk = max(1, min(steps, CHUNK_ROWS // rows))
+    chunk = chunk_rows // rows
 
     def product(weights: int, rows: int, resident: int) -> float:
         """`resident` weights are cycled through before these are needed again."""
@@ -231,7 +236,7 @@ def _cycles(problem: Problem, machine: Machine, lanes: int, groups: int, tile: i
         return max(arithmetic, transfer) + 0.3 * min(arithmetic, transfer)
 
     both = input_weights + hidden_weights
-    step = product(input_weights, rows * chunk, both) / chunk + product(
+    step = product(input_weights, chunk_rows, both) / chunk + product(
         hidden_weights, rows, hidden_weights if chunk > 2 else both
     )
     operations = traits.operations * (3 if problem.backward else 1)

@@ -87,7 +87,7 @@ def _stretches_for(program: Program, levels: Sequence[_Level], rows: Rows) -> in
     if min(count, program.threads, rows.batch + 1) < 2 or layer.directions > 1 or rows.steps < 4 * _FEWEST_STEPS:
         return 0
     problem = problem_of(layer, levels[0].x, rows)
-    if layer.cell.hidden_gates * layer.sizes.hidden * layer.sizes.output * problem.weight_bytes > caches().l2 * 3 // 4:
+    if problem.hidden_bytes > caches().l2 * 3 // 4:
         return 0
     in_turn = sum(schedule_for(program, level.layer, level.x, rows).elapsed for level in levels)
     with _one_thread_each(program):

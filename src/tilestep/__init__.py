@@ -1,9 +1,7 @@
 """A tile-kernel language, its compiler, and fast recurrent networks written in it."""
 
 from tilestep.language import *  # noqa: F403
-from tilestep.ops.recurrent import cells
-from tilestep.ops.recurrent.api import Cell, cell
-from tilestep.ops.recurrent.operators import gru, lstm
+from tilestep.ops.recurrent import Cell, cell, cells, gru, lstm
 from tilestep.ops.repeat_interleave.operators import repeat_interleave, repeat_interleave_gradient
 from tilestep.runtime.kernel import Kernel, kernel
 from tilestep.runtime.memo import interpreted

@@ -11,7 +11,7 @@ import pytest
 import tilestep as ts
 from tilestep.backends.cpu import machine
 from tilestep.backends.cpu.target import Target
-from tilestep.ops.recurrent.call import Form, Operation
+from tilestep.ops.recurrent import Form, Operation
 from tilestep.runtime.compiled import llvm_text
 
 CPUS = ["avx2", "avx512", "neon"]

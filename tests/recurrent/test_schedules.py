@@ -8,7 +8,7 @@ from torch_loops import random_arguments
 
 import tilestep as ts
 from tilestep.backends.cpu.target import Target
-from tilestep.ops.recurrent.cell import Sizes
+from tilestep.ops.recurrent.definition import Sizes
 from tilestep.ops.recurrent.schedule import GROUP_ROWS, Machine, Problem, choose
 from tilestep.runtime.system import Caches
 

@@ -5,7 +5,7 @@ import pytest
 from torch_loops import as_keywords, random_arguments
 
 import tilestep as ts
-from tilestep.ops.recurrent.cell import Sizes
+from tilestep.ops.recurrent.definition import Sizes
 
 
 def assert_gradients_match_differences(cell, hidden, save=(), **options):

@@ -10,9 +10,7 @@ from hypothesis import strategies as st
 import tilestep as ts
 from tilestep.ir.symbols import Record
 from tilestep.ir.types import dense_strides
-from tilestep.ops.recurrent import cells
-from tilestep.ops.recurrent.arguments import new_program, step_axes
-from tilestep.ops.recurrent.call import Form, Operation
+from tilestep.ops.recurrent import Form, Operation, cells, new_program, step_axes
 from tilestep.runtime.lengths import Described, plan_for_length
 from tilestep.runtime.memo import PlanCache
 

@@ -12,7 +12,7 @@ from torch_twins import assert_same, flat
 import tilestep as ts
 import tilestep.torch as tt
 from tilestep.ir.table import OPS
-from tilestep.ops.recurrent.stack import TORCH_NAMES, torch_name
+from tilestep.ops.recurrent import TORCH_NAMES, torch_name
 from tilestep.torch import recurrent, replay, routes
 
 each_cell = pytest.mark.parametrize("cell", LOOPS, ids=repr)

@@ -16,7 +16,7 @@ from tilestep import weights
 from tilestep.bench.onnx_calls import import_runtime
 from tilestep.cli.arguments import add_stack_arguments, named_shape
 from tilestep.files import replacing
-from tilestep.ops.recurrent.words import PRECISIONS
+from tilestep.ops.recurrent import PRECISIONS
 from tilestep.runtime.arrays import Array
 
 Arrays = dict[str, Array]

@@ -14,7 +14,7 @@ from tilestep.export.header import SIGNATURE, check_name, header
 from tilestep.export.outline import outline
 from tilestep.export.stacks import stack_outline
 from tilestep.files import replacing
-from tilestep.ops.recurrent.stack import Stack
+from tilestep.ops.recurrent import Stack
 from tilestep.runtime.plan import Plan
 from tilestep.runtime.program import Program
 

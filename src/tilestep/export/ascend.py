@@ -22,7 +22,7 @@ from tilestep.export.stacks import stack_outline
 from tilestep.files import replacing
 from tilestep.ops.ascend import new_program
 from tilestep.ops.ascend.recurrent import add_stack
-from tilestep.ops.recurrent.stack import Stack
+from tilestep.ops.recurrent import Stack
 from tilestep.runtime.arrays import Array, as_array
 from tilestep.runtime.program import Buffer, Program
 

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from tilestep.backends.cpu.target import Target
 from tilestep.export.outline import MAX_STEPS, PROBES, Outline, outline
 from tilestep.ir import types as t
-from tilestep.ops.recurrent.cell import Sizes
-from tilestep.ops.recurrent.stack import Stack
+from tilestep.ops.recurrent import Sizes, Stack
 from tilestep.runtime.program import Program
 
 OPTIONAL_INPUTS = ("lengths", "mask", "reset", "keep")

@@ -7,9 +7,7 @@ from typing import Any, NamedTuple
 
 import tilestep.language as ts
 from tilestep.language import Tile
-from tilestep.ops.recurrent import cells
-from tilestep.ops.recurrent.api import Cell, cell
-from tilestep.ops.recurrent.cells import Gates
+from tilestep.ops.recurrent import Cell, Gates, cell, cells
 
 
 class Function(NamedTuple):

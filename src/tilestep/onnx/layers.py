@@ -10,12 +10,20 @@ from tilestep.onnx.costs import saving
 from tilestep.onnx.moves import Memory, Value, settled
 from tilestep.onnx.operators import WEIGHTS, Recurrence
 from tilestep.ops.copying import add_copy
-from tilestep.ops.recurrent.arguments import check_weights, expect
-from tilestep.ops.recurrent.cell import CellDefinition
-from tilestep.ops.recurrent.forward import Results
-from tilestep.ops.recurrent.layer import Direction, Layer, add_layer
-from tilestep.ops.recurrent.rows import padded_rows
-from tilestep.ops.recurrent.stack import TORCH_NAMES, Stack, held_by, torch_name
+from tilestep.ops.recurrent import (
+    TORCH_NAMES,
+    CellDefinition,
+    Direction,
+    Layer,
+    Results,
+    Stack,
+    add_layer,
+    check_weights,
+    expect,
+    held_by,
+    padded_rows,
+    torch_name,
+)
 from tilestep.runtime.kernel import kernel
 from tilestep.runtime.program import Buffer
 

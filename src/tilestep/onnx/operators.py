@@ -9,7 +9,7 @@ from onnx import TensorProto
 
 from tilestep.onnx.cells import FUNCTIONS, USUAL, Activation, cell_for
 from tilestep.onnx.graph import Node, Scope
-from tilestep.ops.recurrent.arguments import MAX_FEATURES
+from tilestep.ops.recurrent import MAX_FEATURES
 
 OPERATORS = tuple(USUAL)
 INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")

@@ -14,7 +14,7 @@ from tilestep.onnx.layers import Recurrent
 from tilestep.onnx.moves import Memory, Move, viewed_as
 from tilestep.onnx.stage import Host
 from tilestep.onnx.values import InvalidInput, Values, conformed
-from tilestep.ops.recurrent.arguments import described
+from tilestep.ops.recurrent import described
 from tilestep.runtime.arrays import Array, layout
 from tilestep.runtime.lengths import Described, Family, plan_for_length
 from tilestep.runtime.memo import PlanCache

@@ -20,7 +20,7 @@ from tilestep.onnx.costs import Ledger
 from tilestep.onnx.graph import STANDARD_DOMAINS, initializers, nested
 from tilestep.onnx.stage import Host, Stage, unchecked_run
 from tilestep.onnx.values import InvalidInput
-from tilestep.ops.recurrent.words import PRECISIONS
+from tilestep.ops.recurrent import PRECISIONS
 
 _BUILT_IN_DOMAINS = (*STANDARD_DOMAINS, "ai.onnx.ml", "com.microsoft", "com.microsoft.nchwc")
 _CPU_PROVIDERS = ("CPUExecutionProvider", "AzureExecutionProvider")

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import itertools
 
-from tilestep.ops.recurrent import cells
-from tilestep.ops.recurrent.cell import CellDefinition
+from tilestep.ops.recurrent import CellDefinition, cells
 
 CELLS: dict[str, CellDefinition] = {}
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilestep.ops.recurrent.call import Form
+from tilestep.ops.recurrent import Form
 
 AVAILABLE = torch.version.hip is None and importlib.util.find_spec("triton") is not None
 forced = False

@@ -9,8 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tilestep.ops.recurrent.arguments import INDICES, explain_failure, gathered, packed_batch, step_axes
-from tilestep.ops.recurrent.call import NOT_DIFFERENTIABLE, Form, Operation
+from tilestep.ops.recurrent import (
+    INDICES,
+    NOT_DIFFERENTIABLE,
+    Form,
+    Operation,
+    explain_failure,
+    gathered,
+    packed_batch,
+    step_axes,
+)
 from tilestep.runtime.lengths import Described
 from tilestep.runtime.program import Program
 from tilestep.torch import gpu, programs

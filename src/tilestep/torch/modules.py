@@ -12,10 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from tilestep.ops.recurrent.arguments import MAX_FEATURES
-from tilestep.ops.recurrent.call import Form, Operation
-from tilestep.ops.recurrent.forward import Results
-from tilestep.ops.recurrent.layer import add_layer
+from tilestep.ops.recurrent import MAX_FEATURES, Form, Operation, Results, add_layer
 from tilestep.runtime.program import Program
 from tilestep.torch import dynamo, gpu, programs
 from tilestep.torch.cells import CELLS, OF_MODE, PROJECTED_LSTM

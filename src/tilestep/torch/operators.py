@@ -14,12 +14,7 @@ import torch
 from torch import Tensor
 
 from tilestep.ir.types import DType, arithmetic_type
-from tilestep.ops.recurrent.call import Form
-from tilestep.ops.recurrent.cell import CellDefinition, Sizes
-from tilestep.ops.recurrent.layer import Direction, Layer
-from tilestep.ops.recurrent.rows import Rows
-from tilestep.ops.recurrent.training import Training
-from tilestep.ops.recurrent.worker import Extras
+from tilestep.ops.recurrent import CellDefinition, Direction, Extras, Form, Layer, Rows, Sizes, Training
 from tilestep.runtime.program import Program
 from tilestep.torch import layer
 from tilestep.torch.layer import Options

@@ -13,7 +13,7 @@ from torch._C._dynamo.guards import TensorGuards, _empty_strided_cpu  # type: ig
 from torch.autograd import forward_ad
 
 from tilestep.ir.types import DTYPES, Shape, dense_strides
-from tilestep.ops.recurrent.arguments import new_program
+from tilestep.ops.recurrent import new_program
 from tilestep.runtime.arrays import view_of
 from tilestep.runtime.lengths import Described, Family, plan_for_length
 from tilestep.runtime.memo import PlanCache, is_interpreting

@@ -10,9 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
-from tilestep.ops.recurrent.arguments import initial_states, refuse_unknown
-from tilestep.ops.recurrent.cell import CellDefinition, Sizes
-from tilestep.ops.recurrent.stack import torch_name
+from tilestep.ops.recurrent import CellDefinition, Sizes, initial_states, refuse_unknown, torch_name
 from tilestep.torch.cells import CELLS, name_of
 from tilestep.torch.layer import Options
 from tilestep.torch.modules import current_weights, reordered, repacked, sequences_in

@@ -14,9 +14,7 @@ from tilestep.ir.nodes import Value
 from tilestep.ir.types import DType, TileType, arithmetic_type
 from tilestep.language import Tile
 from tilestep.language.trace import Trace, tracing
-from tilestep.ops.recurrent.call import Form
-from tilestep.ops.recurrent.cell import CellDefinition, Dimension, Sizes
-from tilestep.ops.recurrent.layer import Direction
+from tilestep.ops.recurrent import CellDefinition, Dimension, Direction, Form, Sizes
 from tilestep.torch.programs import OUR_TYPES, TORCH_TYPES
 
 _ROWS = 1_000_003  # stands for the batch size in a traced step: a prime above any width

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tilestep.ops.recurrent.stack import TORCH_NAMES, add_call, read_layers, torch_name
+from tilestep.ops.recurrent import TORCH_NAMES, add_call, read_layers, torch_name
 from tilestep.runtime.program import Program
 from tilestep.torch import operators, programs  # noqa: F401 (registers the operators)
 from tilestep.torch.cells import CELLS

@@ -7,8 +7,7 @@ from typing import Any
 
 import tilestep.language as ts
 from tilestep.language import Tile
-from tilestep.ops.recurrent.api import Cell, cell
-from tilestep.ops.recurrent.cells import Gates, relu
+from tilestep.ops.recurrent import Cell, Gates, cell, relu
 
 
 def _ramp(slope: float) -> Callable[[Tile], Tile]:

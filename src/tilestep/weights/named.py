@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from tilestep.ops.recurrent.stack import TORCH_NAMES
+from tilestep.ops.recurrent import TORCH_NAMES
 from tilestep.runtime.arrays import Array, as_array
 from tilestep.weights.found import KINDS, NUMBERED, Found
 

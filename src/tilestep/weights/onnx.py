@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tilestep.ops.recurrent.stack import torch_name
+from tilestep.ops.recurrent import torch_name
 from tilestep.runtime.arrays import Array
 
 # Where PyTorch's gates stand among ONNX's, which are iofc and zrh.

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from tilestep.ir.types import FLOATS
-from tilestep.ops.recurrent import cells, stack
-from tilestep.ops.recurrent.cell import CellDefinition
-from tilestep.ops.recurrent.operators import lstm_cell
+from tilestep.ops.recurrent import TORCH_NAMES, CellDefinition, cells, lstm_cell, read_layers, torch_name
+from tilestep.ops.recurrent import Stack as PlainStack
 from tilestep.runtime.arrays import Array
 from tilestep.weights import activations, named
 from tilestep.weights.activations import activated
@@ -21,8 +20,8 @@ from tilestep.weights.onnx import reset_before
 Arrays = dict[str, Array]
 
 
-class Stack(stack.Stack):
-    __doc__ = stack.Stack.__doc__
+class Stack(PlainStack):
+    __doc__ = PlainStack.__doc__
     kind: ClassVar[str | None] = None
 
     @classmethod
@@ -122,10 +121,10 @@ class GRU(Stack):
 
 def _reset_before(weights: Arrays) -> Arrays:
     converted: Arrays = {}
-    for number, layer in enumerate(stack.read_layers(cells.gru, weights)):
+    for number, layer in enumerate(read_layers(cells.gru, weights)):
         for d, direction in enumerate(layer.weights):
-            parts = reset_before(_set(**dict(zip(stack.TORCH_NAMES, direction, strict=False))))  # type: ignore[arg-type]
-            converted |= {stack.torch_name(part, number, d): array for part, array in parts.items()}
+            parts = reset_before(_set(**dict(zip(TORCH_NAMES, direction, strict=False))))  # type: ignore[arg-type]
+            converted |= {torch_name(part, number, d): array for part, array in parts.items()}
     return converted
 
 
@@ -139,4 +138,4 @@ class RNN(Stack):
 
 
 _CLASSES: dict[str | None, type[Stack]] = {"LSTM": LSTM, "GRU": GRU, "RNN": RNN}
-_STACK_OPTIONS = tuple(stack.Stack.__init__.__kwdefaults__ or ())
+_STACK_OPTIONS = tuple(PlainStack.__init__.__kwdefaults__ or ())

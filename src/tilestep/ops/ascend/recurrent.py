@@ -10,7 +10,7 @@ import numpy as np
 import tilestep.language as ts
 from tilestep.ops.recurrent.arguments import Batch, explain_failure, gathered, packed_batch
 from tilestep.ops.recurrent.call import Call, Form, Operation
-from tilestep.ops.recurrent.cell import CellDefinition, Sizes
+from tilestep.ops.recurrent.definition import CellDefinition, Sizes
 from tilestep.ops.recurrent.forward import Results
 from tilestep.ops.recurrent.layer import Direction, Layer
 from tilestep.ops.recurrent.rows import Rows

@@ -8,7 +8,7 @@ from typing import Any
 
 from tilestep.ops.recurrent.arguments import initial_states, refuse_unknown
 from tilestep.ops.recurrent.call import Call, Pullback
-from tilestep.ops.recurrent.cell import CellDefinition, Dimension
+from tilestep.ops.recurrent.definition import CellDefinition, Dimension
 from tilestep.ops.recurrent.results import Result
 from tilestep.runtime.plan import Plan
 

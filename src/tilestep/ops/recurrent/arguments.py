@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilestep.ir.types import FLOATS, DType, Shape
-from tilestep.ops.recurrent.cell import CellDefinition, Sizes
+from tilestep.ops.recurrent.definition import CellDefinition, Sizes
 from tilestep.ops.recurrent.layer import Direction
 from tilestep.ops.recurrent.rows import Rows, check_batch_sizes, check_lengths, packed_rows, padded_rows
 from tilestep.ops.recurrent.worker import Extras

@@ -19,7 +19,7 @@ from tilestep.ops.recurrent.arguments import (
     step_axes,
 )
 from tilestep.ops.recurrent.backward import Seeds
-from tilestep.ops.recurrent.cell import CellDefinition
+from tilestep.ops.recurrent.definition import CellDefinition
 from tilestep.ops.recurrent.forward import Results
 from tilestep.ops.recurrent.layer import Direction, Layer, add_layer
 from tilestep.ops.recurrent.results import Named, Result

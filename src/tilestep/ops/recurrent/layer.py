@@ -9,7 +9,7 @@ import tilestep.language as ts
 from tilestep.ir.types import DType, arithmetic_type
 from tilestep.ops.copying import add_copy
 from tilestep.ops.recurrent import matrices
-from tilestep.ops.recurrent.cell import CellDefinition, Sizes
+from tilestep.ops.recurrent.definition import CellDefinition, Sizes
 from tilestep.ops.recurrent.forward import Exchange, Results, Weights, recurrence
 from tilestep.ops.recurrent.matrices import Allocate, Matrix
 from tilestep.ops.recurrent.rows import Rows

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tilestep.backends.cpu.target import Target
 from tilestep.ir.types import DType, arithmetic_type
 from tilestep.language import cdiv
-from tilestep.ops.recurrent.cell import CellDefinition, Sizes
+from tilestep.ops.recurrent.definition import CellDefinition, Sizes
 from tilestep.ops.recurrent.matrices import PLAIN_ROWS, block_units, strips_for
 from tilestep.ops.recurrent.words import Coding, coding_for
 from tilestep.runtime.system import Caches

@@ -22,7 +22,7 @@ from tilestep.ops.recurrent.arguments import (
     refuse_unknown,
     step_axes,
 )
-from tilestep.ops.recurrent.cell import CellDefinition
+from tilestep.ops.recurrent.definition import CellDefinition
 from tilestep.ops.recurrent.layer import Direction, Layer, add_packing
 from tilestep.ops.recurrent.stacking import add_stack
 from tilestep.ops.recurrent.words import PRECISIONS

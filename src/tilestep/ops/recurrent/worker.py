@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import tilestep.language as ts
 from tilestep.ir.types import DType
-from tilestep.ops.recurrent.cell import Dimension
+from tilestep.ops.recurrent.definition import Dimension
 from tilestep.ops.recurrent.rows import Group, Rows
 from tilestep.ops.recurrent.schedule import Layout
 

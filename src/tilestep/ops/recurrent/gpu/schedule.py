@@ -13,7 +13,7 @@ from tilestep.backends.cuda.target import Gpu
 from tilestep.ir.types import DType, arithmetic_type
 from tilestep.language import cdiv
 from tilestep.ops.gpu_products import tile_size
-from tilestep.ops.recurrent.cell import CellDefinition, Sizes
+from tilestep.ops.recurrent.definition import CellDefinition, Sizes
 
 _ROWS, _UNITS = (16, 32, 64), (8, 16, 32, 64)
 _TILE_BYTES = 8 << 10  # of one gate's tile; the cell keeps a dozen such in registers

@@ -79,6 +79,7 @@ class Options(NamedTuple):
     flush_subnormals: bool = False
     elastic: bool = False  # the grid's first axis may be shrunk at launch
     aliased: bool = False  # some tensor arguments share memory
+    static: bool = False  # specialised on every size and stride that is not a symbol
 
 
 @dataclass(eq=False)

@@ -90,7 +90,8 @@ class Definition:
     """A kernel's Python function, with each specialisation that has been traced.
 
     It is specialised on its constants and, for each tensor, on the element type, the rank, whether the last axis is
-    dense, and the sizes that the body asks for as Python ints.
+    dense, and the sizes that the body asks for as Python ints. With the option `static`, it is specialised on every
+    size and stride that is not a symbol.
     """
 
     def __init__(self, body: Callable[..., None], options: Options) -> None:
@@ -106,7 +107,7 @@ class Definition:
         family, flat = (structure(args), constants_key(constants), aliased), leaves(args)
         static = self._static.setdefault(family, set())
         while True:
-            types = tuple([_type_of(leaf, i, static) for i, leaf in enumerate(flat)])
+            types = tuple([_type_of(leaf, i, static, self.options.static) for i, leaf in enumerate(flat)])
             if function := self._traced.get((family, types)):
                 return function
             try:
@@ -159,13 +160,18 @@ class Definition:
             yield from label(name, tree)
 
 
-def _type_of(leaf: Any, position: int, static: set[tuple[int, int]]) -> _Scalar | t.TensorType:
+def _type_of(leaf: Any, position: int, asked: set[tuple[int, int]], static: bool) -> _Scalar | t.TensorType:
     if type(leaf) in _SCALARS:
         return _Scalar(_SCALARS[type(leaf)], True)
     if isinstance(leaf, np.generic):
         return _Scalar(t.as_dtype(leaf.dtype), False)
-    shape = tuple([int(size) if (position, axis) in static else None for axis, size in enumerate(leaf.shape)])
-    strides: list[int | None] = [None] * len(shape)
+
+    def known(number: int | Symbol) -> int | None:
+        return int(number) if static and type(number) is not Symbol else None
+
+    shape = tuple([int(size) if (position, axis) in asked else known(size) for axis, size in enumerate(leaf.shape)])
+    # The stride of an axis of one element is never used, and must not cost a compile.
+    strides = [1 if static and size == 1 else known(stride) for size, stride in zip(shape, leaf.strides, strict=True)]
     dense = 1
     for axis in reversed(range(len(shape))):
         if leaf.strides[axis] != dense and leaf.shape[axis] > 1:

@@ -1,12 +1,14 @@
 """How a compiled kernel is called: `i32 kernel(i64 *arguments, i64 *context)`, once for each worker.
 
-A scalar argument takes one word. A tensor takes its address, then its shape, then its strides in elements.
+A scalar argument takes one word. A tensor takes its address, and then its `run_time_numbers`.
 The result is 0, `INTERRUPTED`, or one more than the position in `fallible` of the operation that failed.
 """
 
+from collections.abc import Sequence
 from enum import IntEnum
 
 from tilestep.ir.nodes import READS, WRITES, Function, Op
+from tilestep.ir.types import TensorType
 
 INTERRUPTED = -1
 
@@ -20,6 +22,11 @@ class Context(IntEnum):
     BARRIER = 7  # i32 (*)(context): waits for the other workers; not 0 if the launch has been abandoned
     POLL = 8  # i32 (*)(context): not 0 if the launch has been abandoned
     SIZE = 9
+
+
+def run_time_numbers(type: TensorType, shape: Sequence[int], strides: Sequence[int]) -> list[int]:
+    """The words after a tensor's address: those sizes, then strides in elements, that its type leaves open."""
+    return [*shape, *strides]
 
 
 def fallible(function: Function) -> list[Op]:

@@ -117,6 +117,29 @@ def test_weights_computed_inside_a_branch(save):
     assert_agrees(save([*weights, constant("yes", True), branch]))
 
 
+def test_weights_behind_a_long_chain_of_nodes(save):
+    *weights, node = recurrent("RNN", "x", "y")
+    chain = [helper.make_node("Identity", [f"w{n - 1}" if n else "yW"], [f"w{n}"]) for n in range(2000)]
+    node.input[1] = "w1999"
+    assert_agrees(save([*weights, *chain, node]))
+
+
+@pytest.mark.parametrize(
+    ("attributes", "message"),
+    [
+        ({"direction": "bidirectional"}, r"W has shape \(1, 4, 4\); expected \(2, 4, 4\)"),
+        ({"direction": "sideways"}, "'sideways' with layout 0 has no meaning"),
+        ({"activations": ["Swish"]}, "no activation called 'swish'"),
+        ({"gain": 2.0}, "attribute 'gain' is not one that opset 17 defines"),
+    ],
+)
+def test_a_node_without_a_meaning_is_refused_and_its_neighbour_loads(save, attributes, message):
+    path = save([*recurrent("RNN", "x", "wrong", **attributes), *recurrent("RNN", "x", "right")])
+    with pytest.raises(ValueError, match=message):
+        ts.RNN.load(path, "wrong")
+    assert ts.RNN.load(path, "right").hidden_size == 4
+
+
 def test_weights_fed_at_run_time(save):
     with pytest.raises(ValueError, match="depend on 'yW', known only at run time"):
         ts.RNN.load(save(recurrent("RNN", "x", "y")[1:], "yW"))

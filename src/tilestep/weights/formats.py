@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tilestep.weights import checkpoint, keras, named, onnx_file
+from tilestep.weights import checkpoint, keras, named
 from tilestep.weights.found import Found
 
 _EXTRAS = {"safetensors": "weights", "h5py": "weights", "torch": "torch", "onnx": "onnx"}
@@ -68,7 +68,7 @@ def _format(path: Path) -> tuple[str, str, Callable[[Any, Path], list[Found]]]:
             return "a .npz file", "numpy", _npz
         raise ValueError(f"{path} is a zip archive, but not a .npz file, a PyTorch checkpoint or a .keras file")
     if head.startswith(b"\x08"):  # the tag of ir_version, a model's first field
-        return "an ONNX file", "onnx", onnx_file.read
+        return "an ONNX file", "onnx", _onnx
     mistake = next((text for start, text in _MISTAKES.items() if head.startswith(start)), None)
     unknown = "is not a safetensors, .npz, PyTorch, ONNX or Keras file" if head else "is empty"
     raise ValueError(f"{path} {mistake or unknown}")
@@ -102,3 +102,9 @@ def _keras_archive(h5py: Any, path: Path) -> list[Found]:
     with zipfile.ZipFile(path) as archive, h5py.File(io.BytesIO(archive.read("model.weights.h5")), "r") as file:
         config, metadata = (json.loads(archive.read(name)) for name in ("config.json", "metadata.json"))
         return keras.read(file, config, metadata["keras_version"])
+
+
+def _onnx(_: Any, path: Path) -> list[Found]:
+    from tilestep.weights import onnx_file
+
+    return onnx_file.read(path)

@@ -6,14 +6,17 @@ from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TypeGuard
 
+import onnx
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+
+from tilestep.ops.recurrent import torch_name
 from tilestep.runtime.arrays import Array
 from tilestep.weights.found import Found
-from tilestep.weights.onnx import node_weights
+from tilestep.weights.onnx_node import OP_TYPES, USUAL_ACTIVATIONS, WEIGHTS, RecurrentNode
 
-_DEFAULT_ACTIVATIONS = {"LSTM": ["sigmoid", "tanh", "tanh"], "GRU": ["sigmoid", "tanh"], "RNN": ["tanh"]}
-_WEIGHT_INPUTS = (1, 2, 3, 7)  # W, R, B and P
+Scope = Mapping[str, NodeProto | TensorProto | None]  # what makes each value; None for an input
 _USE_SESSION = "; tilestep.onnx.InferenceSession runs it"
 
 
@@ -21,7 +24,7 @@ class _NotConstant(Exception):
     pass
 
 
-def read(onnx: Any, path: Path) -> list[Found]:
+def read(path: Path) -> list[Found]:
     model = onnx.load(path, format="protobuf")
     if not model.opset_import or not model.HasField("graph"):
         raise ValueError("it has no graph, or no operator set")
@@ -29,28 +32,27 @@ def read(onnx: Any, path: Path) -> list[Found]:
         from onnx.inliner import inline_local_functions
 
         model = inline_local_functions(model)
-    return list(_Reader(onnx, model).graph(model.graph, ChainMap()))
+    return list(_Reader(model).graph(model.graph, ChainMap()))
 
 
-def _is(node: Any, *op_types: str) -> bool:
-    return getattr(node, "op_type", None) in op_types and node.domain in ("", "ai.onnx")
+def _is(maker: NodeProto | TensorProto | None, *op_types: str) -> TypeGuard[NodeProto]:
+    return isinstance(maker, NodeProto) and maker.op_type in op_types and maker.domain in ("", "ai.onnx")
 
 
 class _Reader:
-    """A scope maps each value's name to the node or initializer that makes it, or to None for an input."""
-
-    def __init__(self, onnx: Any, model: Any) -> None:
-        self.onnx, self.model = onnx, model
+    def __init__(self, model: ModelProto) -> None:
+        self.model = model
         self.opsets = {opset.domain: opset.version for opset in model.opset_import}
-        self.names: dict[str, str] = {}  # of each recurrent node, by its Y
-        self.taken: set[str] = set()
+        self.opset = self.opsets.get("") or self.opsets.get("ai.onnx", 0)
+        self.by_output: dict[str, tuple[str, RecurrentNode]] = {}  # each recurrent node and its name, by its Y
+        self.names: set[str] = set()
 
-    def graph(self, graph: Any, outer: ChainMap[str, Any]) -> Iterator[Found]:
+    def graph(self, graph: GraphProto, outer: ChainMap[str, NodeProto | TensorProto | None]) -> Iterator[Found]:
         scope = outer.new_child(dict.fromkeys(value.name for value in graph.input))
         scope.update({tensor.name: tensor for tensor in graph.initializer})
         for node in graph.node:
-            if _is(node, *_DEFAULT_ACTIVATIONS):
-                yield self.node(node, scope)
+            if _is(node, *OP_TYPES):
+                yield self.candidate(node, scope)
             elif node.op_type == "DynamicQuantizeLSTM":
                 yield Found(self.name(node), "LSTM", refusal="its weights are quantised; load the float model")
             for attribute in node.attribute:
@@ -58,91 +60,86 @@ class _Reader:
                     yield from self.graph(attribute.g, scope)
             scope.update(dict.fromkeys(node.output, node))
 
-    def name(self, node: Any) -> str:
+    def name(self, node: NodeProto) -> str:
         name = node.name or node.op_type
-        name = f"{name}#{len(self.taken)}" if name in self.taken else name
-        self.taken.add(name)
-        self.names[node.output[0] if node.output else ""] = name
+        name = f"{name}#{len(self.names)}" if name in self.names else name
+        self.names.add(name)
         return name
 
-    def attributes(self, node: Any) -> dict[str, Any]:
-        return {attribute.name: self.onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
-
-    def node(self, node: Any, scope: Mapping[str, Any]) -> Found:
-        attributes = self.attributes(node)
-        found = Found(self.name(node), node.op_type, batch_first=bool(attributes.get("layout")))
-        direction = attributes.get("direction", b"forward").decode()
-        directions, defaults = 1 + (direction == "bidirectional"), _DEFAULT_ACTIVATIONS[node.op_type]
-        activations = [name.decode().lower() for name in attributes.get("activations", [])]
-        if node.op_type == "RNN" and set(activations) == {"relu"}:
-            found.options = {"nonlinearity": "relu"}
-        elif activations and activations[: len(defaults) * directions] != defaults * directions:
-            found.refusal = f"it has activations {activations}{_USE_SESSION}"
-        if direction == "reverse":
-            found.refusal = f"it runs in reverse only{_USE_SESSION}"
-        if "clip" in attributes or attributes.get("input_forget"):
-            found.refusal = f"it sets {'clip' if 'clip' in attributes else 'input_forget'}{_USE_SESSION}"
+    def candidate(self, proto: NodeProto, scope: Scope) -> Found:
+        found = Found(self.name(proto), proto.op_type)
         try:
-            arrays = [self.constant(name, scope) for i, name in enumerate(node.input) if i in _WEIGHT_INPUTS]
+            node = RecurrentNode.read(proto, self.opset)
+            operands = {role: self.constant(node.inputs[role], scope) for role in WEIGHTS if role in node.inputs}
+            directions = node.weights(operands)
         except _NotConstant as error:
             found.refusal = f"its weights depend on {error.args[0]!r}, known only at run time{_USE_SESSION}"
             return found
-        if len(arrays[0]) != directions:
-            raise ValueError(f"{found.name} is {direction}, but its W has shape {arrays[0].shape}")
-        linear = bool(attributes.get("linear_before_reset"))
-        found.weights = node_weights(node.op_type, *arrays, linear_before_reset=linear)
-        found.follows = self.source(node, scope, directions)
+        except ValueError as error:
+            found.refusal = str(error)
+            return found
+        for d, parts in enumerate(directions):
+            found.weights |= {torch_name(part, 0, d): array for part, array in parts.items()}
+        found.batch_first, found.follows = node.batch_first, self.source(node, scope)
+        self.by_output[node.outputs[0]] = found.name, node
+        if set(node.activations) == {(("relu",),)}:
+            found.options = {"nonlinearity": "relu"}
+        elif set(node.activations) != {USUAL_ACTIVATIONS[node.op_type]}:
+            found.refusal = f"it has activations {[name for name, *_ in sum(node.activations, ())]}{_USE_SESSION}"
+        if node.reverse:
+            found.refusal = f"it runs in reverse only{_USE_SESSION}"
+        if node.clip or node.input_forget:
+            found.refusal = f"it sets {'clip' if node.clip else 'input_forget'}{_USE_SESSION}"
         return found
 
-    def constant(self, name: str, scope: Mapping[str, Any]) -> Array | Any:
+    def constant(self, name: str, scope: Scope) -> Array:
         """Exporters often slice and join weights with other nodes."""
-        if not name:
-            return None
-        ordered: dict[int, Any] = {}
-
-        def visit(value: str) -> None:
+        nodes: list[NodeProto] = []
+        tensors: list[TensorProto] = []
+        pending: list[str | NodeProto] = [name]
+        seen: set[int] = set()
+        while pending:
+            value = pending.pop()
+            if isinstance(value, NodeProto):  # all that it reads has been visited
+                nodes.append(value)
+                continue
             maker = scope.get(value)
             if maker is None or _is(maker, "If", "Loop", "Scan"):
                 raise _NotConstant(value)
-            if id(maker) not in ordered:
-                for operand in filter(None, getattr(maker, "input", ())):
-                    visit(operand)
-                ordered[id(maker)] = maker
-
-        visit(name)
-        if not hasattr(scope[name], "op_type"):
-            return self.onnx.numpy_helper.to_array(scope[name])
+            if id(maker) not in seen:
+                seen.add(id(maker))
+                if isinstance(maker, TensorProto):
+                    tensors.append(maker)
+                else:
+                    pending += [maker, *filter(None, maker.input)]
+        if not nodes:
+            return numpy_helper.to_array(tensors[0])
         from onnx.reference import ReferenceEvaluator
 
-        nodes, tensors = (
-            [m for m in ordered.values() if hasattr(m, "op_type") == is_node] for is_node in (True, False)
-        )
-        helper = self.onnx.helper
         graph = helper.make_graph(nodes, "weights", [], [helper.make_empty_tensor_value_info(name)], tensors)
         return ReferenceEvaluator(graph, opsets=self.opsets).run(None, {})[0]  # type: ignore[index]
 
-    def source(self, node: Any, scope: Mapping[str, Any], directions: int) -> str | None:
+    def source(self, node: RecurrentNode, scope: Scope) -> str | None:
         """The recurrent node whose Y becomes this one's X by nothing but having its directions side by side."""
-        between, value = [], node.input[0]
-        while _is(scope.get(value), "Transpose", "Reshape", "Squeeze", "Identity"):
-            between.append(scope[value])
-            value = scope[value].input[0]
-        below = scope.get(value)
-        if not _is(below, node.op_type) or value != scope[value].output[0] or _lengths(below) != _lengths(node):
+        between: dict[str, NodeProto] = {}
+        value = node.inputs["X"]
+        while _is(maker := scope.get(value), "Transpose", "Reshape", "Squeeze", "Identity") and value not in between:
+            between[value], value = maker, maker.input[0]
+        name, below = self.by_output.get(value, (None, None))
+        if below is None or below.inputs.get("sequence_lens") != node.inputs.get("sequence_lens"):
             return None
-        leading = "BT" if self.attributes(below).get("layout") else "TB"
-        axes = "BTDH" if leading == "BT" else "TDBH"
-        for step in reversed(between):
+        axes = "BTDH" if below.batch_first else "TDBH"
+        for step in reversed(between.values()):
             if step.op_type == "Transpose":
-                order = self.attributes(step).get("perm", range(len(axes))[::-1])
+                order = next((list(perm.ints) for perm in step.attribute), range(len(axes))[::-1])
                 axes = "".join(axes[axis] for axis in order) if len(order) == len(axes) else ""
             elif step.op_type != "Identity":
-                joins = axes.endswith("DH") or (directions == 1 and axes.replace("D", "").endswith("H"))
+                joins = axes.endswith("DH") or (below.directions == 1 and axes.replace("D", "").endswith("H"))
                 joins = joins and (step.op_type == "Squeeze" or self.keeps_steps_and_rows(step, axes, scope))
                 axes = axes.replace("D", "") if joins and "D" in axes else ""
-        return self.names[value] if axes == leading + "H" else None
+        return name if axes == ("BTH" if below.batch_first else "TBH") else None
 
-    def keeps_steps_and_rows(self, reshape: Any, axes: str, scope: Mapping[str, Any]) -> bool:
+    def keeps_steps_and_rows(self, reshape: NodeProto, axes: str, scope: Scope) -> bool:
         try:
             wanted = self.constant(reshape.input[1], scope)
         except _NotConstant:  # exporters work it out from the shape that it has
@@ -158,10 +155,6 @@ class _Reader:
     @cached_property
     def sizes(self) -> dict[tuple[str, int], int]:
         """Of each axis of each value, where it is fixed."""
-        values = self.onnx.shape_inference.infer_shapes(self.model).graph.value_info
+        values = onnx.shape_inference.infer_shapes(self.model).graph.value_info
         dims = [(v.name, axis, dim) for v in values for axis, dim in enumerate(v.type.tensor_type.shape.dim)]
         return {(name, axis): dim.dim_value for name, axis, dim in dims if dim.HasField("dim_value")}
-
-
-def _lengths(node: Any) -> str:
-    return "".join(node.input[4:5])

@@ -1,5 +1,6 @@
 """A tile-kernel language, its compiler, and fast recurrent networks written in it."""
 
+from tilestep import migration
 from tilestep.language import *  # noqa: F403
 from tilestep.ops.recurrent import Cell, cell, cells, gru, lstm
 from tilestep.ops.repeat_interleave.operators import repeat_interleave, repeat_interleave_gradient

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import tilestep.language as ts
 from tilestep.language import Tile
 from tilestep.ops.recurrent import Cell, Gates, cell, cells
+from tilestep.ops.recurrent.cells.activations import relu
 
 
 class Function(NamedTuple):
@@ -21,12 +22,12 @@ def _clamped(x: Tile, low: float, high: float) -> Tile:
 
 
 def _softplus(x: Tile) -> Tile:
-    return cells.relu(x) + ts.log(1 + ts.exp(-abs(x)))
+    return relu(x) + ts.log(1 + ts.exp(-abs(x)))
 
 
 # Affine and ScaledTanh are not ONNX operators, so their defaults are ONNX Runtime's.
 FUNCTIONS = {
-    "relu": Function(cells.relu),
+    "relu": Function(relu),
     "tanh": Function(ts.tanh),
     "sigmoid": Function(ts.sigmoid),
     "affine": Function(lambda x, alpha, beta: alpha * x + beta, (0.0, 0.0)),

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from tilestep.ops.recurrent import torch_name
+from tilestep.ops.recurrent import ACTIVATIONS, torch_name
 from tilestep.runtime.arrays import Array
-from tilestep.weights.activations import ACTIVATIONS
 from tilestep.weights.found import KINDS, Found
 from tilestep.weights.onnx import reordered
 

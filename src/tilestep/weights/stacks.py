@@ -9,11 +9,19 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from tilestep.ir.types import FLOATS
-from tilestep.ops.recurrent import TORCH_NAMES, CellDefinition, cells, lstm_cell, read_layers, torch_name
+from tilestep.ops.recurrent import (
+    TORCH_NAMES,
+    CellDefinition,
+    cells,
+    gru_cell,
+    lstm_cell,
+    read_layers,
+    rnn_cell,
+    torch_name,
+)
 from tilestep.ops.recurrent import Stack as PlainStack
 from tilestep.runtime.arrays import Array
-from tilestep.weights import activations, named
-from tilestep.weights.activations import activated
+from tilestep.weights import named
 from tilestep.weights.found import Found, Prefix, choose
 from tilestep.weights.onnx import reset_before
 
@@ -22,6 +30,7 @@ Arrays = dict[str, Array]
 
 class Stack(PlainStack):
     __doc__ = PlainStack.__doc__
+    __module__ = "tilestep"  # for pickles
     kind: ClassVar[str | None] = None
 
     @classmethod
@@ -73,6 +82,7 @@ def _set(**options: Any) -> dict[str, Any]:
 
 
 class LSTM(Stack):
+    __module__ = "tilestep"
     kind = "LSTM"
 
     @staticmethod
@@ -85,21 +95,12 @@ class LSTM(Stack):
         recurrent_activation: str | None = None,
     ) -> tuple[CellDefinition, Arrays]:
         options = _set(gate_order=gate_order, forget_bias=forget_bias, cell_clip=cell_clip)
-        chosen = _set(activation=activation, recurrent_activation=recurrent_activation)
-        if "weight_hr_l0" in weights:
-            cell, feature, refused = cells.projected_lstm, "a projection", options | chosen
-        elif "peepholes_l0" in weights:
-            cell, feature, refused = cells.peephole_lstm, "peepholes", options | chosen
-        elif chosen:
-            cell, feature, refused = activated(activations.keras_lstm, **chosen), "other activations", options
-        else:
-            return lstm_cell(**options), weights
-        if refused:
-            raise TypeError(f"an LSTM with {feature} takes no {next(iter(refused))}")
-        return cell, weights
+        options |= _set(activation=activation, recurrent_activation=recurrent_activation)
+        return lstm_cell(projected="weight_hr_l0" in weights, peepholes="peepholes_l0" in weights, **options), weights
 
 
 class GRU(Stack):
+    __module__ = "tilestep"
     kind = "GRU"
 
     @staticmethod
@@ -113,10 +114,8 @@ class GRU(Stack):
             raise ValueError("the file does not say which form this GRU without biases has; pass reset_after")
         if not reset_after and "weight_hn_l0" not in weights:
             weights = _reset_before(weights)
-        before = "weight_hn_l0" in weights
-        if chosen := _set(activation=activation, recurrent_activation=recurrent_activation):
-            return activated(activations.keras_reset_before_gru if before else activations.keras_gru, **chosen), weights
-        return cells.reset_before_gru if before else cells.gru, weights
+        options = _set(activation=activation, recurrent_activation=recurrent_activation)
+        return gru_cell(reset_before="weight_hn_l0" in weights, **options), weights
 
 
 def _reset_before(weights: Arrays) -> Arrays:
@@ -129,12 +128,12 @@ def _reset_before(weights: Arrays) -> Arrays:
 
 
 class RNN(Stack):
+    __module__ = "tilestep"
     kind = "RNN"
 
     @staticmethod
     def _cell(weights: Arrays, nonlinearity: str = "tanh") -> tuple[CellDefinition, Arrays]:
-        base = cells.elman if nonlinearity in ("tanh", "relu") else activations.keras_rnn
-        return activated(base, nonlinearity=nonlinearity), weights
+        return rnn_cell(nonlinearity=nonlinearity), weights
 
 
 _CLASSES: dict[str | None, type[Stack]] = {"LSTM": LSTM, "GRU": GRU, "RNN": RNN}

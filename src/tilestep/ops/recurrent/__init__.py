@@ -17,11 +17,13 @@ from tilestep.ops.recurrent.arguments import (
     step_axes,
 )
 from tilestep.ops.recurrent.call import NOT_DIFFERENTIABLE, Form, Operation
-from tilestep.ops.recurrent.cells import Gates, relu
+from tilestep.ops.recurrent.cells import Gates
+from tilestep.ops.recurrent.cells.activations import ACTIVATIONS, Activation
+from tilestep.ops.recurrent.cells.variants import gru_cell, lstm_cell, onnx_cell, rnn_cell
 from tilestep.ops.recurrent.definition import CellDefinition, Dimension, Sizes
 from tilestep.ops.recurrent.forward import Results
 from tilestep.ops.recurrent.layer import Direction, Layer, add_layer
-from tilestep.ops.recurrent.operators import gru, lstm, lstm_cell
+from tilestep.ops.recurrent.operators import gru, lstm
 from tilestep.ops.recurrent.rows import Rows, padded_rows
 from tilestep.ops.recurrent.stack import TORCH_NAMES, Stack, add_call, frozen, held_by, read_layers, torch_name
 from tilestep.ops.recurrent.stacking import add_stack
@@ -30,11 +32,13 @@ from tilestep.ops.recurrent.words import PRECISIONS
 from tilestep.ops.recurrent.worker import Extras
 
 __all__ = [
+    "ACTIVATIONS",
     "INDICES",
     "MAX_FEATURES",
     "NOT_DIFFERENTIABLE",
     "PRECISIONS",
     "TORCH_NAMES",
+    "Activation",
     "Cell",
     "CellDefinition",
     "Dimension",
@@ -61,16 +65,18 @@ __all__ = [
     "frozen",
     "gathered",
     "gru",
+    "gru_cell",
     "held_by",
     "initial_states",
     "lstm",
     "lstm_cell",
     "new_program",
+    "onnx_cell",
     "packed_batch",
     "padded_rows",
     "read_layers",
     "refuse_unknown",
-    "relu",
+    "rnn_cell",
     "step_axes",
     "torch_name",
 ]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib
+import operator
+import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -56,9 +58,14 @@ class Cell(CellDefinition):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """By name, as a function is."""
+        if self.options:
+            return operator.methodcaller("with_options", **self.options), (self.root,)
         if "<locals>" in self.body.__qualname__:
             raise TypeError(f"{self.name} cannot be pickled: define it at the top level of a module")
-        return _find, (self.body.__module__, self.body.__qualname__, self.options)
+        path = f"{self.body.__module__}:{self.body.__qualname__}".replace(f"{__package__}.cells:", "tilestep:cells.")
+        if pkgutil.resolve_name(path) is not self:
+            raise TypeError(f"{self.name} cannot be pickled: {path} is another object; use ts.cell as a decorator")
+        return pkgutil.resolve_name, (path,)
 
     def __deepcopy__(self, memo: Any) -> Cell:
         return self

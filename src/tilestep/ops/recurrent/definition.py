@@ -67,6 +67,7 @@ class CellDefinition:
         self.options = dict(options or {})
         parameters = inspect.signature(body).parameters.values()
         self.states = tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))[2:]
+        self.root = self
         self._check_declaration()
         self._traits: dict[Sizes, Traits] = {}
         self._uses: dict[Sizes, dict[str, ParameterUse]] = {}
@@ -113,6 +114,7 @@ class CellDefinition:
                 self.sequence_inputs,
             )
             variant = type(self)(self.body, *declared, self.options | options)
+            variant.root = self.root
             self._variants.setdefault(key, variant)
         return self._variants[key]
 

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import math
-import numbers
 from typing import Any
 
 from tilestep.ops.operator import Operator, P
 from tilestep.ops.recurrent import cells
-from tilestep.ops.recurrent.api import Cell
 from tilestep.ops.recurrent.call import Call, Pullback
+from tilestep.ops.recurrent.cells.variants import lstm_cell
 from tilestep.ops.recurrent.results import Result
 
 GRU_GATES = ("r", "z", "n", "n_h")
@@ -83,18 +81,5 @@ def lstm(
     given = {"x": x, "w_ih": w_ih, "w_hh": w_hh, "b_ih": b_ih, "b_hh": b_hh, "h0": h0, "c0": c0}
     given |= {"lengths": lengths, "batch_sizes": batch_sizes, "mask": mask, "reset": reset, "keep": keep}
     plain = type(forget_bias) is float and forget_bias == 0 and gate_order == "ifgo" and cell_clip is None
-    cell = cells.lstm if plain else lstm_cell(gate_order, forget_bias, cell_clip)
+    cell = cells.lstm if plain else lstm_cell(gate_order=gate_order, forget_bias=forget_bias, cell_clip=cell_clip)
     return Call(cell, given, reverse, LSTM_GATES if save_gates else (), out)
-
-
-def lstm_cell(gate_order: str = "ifgo", forget_bias: float = 0.0, cell_clip: float | None = None) -> Cell:
-    order = gate_order.replace("j", "g") if isinstance(gate_order, str) else ""
-    if sorted(order) != sorted("ifgo"):
-        raise ValueError(f"gate_order is {gate_order!r}; expected i, f, g (or j) and o in any order")
-    if not isinstance(forget_bias, numbers.Real) or math.isnan(forget_bias):
-        raise ValueError(f"forget_bias is {forget_bias!r}; expected a number")
-    if cell_clip is not None and not (isinstance(cell_clip, numbers.Real) and cell_clip > 0):
-        raise ValueError(f"cell_clip is {cell_clip!r}; expected a positive number, or None")
-    options = {"gate_order": order, "forget_bias": float(forget_bias), "cell_clip": cell_clip and float(cell_clip)}
-    changed = {name: value for name, value in options.items() if value not in ("ifgo", 0, None)}
-    return cells.lstm.with_options(**changed) if changed else cells.lstm

@@ -1,14 +1,17 @@
-"""The cells that come with tilestep. They use nothing that a user's cell cannot."""
+"""The cells that come with tilestep. They use nothing that a user's cell cannot.
+
+Their options cover ONNX's and Keras's variants. `clip` bounds each gate's pre-activation, and not c.
+"""
 
 from __future__ import annotations
-
-from typing import Any
 
 import tilestep.language as ts
 from tilestep.language import Tile
 from tilestep.ops.recurrent.api import cell
+from tilestep.ops.recurrent.cells.activations import Activation, activate, clamped
 
 Gates = tuple[Tile, ...]
+Saved = dict[str, Tile]
 
 
 def _summed(x: Gates, u: Gates) -> list[Tile]:
@@ -16,30 +19,41 @@ def _summed(x: Gates, u: Gates) -> list[Tile]:
 
 
 @cell(gates=1)
-def elman(x: Gates, u: Gates, h: Tile, *, nonlinearity: str = "tanh") -> Tile:
-    total = x[0] + u[0]
-    return {"tanh": ts.tanh, "relu": relu}[nonlinearity](total)
-
-
-def relu(x: Tile) -> Tile:
-    """Passes NaN on, and has no slope at 0."""
-    return ts.where(x <= 0, 0, x)
+def elman(x: Gates, u: Gates, h: Tile, *, nonlinearity: Activation = "tanh", clip: float | None = None) -> Tile:
+    return activate(nonlinearity, x[0] + u[0], clip)
 
 
 @cell(gates=3)
-def gru(x: Gates, u: Gates, h: Tile) -> Any:
-    r = ts.sigmoid(x[0] + u[0])
-    z = ts.sigmoid(x[1] + u[1])
-    n = ts.tanh(ts.fma(r, u[2], x[2]))
+def gru(
+    x: Gates,
+    u: Gates,
+    h: Tile,
+    *,
+    activation: Activation = "tanh",
+    recurrent_activation: Activation = "sigmoid",
+    clip: float | None = None,
+) -> tuple[Tile, Saved]:
+    r = activate(recurrent_activation, x[0] + u[0], clip)
+    z = activate(recurrent_activation, x[1] + u[1], clip)
+    n = activate(activation, ts.fma(r, u[2], x[2]), clip)
     return ts.fma(z, h, (1 - z) * n), {"r": r, "z": z, "n": n, "n_h": u[2]}
 
 
 @cell(gates=3, hidden_gates=2, params={"weight_hn": ("H", "H")})
-def reset_before_gru(x: Gates, u: Gates, h: Tile, *, weight_hn: Tile) -> Tile:
+def reset_before_gru(
+    x: Gates,
+    u: Gates,
+    h: Tile,
+    *,
+    weight_hn: Tile,
+    activation: Activation = "tanh",
+    recurrent_activation: Activation = "sigmoid",
+    clip: float | None = None,
+) -> Tile:
     """The GRU as first published: the reset gate acts on h, before the candidate's product."""
-    r = ts.sigmoid(x[0] + u[0])
-    z = ts.sigmoid(x[1] + u[1])
-    n = ts.tanh(x[2] + (r * h) @ weight_hn.T)
+    r = activate(recurrent_activation, x[0] + u[0], clip)
+    z = activate(recurrent_activation, x[1] + u[1], clip)
+    n = activate(activation, x[2] + (r * h) @ weight_hn.T, clip)
     return ts.fma(z, h, (1 - z) * n)
 
 
@@ -56,32 +70,45 @@ def lstm(
     h: Tile,
     c: Tile,
     *,
+    peepholes: Tile | None = None,
     gate_order: str = "ifgo",
     forget_bias: float = 0.0,
     cell_clip: float | None = None,
-) -> Any:
+    activation: Activation = "tanh",
+    recurrent_activation: Activation = "sigmoid",
+    output_activation: Activation | None = None,
+    clip: float | None = None,
+    input_forget: bool = False,
+) -> tuple[Tile, Tile, Saved]:
+    """`output_activation` acts on c, and is `activation` by default. With `input_forget`, f is 1 - i."""
     total = dict(zip(gate_order, _summed(x, u), strict=True))
-    i, g, o = ts.sigmoid(total["i"]), ts.tanh(total["g"]), ts.sigmoid(total["o"])
-    f = ts.sigmoid(total["f"] + forget_bias if forget_bias else total["f"])
+    if forget_bias:
+        total["f"] += forget_bias
+
+    def gate(name: str, c: Tile) -> Tile:
+        value = total[name] if peepholes is None else total[name] + peepholes["ifo".index(name)] * c
+        return activate(recurrent_activation, value, clip)
+
+    i, g = gate("i", c), activate(activation, total["g"], clip)
+    f = 1 - i if input_forget else gate("f", c)
     c = ts.fma(f, c, i * g)
     if cell_clip is not None:
-        c = ts.where(c > cell_clip, cell_clip, ts.where(c < -cell_clip, -cell_clip, c))
-    tanh_c = ts.tanh(c)
+        c = clamped(c, -cell_clip, cell_clip)
+    o, tanh_c = gate("o", c), activate(output_activation or activation, c)
     return o * tanh_c, c, {"i": i, "f": f, "g": g, "o": o, "tanh_c": tanh_c}
 
 
 @cell(gates=4, projected=True, params={"weight_hr": ("P", "H")})
-def projected_lstm(x: Gates, u: Gates, h: Tile, c: Tile, *, weight_hr: Tile) -> Any:
-    wide, c, _ = lstm.body(x, u, h, c)
+def projected_lstm(x: Gates, u: Gates, h: Tile, c: Tile, *, weight_hr: Tile, **options: object) -> tuple[Tile, Tile]:
+    """Takes the options of `lstm`."""
+    wide, c, _ = lstm.body(x, u, h, c, **options)
     return wide @ weight_hr.T, c
 
 
 @cell(gates=4, params={"peepholes": (3, "H")})
-def peephole_lstm(x: Gates, u: Gates, h: Tile, c: Tile, *, peepholes: Tile) -> Any:
-    """The rows of `peepholes` belong to the gates i, f and o."""
-    i, f, g, o = _summed(x, u)
-    c = ts.sigmoid(f + peepholes[1] * c) * c + ts.sigmoid(i + peepholes[0] * c) * ts.tanh(g)
-    return ts.sigmoid(o + peepholes[2] * c) * ts.tanh(c), c
+def peephole_lstm(x: Gates, u: Gates, h: Tile, c: Tile, *, peepholes: Tile, **options: object) -> tuple[Tile, Tile]:
+    """The rows of `peepholes` belong to the gates i, f and o. Takes the options of `lstm`."""
+    return lstm.body(x, u, h, c, peepholes=peepholes, **options)[:2]
 
 
 def _normalised(parts: Gates, gain: Tile, eps: float) -> list[Tile]:
@@ -108,7 +135,7 @@ def layer_norm_lstm(
     gain_c: Tile,
     shift_c: Tile,
     eps: float = 1e-5,
-) -> Any:
+) -> tuple[Tile, Tile]:
     """Normalises both gate products, and c on its way out."""
     parts = zip(_normalised(x, gain_x, eps), _normalised(u, gain_u, eps), shift, strict=True)
     i, f, g, o = (a + b + bias for a, b, bias in parts)
@@ -117,7 +144,7 @@ def layer_norm_lstm(
 
 
 @cell(gates=4)
-def slstm(x: Gates, u: Gates, h: Tile, c: Tile, n: Tile, m: Tile) -> Any:
+def slstm(x: Gates, u: Gates, h: Tile, c: Tile, n: Tile, m: Tile) -> tuple[Tile, ...]:
     """Exponential input gate, with a normaliser n and a stabiliser m. Where n is 0, the sequence is just starting."""
     i, f, z, o = _summed(x, u)
     decayed = m + ts.where(f < 0, f, 0) - ts.log(1 + ts.exp(ts.where(f < 0, f, -f)))  # m + log(sigmoid(f))

@@ -14,7 +14,7 @@ import tilestep as ts
 from tilestep.backends.ascend.hazards import Hazard
 from tilestep.backends.ascend.lower import LOWERED
 from tilestep.export.ascend import to_ascend
-from tilestep.ir.table import OPS
+from tilestep.ir.table import MARKS, OPS
 
 SEEDS = range(80)
 REFUSALS = ("no atomic addition", "no conversion between uint64", "UB overflows", "the cube core cannot see")
@@ -48,13 +48,14 @@ def test_generated_programs_agree_with_the_interpreter(first):
 
 
 def test_every_row_has_a_lowering_and_a_case():
-    assert set(OPS) == LOWERED
+    assert set(OPS) - set(MARKS) == LOWERED
     below = {"exp", "log", "tanh", "sigmoid", "bitcast", "worker", "workers", "barrier", "check", "scatter_add"}
     below |= {"equal", "not_equal", "less", "less_equal", "left_shift", "right_shift"}
+    below |= {"expm1", "log1p", "erf", "arctan2", "sin", "cos", "power", "concatenate", "batched_dot", *MARKS}
     assert set(OPS) - below - set().union(*map(rows_checked_by, SEEDS)) == set()
 
 
-@pytest.mark.parametrize("name", ["exp", "log", "tanh", "sigmoid"])
+@pytest.mark.parametrize("name", ["exp", "log", "tanh", "sigmoid", "expm1", "log1p", "erf"])
 def test_activations(name):
     @ts.kernel
     def apply(x, out):
@@ -66,8 +67,21 @@ def test_activations(name):
     run(apply, 1, x, out)
     with np.errstate(all="ignore"):
         expected = OPS[name].meaning(x.astype(np.float64)).astype(np.float32)
-    np.testing.assert_allclose(out, expected, rtol=3e-7 * (name in ("exp", "log")), atol=5e-7)
+    np.testing.assert_allclose(out, expected, rtol=3e-7 * (name.startswith(("exp", "log"))), atol=5e-7)
     np.testing.assert_array_equal(out[-4:-1], expected[-4:-1])
+
+
+def test_rows_that_are_expanded_or_refused():
+    @ts.kernel
+    def apply(x, out, *, function):
+        out[...] = function(x[...])
+
+    x, out = np.float32(np.random.default_rng(0).standard_normal((2, 16, 16))), np.zeros((2, 16, 32), np.float32)
+    run(apply, 1, x, out, function=lambda x: ts.concatenate([x @ x, ts.arctan(x)], 2))
+    np.testing.assert_allclose(out, np.concatenate([x @ x, np.arctan(x)], 2), atol=1e-5)
+    for function in (ts.sin, ts.cos, lambda x: x**x, lambda x: x % 2):
+        with pytest.raises(ts.KernelError, match=r"has no \w+ of floats"):
+            run(apply, 1, x, x.copy(), function=function)
 
 
 @pytest.mark.parametrize("dtype", [ts.float32, ts.int16])

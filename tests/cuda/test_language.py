@@ -9,14 +9,14 @@ from language.programs import assert_same
 import tilestep as ts
 from tilestep.backends.cuda.lower import LOWERINGS, lower
 from tilestep.backends.cuda.target import H100
+from tilestep.backends.expansions import EXPANSIONS
 from tilestep.ir import types as t
-from tilestep.ir.table import OPS
-from tilestep.language.transcendental import EXPANSIONS
+from tilestep.ir.table import MARKS, OPS
 from tilestep.runtime.cuda import CudaPlan, synchronize
 
 
 def test_every_row_has_a_lowering():
-    assert set(LOWERINGS) | set(EXPANSIONS) == set(OPS)
+    assert set(LOWERINGS) | set(EXPANSIONS) == set(OPS) - set(MARKS)
 
 
 @pytest.mark.parametrize("seed", range(24 if torch.cuda.is_available() else 200))
@@ -67,6 +67,24 @@ def test_the_edges_of_arithmetic(gpu, dtype):
         _pairs(x, expected)
     assert_same(array_of(found), expected)
     assert not t.is_float(dtype) or np.signbit(array_of(found)[3:5, :2, 0]).tolist() == [[True, False], [False, True]]
+
+
+def test_expanded_rows_and_a_loop_that_ends_when_told(gpu):
+    @ts.kernel
+    def grow(x, out):
+        tile, done = ts.var(x[...]), ts.var(False)
+        for _ in ts.range(1 << 40, until=done):
+            tile *= 2
+            done.set(tile.max() > 50)
+        out[...] = ts.concatenate([ts.sin(tile), ts.erf(x[...] @ x[...])], 1)
+
+    x = np.float32(np.random.default_rng(0).standard_normal((2, 4, 4)))
+    expected = np.zeros((2, 8, 4), np.float32)
+    found = gpu(expected)
+    grow(gpu(x), found)
+    with ts.interpreted():
+        grow(x, expected)
+    np.testing.assert_allclose(array_of(found), expected, atol=1e-6)
 
 
 def test_a_range_through_zero_is_divided_as_in_numpy(gpu):

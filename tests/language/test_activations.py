@@ -1,4 +1,6 @@
-"""The accuracy of the compiled exp, log, tanh and sigmoid, against a wider type."""
+"""The accuracy of the compiled exp, log, sin and their kin, against a wider type."""
+
+import math
 
 import numpy as np
 import pytest
@@ -6,6 +8,9 @@ import pytest
 import tilestep as ts
 
 EXACT = {"exp": np.exp, "log": np.log, "tanh": np.tanh, "sigmoid": lambda x: 1 / (1 + np.exp(-x))}
+EXACT |= {name: getattr(np, name) for name in ("expm1", "log1p", "sin", "cos", "arctan")}
+EXACT |= {"erf": np.vectorize(math.erf), "softplus": lambda x: np.logaddexp(x, 0)}
+ULPS = {"exp": 2, "log": 2} | dict.fromkeys(["expm1", "log1p", "sin", "cos", "arctan", "erf", "softplus"], 4)
 types = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 
 
@@ -43,9 +48,27 @@ def errors(name, dtype):
 
 
 @types
-@pytest.mark.parametrize("name", ["exp", "log"])
-def test_exp_and_log_are_within_two_ulps(name, dtype):
-    assert errors(name, dtype)[1].max() < 2
+@pytest.mark.parametrize("name", ULPS)
+def test_accuracy(name, dtype):
+    assert errors(name, dtype)[1].max() < ULPS[name]
+
+
+@types
+@pytest.mark.parametrize("name", ["power", "arctan2"])
+def test_functions_of_two_numbers(backend, name, dtype):
+    @ts.kernel
+    def pairs(a, b, out):
+        out[:, :] = getattr(ts, name)(a[:][:, None], b[:])
+
+    special = np.array([0, 0.5, 1, 2, 3, 2**24, 1e30, np.inf, np.nan])
+    x = np.concatenate([special, -special, np.random.default_rng(0).uniform(-9, 30, 300)]).astype(dtype)
+    found = np.empty((len(x), len(x)), dtype)
+    pairs(x, x, found)
+    with np.errstate(all="ignore"):
+        expected = getattr(np, name)(x[:, None].astype(np.longdouble), x).astype(dtype)
+    tolerance = 2e-13 if (name, dtype) == ("power", np.float64) else 3 * np.finfo(dtype).eps
+    np.testing.assert_allclose(found, expected, tolerance, np.finfo(dtype).smallest_subnormal)
+    assert (np.signbit(found) == np.signbit(expected))[~np.isnan(expected)].all()
 
 
 @types
@@ -63,6 +86,10 @@ def test_special_values(backend, dtype):
     np.testing.assert_array_equal(computed("sigmoid", x), [0, 0, 0, 0.5, 1, 1, 1, nan])
     np.testing.assert_array_equal(computed("tanh", x), [-1, -1, -1, 0, 1, 1, 1, nan])
     np.testing.assert_array_equal(computed("exp", x), [0, 0, 0, 1, inf, inf, inf, nan])
+    for name in ("expm1", "log1p", "erf", "sin", "cos", "arctan", "softplus"):
+        with np.errstate(all="ignore"):
+            edges = np.array([*x, -1, np.pi, np.pi / 2], dtype)
+            np.testing.assert_allclose(computed(name, edges), EXACT[name](edges), 4 * np.finfo(dtype).eps, err_msg=name)
     x = np.array([-inf, -1, -0.0, 0, 1, inf, nan], dtype)
     np.testing.assert_array_equal(computed("log", x), [nan, nan, -inf, -inf, 0, inf, nan])
 

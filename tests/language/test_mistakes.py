@@ -228,8 +228,8 @@ def shapes_differ(x):
 
 
 @refused(r"\(M, K\) and \(K, N\)")
-def product_of_vectors(x):
-    x[:] @ x[:]  # here
+def product_of_unequal_vectors(x):
+    x[:] @ x[1:]  # here
 
 
 @refused("lose information")

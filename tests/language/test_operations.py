@@ -15,6 +15,7 @@ BINARY = {
     **{name: (getattr(operator, name),) * 2 for name in ("add", "sub", "mul", "truediv", "floordiv", "mod")},
     **{name: (getattr(operator, name),) * 2 for name in ("and_", "or_", "xor", "lshift", "rshift")},
     **{name: (getattr(operator, name),) * 2 for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    "fmod": (ts.fmod, np.fmod),
     "minimum": (ts.minimum, np.minimum),
     "maximum": (ts.maximum, np.maximum),
     "where": (lambda a, b: ts.where(a, a, b), lambda a, b: np.where(a, a, b)),
@@ -78,7 +79,7 @@ def compare(table, *arrays):
     for name, found in zip(table, evaluate([ours for ours, _ in table.values()], *arrays), strict=True):
         expected, label = in_numpy(table[name][1], *arrays), f"{name} of {[a.dtype.name for a in arrays]}"
         if found is None and expected is not None:
-            assert name in ("floordiv", "mod") and t.is_float(expected.dtype), f"{label} is refused"
+            assert name == "floordiv" and t.is_float(expected.dtype), f"{label} is refused"
         elif found is not None:
             assert expected is not None, f"NumPy refuses {label}"
             assert_same(found, expected, label)
@@ -149,6 +150,11 @@ METHODS = [
     lambda x: x.sum((0, 2), keepdims=True),
     lambda x: x.max(-1, keepdims=True),
     lambda x: x.min(0),
+    lambda x: x[..., :5].prod(-1),
+    lambda x: x[..., 0].prod(keepdims=True),
+    lambda x: x.argmax(),
+    lambda x: x.argmax(1),
+    lambda x: x.argmin(-1, keepdims=True),
     lambda x: x.any(1),
     lambda x: x.all(2),
     lambda x: x.mean(1),
@@ -195,6 +201,52 @@ def test_lanes_outside_the_valid_region_count_for_nothing(backend, shape):
     expected.append(np.pad(y, ((0, 24 - rows), (0, 40 - columns)), constant_values=7))
     for found, wanted in zip(outputs, expected, strict=True):
         assert_same(found, np.asarray(wanted))
+
+
+def test_joins_and_batched_products(backend):
+    @ts.kernel
+    def combine(x, w, joined, products, rows, best):
+        a, b = x[ts.span(0, 4), :, ts.span(0, 24)], w[ts.span(0, 4), ts.span(0, 24), ts.span(0, 8)]
+        joined[0:4, :, 0:27] = ts.concatenate([x[0:4, :, :][..., :3], a + 1], -1)
+        products[0], products[1] = (a @ b)[:3, :, :7], (a @ w[0, 0:24, :])[:3]
+        rows[...] = (x[0, 0, 0:24] @ b)[:3, :7]
+        best[()] = a.argmax()
+
+    rng = np.random.default_rng(0)
+    x, w = rng.integers(-9, 99, (3, 5, 19)).astype(np.float32), rng.integers(-9, 9, (3, 19, 7)).astype(np.float32)
+    expected = [np.concatenate([x[..., :3], x + 1], -1), np.stack([x @ w, x @ w[0]]), x[0, 0] @ w, np.array(x.argmax())]
+    found = [np.empty_like(each) for each in expected]
+    combine(x, w, *found)
+    for each, wanted in zip(found, expected, strict=True):
+        assert_same(each, wanted)
+
+
+def test_powers_and_rounded_quotients_of_integers(backend):
+    for dtype in (t.uint8, t.int8):
+        a, b = awkward(dtype)[:, None], awkward(dtype)
+        quotients, powers = evaluate([ts.cdiv, lambda a, b: a ** (b & 127)], a, b)
+        exact = [[-(-int(x) // int(y)) if y else 0 for y in b] for x in a[:, 0]]
+        assert_same(quotients, np.array(exact).astype(dtype))
+        assert_same(powers, a ** (b & 127))
+    assert [ts.cdiv(np.uint8(250), 8), ts.cdiv(7, -2), ts.cdiv(-7, -2), ts.cdiv(-7, 2)] == [32, -3, 4, -3]
+
+
+@ts.kernel
+def collatz(start, out):
+    n, steps = ts.var(start), ts.var(0)
+    done = ts.var(n == 1)
+    for i in ts.range(1 << 62, until=done):
+        n.set(ts.where(n % 2 == 0, n // 2, 3 * n + 1))
+        steps.set(i + 1)
+        done.set(n == 1)
+    out[()] = steps
+
+
+def test_a_loop_ends_when_told(backend):
+    out = np.zeros((), int)
+    for start, steps in ((27, 111), (1, 0), (2, 1)):
+        collatz(start, out)
+        assert out == steps
 
 
 def test_index_tiles_follow_numpy(backend):

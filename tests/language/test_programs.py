@@ -14,13 +14,17 @@ import tilestep as ts
 from tilestep.backends.cpu.lower import LOWERED
 from tilestep.backends.cpu.target import NAMED
 from tilestep.backends.interpreter.run import EFFECTS
-from tilestep.ir.table import OPS
+from tilestep.ir.table import MARKS, OPS
 
 SEEDS = range(100)
 # Rows that generated programs do not reach, and the test that holds the back ends together on each.
 TESTED_ELSEWHERE = {
     **dict.fromkeys(["exp", "log", "tanh", "sigmoid"], "language/test_activations.py::test_special_values"),
     **dict.fromkeys(["worker", "workers", "barrier"], "runtime/test_threads.py::test_barriers_order_memory"),
+    **dict.fromkeys(["expm1", "log1p", "erf", "sin", "cos"], "language/test_activations.py::test_accuracy"),
+    **dict.fromkeys(["power", "arctan2"], "language/test_activations.py::test_functions_of_two_numbers"),
+    **dict.fromkeys(["concatenate", "batched_dot"], "language/test_operations.py::test_joins_and_batched_products"),
+    **dict.fromkeys(MARKS, "language/test_gradients.py::test_gradients_can_be_stopped_and_replaced"),
     "check": "language/test_hazards.py::test_a_failed_check_raises_the_chosen_error",
     "bitcast": "language/test_operations.py::test_views_keep_every_bit",
 }
@@ -56,7 +60,7 @@ def test_a_long_expression_may_be_cut_anywhere(length):
 
 
 def test_every_row_has_a_lowering_and_a_meaning():
-    assert set(OPS) <= LOWERED
+    assert set(OPS) - set(MARKS) <= LOWERED
     assert {name for name, row in OPS.items() if not row.meaning} <= {*EFFECTS, "for", "if", "barrier"}
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,14 @@ from tilestep.ir.table import OPS, Row
 MAX_OPERATIONS = 50_000
 MAX_NESTING = 32
 
+Rewrite = Callable[..., Value]
+
 
 class Builder:
-    def __init__(self) -> None:
+    """`rewrites[name](builder, *operands, **attrs)` stands in for each operation of that name, except its own."""
+
+    def __init__(self, rewrites: Mapping[str, Rewrite] | None = None) -> None:
+        self.rewrites = dict(rewrites or {})
         self.open = [Block()]
         self.where: Location | None = None  # set by passes, which have no author's frame to look at
         self.count = 0
@@ -52,6 +57,10 @@ class Builder:
 
     def emit(self, name: str, /, *operands: Value, **attrs: Any) -> Any:
         """Adds one operation and returns its result, if it has one."""
+        if rewrite := self.rewrites.pop(name, None):
+            result = rewrite(self, *operands, **attrs)
+            self.rewrites[name] = rewrite
+            return result
         row = OPS[name]
         assert row.infer
         if not row.pure:
@@ -77,7 +86,7 @@ class Builder:
 
     def _append(self, block: Block, name: str, operands: tuple[Value, ...], attrs: dict[str, Any], type: Any) -> Any:
         self.count += 1
-        if self.count > MAX_OPERATIONS:
+        if self.count > MAX_OPERATIONS and not self.where:  # a pass may expand what the author wrote
             raise KernelError(f"the kernel unrolls to over {MAX_OPERATIONS:,} operations; loop with ts.range instead")
         op = Op(name, operands, attrs, self.where or here())
         block.ops.append(op)
@@ -96,7 +105,7 @@ class Builder:
         if row.accepts and row.meaning and all(constant is not None for constant in constants):
             with np.errstate(all="ignore"):
                 return self.emit("const", value=np.asarray(row.meaning(*map(np.asarray, constants), **attrs))[()])
-        if name in ("convert", "bitcast", "broadcast", "reshape", "slice") and first.type == type:
+        if name in ("convert", "bitcast", "broadcast", "reshape", "slice", "concatenate") and first.type == type:
             return first
         if name == "reshape" and (inner := first.made_by("reshape")):
             return self.emit(name, *inner.operands, **attrs)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tilestep.ir.source import Location
+from tilestep.ir.table import OPS
 from tilestep.ir.types import DType
 
 GRID_AXES = 3
@@ -53,6 +54,15 @@ class Op:
     @property
     def result(self) -> Value:
         return self.results[0]
+
+    @property
+    def is_elementwise(self) -> bool:
+        return bool(OPS[self.name].accepts)
+
+    @property
+    def is_formula(self) -> bool:
+        """Whether it is a function of its operands alone, with no memory, grid or control flow."""
+        return OPS[self.name].meaning is not None
 
 
 @dataclass(eq=False, slots=True)

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from tilestep.ir.builder import Builder
+from tilestep.ir.builder import Builder, Rewrite
 from tilestep.ir.nodes import READS, Block, Function, Op, Value
-from tilestep.ir.table import OPS
+from tilestep.ir.table import MARKS, OPS
 
-Rewrite = Callable[..., Value]
+_UNMARKED: dict[str, Rewrite] = dict.fromkeys(MARKS, lambda builder, x, *_, **__: x)
 
 
 def simplify(function: Function, rewrites: Mapping[str, Rewrite] | None = None) -> Function:
-    """A tidied copy. `rewrites[name](builder, *operands, **attrs)` stands in for each operation of that name."""
-    copier = Copier(Builder(), rewrites or {})
+    """A tidied copy, made by a builder with these `rewrites`."""
+    copier = Copier(Builder({**_UNMARKED, **(rewrites or {})}))
     for arg in function.body.args:
         copier.values[arg] = copier.builder.block.add_arg(arg.type, arg.name)
     copier.copy(function.body)
@@ -28,9 +28,8 @@ def simplify(function: Function, rewrites: Mapping[str, Rewrite] | None = None) 
 class Copier:
     """Replays blocks into a builder. `values` maps what the blocks use from outside, and gains their results."""
 
-    def __init__(self, builder: Builder, rewrites: Mapping[str, Rewrite]) -> None:
+    def __init__(self, builder: Builder) -> None:
         self.builder = builder
-        self.rewrites = rewrites
         self.values: dict[Value, Any] = {}
         self._origins: dict[Value, Value] = {}
 
@@ -47,20 +46,17 @@ class Copier:
             elif op.name == "if":
                 self._branch(op, operands[0])
             else:
-                rewrite = self.rewrites.get(op.name)
-                if rewrite:
-                    result = rewrite(self.builder, *operands, **op.attrs)
-                else:
-                    result = self.builder.emit(op.name, *operands, **op.attrs)
+                result = self.builder.emit(op.name, *operands, **op.attrs)
                 self.values.update(dict.fromkeys(op.results, result))
-                if not rewrite and not OPS[op.name].pure:
+                if not OPS[op.name].pure:
                     self.builder.block.ops[-1].source = op
 
     def _loop(self, op: Op, operands: list[Value]) -> None:
         (body,), (start, stop, *initial) = op.blocks, operands
         index, *state = body.args
         self.values.update(zip(state, initial, strict=True))
-        if None not in (start.constant, stop.constant):
+        until = op.attrs.get("until")
+        if until is None and None not in (start.constant, stop.constant):
             passes = range(start.constant, stop.constant, op.attrs["step"])
             if not passes[1:]:
                 self.values[index] = start
@@ -70,15 +66,14 @@ class Copier:
                     zip(op.results, [self.values[v] for v in (body.yields if passes else state)], strict=True)
                 )
                 return
-        changing = [i for i, arg in enumerate(state) if self._origin(body.yields[i]) is not arg]
+        changing = [i for i, arg in enumerate(state) if self._origin(body.yields[i]) is not arg or i == until]
+        attrs = op.attrs if until is None else op.attrs | {"until": changing.index(until)}
         block = self.builder.enter()
         for arg in (index, *(state[i] for i in changing)):
             self.values[arg] = block.add_arg(arg.type)
         self._copy(body)
         self.builder.leave([self.values[body.yields[i]] for i in changing])
-        loop = self.builder.control(
-            "for", [start, stop, *(initial[i] for i in changing)], [block], op.where, **op.attrs
-        )
+        loop = self.builder.control("for", [start, stop, *(initial[i] for i in changing)], [block], op.where, **attrs)
         self.values.update(zip(op.results, initial, strict=True))
         self.values.update(zip([op.results[i] for i in changing], loop.results, strict=True))
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any
 
 import ml_dtypes
@@ -35,6 +36,9 @@ class Row:
 
 
 OPS: dict[str, Row] = {}
+
+MARKS = ("stop_gradient", "custom_gradient")
+"""Rows that give their first operand, and matter only to differentiation. No back end sees them."""
 
 
 def _row(name: str, *columns: Any, **named: Any) -> None:
@@ -84,6 +88,21 @@ def _sigmoid(x: Any) -> Any:
     return (1 / (1 + np.exp(-x.astype(np.float64)))).astype(x.dtype)
 
 
+def _erf(x: Any) -> Any:
+    return np.vectorize(math.erf, [np.float64])(x).astype(x.dtype)
+
+
+def _power_derivative(ts: Any, g: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    """Where a formula would give 0 times infinity, the slope is 0."""
+    return ts.where(b == 0, 0, g * b * a ** (b - 1)), ts.where((a == 0) & (b >= 0), 0, g * y * ts.log(a))
+
+
+def _arctan2_derivative(ts: Any, g: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    square = a * a + b * b
+    scaled = ts.where(square == 0, 0, g / square)
+    return scaled * b, -scaled * a
+
+
 def _share(ts: Any, g: Any, wins: Any, ties: Any) -> tuple[Any, Any]:
     """The gradients of a minimum or maximum. A tie is split evenly, as in PyTorch."""
     first = ts.where(ties, g * 0.5, ts.where(wins, g, 0))
@@ -116,7 +135,7 @@ _elementwise("subtract", NUMBERS, np.subtract, lambda ts, g, y, a, b: (g, -g))
 _elementwise("multiply", NUMBERS, np.multiply, lambda ts, g, y, a, b: (g * b, g * a))
 _elementwise("divide", REALS, np.divide, lambda ts, g, y, a, b: (g / b, -(g / b) * y))
 _elementwise("floor_divide", t.INTEGERS, np.floor_divide)
-_elementwise("remainder", t.INTEGERS, np.remainder)
+_elementwise("remainder", NUMBERS, np.remainder, lambda ts, g, y, a, b: (g, g * ts.rint((y - a) / b)))
 _elementwise("fma", REALS, _fma, lambda ts, g, y, a, b, c: (g * b, g * a, g))
 _elementwise("negative", NUMBERS, np.negative, lambda ts, g, y, x: (-g,))
 _elementwise("absolute", NUMBERS, np.absolute, lambda ts, g, y, x: (ts.where(x > 0, g, ts.where(x < 0, -g, 0)),))
@@ -129,6 +148,13 @@ _elementwise("exp", REALS, np.exp, lambda ts, g, y, x: (g * y,))
 _elementwise("log", REALS, np.log, lambda ts, g, y, x: (g / x,))
 _elementwise("tanh", REALS, np.tanh, lambda ts, g, y, x: (g * (1 - y * y),))
 _elementwise("sigmoid", REALS, _sigmoid, lambda ts, g, y, x: (g * (y * (1 - y)),))
+_elementwise("expm1", REALS, np.expm1, lambda ts, g, y, x: (g * ts.exp(x),))
+_elementwise("log1p", REALS, np.log1p, lambda ts, g, y, x: (g / (1 + x),))
+_elementwise("erf", REALS, _erf, lambda ts, g, y, x: (g * (2 / math.sqrt(math.pi)) * ts.exp(-x * x),))
+_elementwise("sin", REALS, np.sin, lambda ts, g, y, x: (g * ts.cos(x),))
+_elementwise("cos", REALS, np.cos, lambda ts, g, y, x: (-g * ts.sin(x),))
+_elementwise("arctan2", REALS, np.arctan2, _arctan2_derivative)
+_elementwise("power", REALS, np.power, _power_derivative)
 _elementwise("bitwise_and", BITS, np.bitwise_and)
 _elementwise("bitwise_or", BITS, np.bitwise_or)
 _elementwise("bitwise_xor", BITS, np.bitwise_xor)
@@ -147,6 +173,14 @@ _row(
     t.DTYPES,
 )
 _row("bitcast", _bitcast_type, lambda x, *, dtype: x.view(dtype), None, t.INTEGERS + t.FLOATS)
+_row("stop_gradient", lambda x: x, lambda x: x, lambda ts, g, y, x: (), t.DTYPES)
+_row(
+    "custom_gradient",
+    lambda result, *args, rule: result,
+    lambda result, *args, rule: result,
+    lambda ts, g, y, result, *args, rule: (None, *rule(g, y, *args)),
+    t.DTYPES,
+)
 
 
 # Rows that make or rearrange tiles
@@ -184,6 +218,19 @@ def _take_type(x: TileType, index: TileType) -> TileType:
     return TileType(x.dtype, index.shape)
 
 
+def _concatenate_type(first: TileType, *rest: TileType, axis: int) -> TileType:
+    before, after = first.shape[:axis], first.shape[axis + 1 :]
+    for part in rest:
+        fits = len(part.shape) == len(first.shape) and (part.shape[:axis], part.shape[axis + 1 :]) == (before, after)
+        _require(fits and part.dtype == first.dtype, f"{first} and {part} cannot be joined along axis {axis}")
+    return TileType(first.dtype, (*before, sum(part.shape[axis] for part in (first, *rest)), *after))
+
+
+def _concatenate_derivative(ts: Any, g: Any, y: Any, *parts: Any, axis: int) -> list[Any]:
+    edges = accumulate((part.shape[axis] for part in parts), initial=0)
+    return [g[(slice(None),) * axis + (slice(start, stop),)] for start, stop in pairwise(edges)]
+
+
 def region(valid: Sequence[Any]) -> tuple[slice, ...]:
     return tuple(slice(int(extent)) for extent in valid)
 
@@ -207,6 +254,7 @@ _row(
     lambda ts, g, y, x, *, axes: (g.transpose(*map(axes.index, range(len(axes)))),),
 )
 _row("slice", _slice_type, _slice)
+_row("concatenate", _concatenate_type, lambda *parts, axis: np.concatenate(parts, axis), _concatenate_derivative)
 _row("take", _take_type, lambda x, index: x[index.astype(t.int64) % len(x)])
 _row("fill", lambda x, outside, *valid: x, _fill, lambda ts, g, y, x, *rest: (g,))
 
@@ -272,6 +320,11 @@ def _dot(a: Any, b: Any, rows: Any, depth: Any, columns: Any, parts: tuple[DType
     return result
 
 
+def _batched_dot_type(a: TileType, b: TileType, *valid: TileType) -> TileType:
+    each = _dot_type(TileType(a.dtype, a.shape[1:]), TileType(b.dtype, b.shape[1:]))
+    return TileType(each.dtype, (a.shape[0], *each.shape))
+
+
 def poison(type: TileType) -> Any:
     """Stands for unspecified contents: NaN, or a large odd integer."""
     value = np.nan if t.is_float(type.dtype) else type.dtype == t.bool_ or ml_dtypes.iinfo(type.dtype).max // 3
@@ -281,6 +334,12 @@ def poison(type: TileType) -> Any:
 _row("reduce", _reduce_type, _reduce, _reduce_derivative)
 _row("cumsum", lambda x, *, axis: x, lambda x, *, axis: x.cumsum(axis, x.dtype), _cumsum_derivative)
 _row("dot", _dot_type, _dot, lambda ts, g, y, a, b, *valid: (g @ b.T, a.T @ g))
+_row(
+    "batched_dot",
+    _batched_dot_type,
+    lambda a, b, *valid: np.stack([_dot(*pair, *valid) for pair in zip(a, b, strict=True)]),
+    lambda ts, g, y, a, b, *valid: (g @ b.transpose(0, 2, 1), a.transpose(0, 2, 1) @ g),
+)
 
 
 # Memory (see nodes.Access), the grid and control flow
@@ -307,6 +366,7 @@ _row("workers", lambda *, axis: TileType(t.int64))
 _row("barrier", lambda *, axis: None, pure=False)
 _row("check", lambda holds, *, message, error: None, pure=False)
 # for(start, stop, *initial){step}: the block takes (index, *state) and yields the next state.
+# With the attribute `until`, no pass begins once that part of the state, a bool, is true.
 _row("for", None, pure=False)
 # if(condition): each of two blocks yields the results.
 _row("if", None, pure=False)

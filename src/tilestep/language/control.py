@@ -43,7 +43,7 @@ class Var(Tile):
 
     def get(self) -> Tile:
         """The present value, which later assignments do not change."""
-        return Tile(self.value, self.extents, self.weak)
+        return self._copy()
 
     __iadd__, __isub__ = _in_place(operator.add), _in_place(operator.sub)
     __imul__, __itruediv__ = _in_place(operator.mul), _in_place(operator.truediv)
@@ -87,11 +87,16 @@ class _Scope:
 
 def refuse_unfinished(trace: Trace, expected: Block) -> None:
     if trace.builder.block is not expected:
-        raise KernelError("`break` and `return` cannot leave a ts.range loop; use ts.when", trace.opened_at[-1])
+        raise KernelError(
+            "`break` and `return` cannot leave a ts.range loop; use its `until`, or ts.when", trace.opened_at[-1]
+        )
 
 
-def range(start: Any, stop: Any = None, step: int = 1) -> Iterator[Tile]:
-    """A run-time loop: `for i in ts.range(n)`. The bounds may be run-time integers; the step is a Python int."""
+def range(start: Any, stop: Any = None, step: int = 1, *, until: Var | None = None) -> Iterator[Tile]:
+    """A run-time loop: `for i in ts.range(n)`. The bounds may be run-time integers; the step is a Python int.
+
+    `until` is a variable that holds one bool. No pass begins once it is true.
+    """
     trace, frame = current(), author_frame()
     if isinstance(step, Tile) or operator.index(step) == 0:
         raise KernelError("a loop's step is a Python int other than 0; for a run-time step, multiply the index by it")
@@ -100,6 +105,12 @@ def range(start: Any, stop: Any = None, step: int = 1) -> Iterator[Tile]:
         raise KernelError(f"a loop's bounds are integer scalars, not {bounds[0].value.type} and {bounds[1].value.type}")
     limits = [bound.astype(t.int64).value for bound in bounds]
     scope, bindings, first_tile = _Scope(trace), Bindings(frame), len(trace.tiles)
+    attrs = {"step": int(step)}
+    if until is not None:
+        places = [i for i, variable in enumerate(scope.variables) if variable is until]
+        if not places or until.value.type != t.TileType(t.bool_):
+            raise KernelError("`until` takes a variable that holds one bool, such as `done = ts.var(False)`")
+        attrs["until"] = places[0]
 
     def begin_pass() -> Tile:
         block = scope.enter()
@@ -141,7 +152,7 @@ def range(start: Any, stop: Any = None, step: int = 1) -> Iterator[Tile]:
                 )
         trace.finished_passes.clear()
     bindings.refuse_changes(trace, scope.where)
-    scope.assign(trace.builder.control("for", limits + scope.before, [body], scope.where, step=int(step)).results)
+    scope.assign(trace.builder.control("for", limits + scope.before, [body], scope.where, **attrs).results)
 
 
 class _Branch:

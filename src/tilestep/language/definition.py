@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 
@@ -14,56 +15,18 @@ from tilestep.ir.simplify import simplify
 from tilestep.ir.source import KernelError
 from tilestep.ir.symbols import Symbol
 from tilestep.language.control import refuse_unfinished
+from tilestep.language.nests import labels, leaves, rebuilt, structure
 from tilestep.language.tensor import NeedsStaticExtent, Tensor
 from tilestep.language.tile import Tile
 from tilestep.language.trace import Trace, tracing
 
 _SCALARS = {bool: t.bool_, int: t.int64, Symbol: t.int64, float: t.float64}
+_Axes = set[tuple[int, int]]  # (leaf, axis) for each size that the body has asked for as a Python int
 
 
 class _Scalar(NamedTuple):
     dtype: t.DType
     weak: bool
-
-
-def _is_sequence(tree: Any) -> bool:
-    return isinstance(tree, (tuple, list)) and not hasattr(tree, "strides")
-
-
-def leaves(tree: Any) -> list[Any]:
-    """The tensors and scalars of an argument, which may nest them in tuples and dicts. None holds nothing."""
-    found: list[Any] = []
-    _gather((tree,), found)
-    return found
-
-
-def _gather(branches: Any, found: list[Any]) -> None:
-    for branch in branches:
-        if branch is None:
-            continue
-        if _is_sequence(branch):
-            _gather(branch, found)
-        elif isinstance(branch, dict):
-            _gather(branch.values(), found)
-        else:
-            found.append(branch)
-
-
-def rebuilt(tree: Any, new: Iterator[Any]) -> Any:
-    """`tree` with its leaves drawn from `new`."""
-    if _is_sequence(tree):
-        return getattr(type(tree), "_make", tuple)([rebuilt(branch, new) for branch in tree])
-    if isinstance(tree, dict):
-        return {key: rebuilt(branch, new) for key, branch in tree.items()}
-    return None if tree is None else next(new)
-
-
-def structure(tree: Any) -> Hashable:
-    if _is_sequence(tree):
-        return getattr(tree, "_fields", None), *[structure(branch) for branch in tree]
-    if isinstance(tree, dict):
-        return tuple([(key, structure(branch)) for key, branch in tree.items()])
-    return tree is not None
 
 
 def is_scalar(leaf: Any) -> bool:
@@ -99,22 +62,25 @@ class Definition:
         self.name = getattr(body, "__name__", "kernel")
         self.options = options
         self.signature = inspect.signature(body)
-        self._static: dict[Hashable, set[tuple[int, int]]] = {}  # (leaf, axis)
-        self._traced: dict[Hashable, Function] = {}
+        # A specialisation, and the constants in its key, last only as long as some plan holds its function.
+        self._traced: WeakValueDictionary[Hashable, Function] = WeakValueDictionary()
+        self._asked: WeakValueDictionary[Hashable, _Axes] = WeakValueDictionary()
+        self._asked_by: WeakKeyDictionary[Function, _Axes] = WeakKeyDictionary()
 
     def specialise(self, args: Sequence[Any], constants: Mapping[str, Any], aliased: bool = False) -> Function:
         """A leaf of `args` is a number, or has `dtype`, `shape`, and `strides` in elements."""
         family, flat = (structure(args), constants_key(constants), aliased), leaves(args)
-        static = self._static.setdefault(family, set())
+        asked = self._asked.setdefault(family, set())
         while True:
-            types = tuple([_type_of(leaf, i, static, self.options.static) for i, leaf in enumerate(flat)])
+            types = tuple([_type_of(leaf, i, asked, self.options.static) for i, leaf in enumerate(flat)])
             if function := self._traced.get((family, types)):
                 return function
             try:
                 function = self._trace(args, types, constants, aliased)
             except NeedsStaticExtent as need:
-                static.add((need.tensor.block.args.index(need.tensor), need.axis))
+                asked.add((need.tensor.block.args.index(need.tensor), need.axis))
             else:
+                self._asked_by[function] = asked
                 return self._traced.setdefault((family, types), function)
 
     def _trace(
@@ -144,23 +110,15 @@ class Definition:
         return function
 
     def labels(self, args: Sequence[Any]) -> Iterator[str]:
-        def label(name: str, tree: Any) -> Iterator[str]:
-            if _is_sequence(tree) or isinstance(tree, dict):
-                keys = tree if isinstance(tree, dict) else getattr(tree, "_fields", range(len(tree)))
-                for key, branch in zip(keys, tree.values() if isinstance(tree, dict) else tree, strict=True):
-                    yield from label(f"{name}.{key}", branch)
-            elif tree is not None:
-                yield name
-
         try:
             bound = self.signature.bind_partial(*args)
         except TypeError as error:
             raise TypeError(f"{self.name}(): {error}") from None
         for name, tree in bound.arguments.items():
-            yield from label(name, tree)
+            yield from labels(name, tree)
 
 
-def _type_of(leaf: Any, position: int, asked: set[tuple[int, int]], static: bool) -> _Scalar | t.TensorType:
+def _type_of(leaf: Any, position: int, asked: _Axes, static: bool) -> _Scalar | t.TensorType:
     if type(leaf) in _SCALARS:
         return _Scalar(_SCALARS[type(leaf)], True)
     if isinstance(leaf, np.generic):

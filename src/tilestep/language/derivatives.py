@@ -6,12 +6,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import tilestep.language as ts
 from tilestep.ir.nodes import Op, Value
 from tilestep.ir.source import KernelError
 from tilestep.ir.table import OPS
 from tilestep.ir.types import Shape, is_float
-from tilestep.language.tile import Tile
+from tilestep.language import functions as ts
+from tilestep.language.tensor import scratch, span
+from tilestep.language.tile import Tile, with_rank
 
 
 class Piece(NamedTuple):
@@ -44,22 +45,23 @@ class Gradient:
         return self.pieces + ([] if self.whole is None else [Piece((0,) * self.whole.ndim, self.whole)])
 
     def dense(self, of: Tile) -> Tile:
+        """As one tile, shaped like the input `of`."""
         assert not self.outers
         if not self.pieces:
             return ts.zeros(of.shape, of.dtype) if self.whole is None else self.whole
-        total = ts.scratch(of.shape, of.dtype)
+        total = scratch(of.shape, of.dtype)
         total[...] = 0
         for start, tile in self.parts():
-            total[tuple(map(ts.span, start, tile.shape))] += tile
+            total[tuple(map(span, start, tile.shape))] += tile
         # A piece that spans an axis brings its valid extent along it.
         first = self.pieces[0].tile
         valid = [
             extent if n == size else size for extent, n, size in zip(first.valid, first.shape, of.shape, strict=True)
         ]
-        return total[tuple(ts.span(0, size, extent) for size, extent in zip(of.shape, valid, strict=True))]
+        return total[tuple(span(0, size, extent) for size, extent in zip(of.shape, valid, strict=True))]
 
 
-def pull_back(
+def gradients(
     seeds: Sequence[tuple[Tile, Tile]],
     inputs: Sequence[Tile],
     matrices: Sequence[Tile] = (),
@@ -82,16 +84,16 @@ def pull_back(
         assert live is not None
         return ts.where(live[(..., *[None] * (tile.ndim - 2))], tile, 0)
 
-    gradients: dict[Value, Gradient] = defaultdict(Gradient)
+    found: dict[Value, Gradient] = defaultdict(Gradient)
     for output, seed in seeds:
-        gradients[output.value].add(seed)
+        found[output.value].add(seed)
     for op in reversed(order):
-        if op.result not in gradients:
+        if op.result not in found:
             continue
         result, operands = Tile(op.result), [Tile(value) for value in op.operands]
-        g = gradients[op.result].dense(result)
+        g = found[op.result].dense(result)
         if op.name == "slice":
-            gradients[op.operands[0]].pieces.append(Piece(op.attrs["start"], g))
+            found[op.operands[0]].pieces.append(Piece(op.attrs["start"], g))
             continue
         derivative = OPS[op.name].derivative
         if derivative is None:
@@ -104,12 +106,12 @@ def pull_back(
             transposed = op.operands[1].made_by("transpose")
             matrix = transposed.operands[0] if transposed else op.operands[1]
             if matrix in factored:
-                gradients[matrix].outers.append(Outer(g, operands[0]) if transposed else Outer(operands[0], g))
+                found[matrix].outers.append(Outer(g, operands[0]) if transposed else Outer(operands[0], g))
                 shares.pop()
         for value, share, masked in zip(op.operands, shares, leaves_rows, strict=False):
             if share is not None and value in wanted:
-                gradients[value].add(_unbroadcast(only_live(share) if masked else share, value.shape))
-    return [gradients[tile.value] for tile in inputs]
+                found[value].add(_unbroadcast(only_live(share) if masked else share, value.shape))
+    return [found[tile.value] for tile in inputs]
 
 
 def _depending_on(sources: set[Value], outputs: Sequence[Value]) -> list[Op]:
@@ -133,7 +135,13 @@ def _depending_on(sources: set[Value], outputs: Sequence[Value]) -> list[Op]:
 def _unbroadcast(gradient: Tile, shape: Shape) -> Tile:
     if not shape:
         return gradient.sum()
+    gradient = with_rank(gradient, len(shape))
+    while gradient.ndim > len(shape):
+        gradient = gradient.sum(0)
     for axis, size in enumerate(shape):
         if size < gradient.shape[axis]:
             gradient = gradient.sum(axis, keepdims=True)
-    return gradient
+    return ts.broadcast_to(gradient, shape)
+
+
+pull_back = gradients

@@ -57,6 +57,10 @@ class Tile:
         """The valid region's extent along each axis."""
         return tuple(n if v is None else Tile(v, weak=True) for n, v in zip(self.shape, self.extents, strict=True))
 
+    def _copy(self) -> Tile:
+        """A plain tile, even of a variable."""
+        return Tile(self.value, self.extents, self.weak)
+
     def __repr__(self) -> str:
         return f"Tile({self.value.type})"
 
@@ -99,7 +103,7 @@ class Tile:
     def __pos__(self) -> Tile:
         if self.dtype == t.bool_:
             raise KernelError("unary + is not defined for bool")
-        return self**1
+        return self._copy()
 
     def __abs__(self) -> Tile:
         return apply("absolute", self)
@@ -109,29 +113,25 @@ class Tile:
             raise KernelError(f"~ is not defined for {self.dtype}")
         return self ^ (~self.dtype.type(0)).item()
 
-    def __pow__(self, power: int) -> Tile:
-        if type(power) is not int or power < 1:
-            raise KernelError("** takes a positive Python int; for other powers use ts.sqrt, or ts.exp and ts.log")
-        if power == 1:
-            return Tile(self.value, self.extents, self.weak)
-        root = self ** (power // 2)
-        return root * root * self if power % 2 else root * root
+    def __pow__(self, exponent: Any) -> Tile:
+        return power(self, exponent)
+
+    def __rpow__(self, base: Any) -> Tile:
+        return power(base, self)
 
     def __matmul__(self, other: Tile) -> Tile:
         a, b = as_tile(self), as_tile(other)
+        if not a.shape or not b.shape:
+            raise KernelError("@ does not take scalars; use *")
+        if b.ndim == 1:
+            return (a @ b[:, None])[..., 0]
+        if a.ndim == 1:
+            return (a[None] @ b)[..., 0, :]
         dtype = promote((a.dtype, False), (b.dtype, False))
         if not t.is_float(dtype):
             dtype = promote((dtype, False), (t.int32, False)) if dtype.itemsize < 4 else dtype
         a, b = (x if t.arithmetic_type(x.dtype) == t.arithmetic_type(dtype) else x.astype(dtype) for x in (a, b))
-        return a.product(b)
-
-    def product(self, b: Tile, **attrs: Any) -> Tile:
-        """The `dot` row, on operands that have their final types."""
-        a = self
-        OPS["dot"].infer(a.value.type, b.value.type, **attrs)  # type: ignore[misc]
-        rows, columns = a.extents[0], b.extents[1]
-        valid = extent_values((rows, narrowest(a.extents[1], b.extents[0]), columns), (*a.shape, b.shape[1]))
-        return Tile(emit("dot", a.value, b.value, *valid, **attrs), (rows, columns))
+        return product(a, b) if a.ndim == b.ndim == 2 else _batched_product(a, b)
 
     def astype(self, dtype: Any) -> Tile:
         """Converts. A float that does not fit an integer type saturates, and NaN gives 0."""
@@ -145,6 +145,13 @@ class Tile:
         """A wholly valid tile, with `outside` beyond this one's valid region."""
         other = fitted(outside, self.dtype, self.shape)
         return Tile(emit("fill", self.value, other.value, *extent_values(self.extents, self.shape)), other.extents)
+
+    def with_valid(self, *extents: Any) -> Tile:
+        """The same elements, with this valid extent along each axis; None keeps an axis's own."""
+        if len(extents) != self.ndim:
+            raise KernelError(f"{len(extents)} extents were given for a tile of shape {self.shape}")
+        axes = zip(extents, self.extents, self.shape, strict=True)
+        return Tile(self.value, tuple(own if new is None else clamped(new, size) for new, own, size in axes))
 
     def reshape(self, *shape: Any) -> Tile:
         sizes = list(_unpacked(shape))
@@ -219,6 +226,28 @@ class Tile:
     def min(self, axis: Axes = None, keepdims: bool = False) -> Tile:
         return self._reduce("minimum", axis, keepdims)
 
+    def prod(self, axis: Axes = None, keepdims: bool = False) -> Tile:
+        axes, dtype = self._axes(axis), accumulated(self.dtype)
+        total = self.astype(t.arithmetic_type(dtype)).filled(1)
+        for each in axes:
+            total = _product_along(total, each)
+        return self._reduced(total.value, axes, keepdims).astype(dtype)
+
+    def argmax(self, axis: int | None = None, keepdims: bool = False) -> Tile:
+        """Where the first greatest element lies, or the first NaN."""
+        return self._position_of(self.max(axis, keepdims=True), axis, keepdims)
+
+    def argmin(self, axis: int | None = None, keepdims: bool = False) -> Tile:
+        return self._position_of(self.min(axis, keepdims=True), axis, keepdims)
+
+    def _position_of(self, extreme: Tile, axis: int | None, keepdims: bool) -> Tile:
+        position = as_tile(0, t.int32)
+        for each in self._axes(axis):
+            along = Tile(emit("arange", size=self.shape[each], dtype=t.int32))
+            position = position * self.valid[each] + along.reshape(-1, *[1] * (self.ndim - 1 - each))
+        found = select((self == extreme) | (self != self), position, t.MAX_TILE_ELEMENTS)
+        return found.min(axis, keepdims).astype(t.int64)
+
     def any(self, axis: Axes = None, keepdims: bool = False) -> Tile:
         return self.astype(t.bool_).max(axis, keepdims)
 
@@ -243,7 +272,10 @@ class Tile:
         value, valid = self.astype(t.arithmetic_type(self.dtype)).value, extent_values(self.extents, self.shape)
         for each in axes:
             value = emit("reduce", value, valid[each], combine=combine, axis=each)
-        result = Tile(value, tuple(None if i in axes else v for i, v in enumerate(self.extents))).astype(self.dtype)
+        return self._reduced(value, axes, keepdims).astype(self.dtype)
+
+    def _reduced(self, value: Value, axes: list[int], keepdims: bool) -> Tile:
+        result = Tile(value, tuple(None if i in axes else v for i, v in enumerate(self.extents)))
         return result if keepdims else result.reshape([n for i, n in enumerate(self.shape) if i not in axes])
 
     def _axes(self, axis: Axes) -> list[int]:
@@ -256,6 +288,61 @@ class Tile:
         if not -self.ndim <= operator.index(axis) < self.ndim:
             raise KernelError(f"axis {axis} is out of range for a tile of shape {self.shape}")
         return axis % self.ndim
+
+
+def power(base: Any, exponent: Any) -> Tile:
+    """`base ** exponent`. A negative power of an integer is rounded toward zero, as in PyTorch."""
+    kinds = _kind(base), _kind(exponent)
+    dtype = promote(*kinds)
+    if isinstance(base, Tile) and type(exponent) in (int, float):
+        x = base if type(exponent) is int else as_tile(base, dtype)
+        if exponent == 0.5:
+            return apply("sqrt", x)
+        if exponent == 1:
+            return x._copy()
+        if exponent > 1 and (type(exponent) is int or exponent in (2, 3, 4)):
+            root = x ** (int(exponent) // 2)
+            return root * root * x if exponent % 2 else root * root
+    if t.is_float(dtype):
+        return apply("power", base, exponent)
+    dtype = t.int8 if dtype == t.bool_ else dtype
+    x, n = as_tile(base, dtype), as_tile(exponent, dtype)
+    result = select((n < 0) & (abs(x) != 1), 0, as_tile(1, dtype))
+    for bit in range(8 * dtype.itemsize):
+        result, x = select(n >> bit & 1, result * x, result), x * x
+    return result
+
+
+def product(a: Tile, b: Tile, **attrs: Any) -> Tile:
+    """Of two matrices, or two equal stacks of them, that have their final types."""
+    name = "batched_dot" if a.ndim == b.ndim == 3 else "dot"
+    OPS[name].infer(a.value.type, b.value.type, **attrs)  # type: ignore[misc]
+    rows, depth, columns = a.extents[-2], narrowest(a.extents[-1], b.extents[-2]), b.extents[-1]
+    valid = extent_values((rows, depth, columns), (*a.shape[-2:], b.shape[-1]))
+    return Tile(emit(name, a.value, b.value, *valid, **attrs), (*a.extents[:-2], rows, columns))
+
+
+def _batched_product(a: Tile, b: Tile) -> Tile:
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    a, rows, columns = broadcast(a, batch + a.shape[-2:]), a.shape[-2], b.shape[-1]
+    shared = b.ndim == 2 and a.extents[-2] is None  # one matrix, for rows that merge into one axis
+    b = b if shared else broadcast(b, batch + b.shape[-2:])
+    extents = (*map(narrowest, a.extents[:-2], with_rank(b, a.ndim).extents), a.extents[-2], b.extents[-1])
+
+    def merged(x: Tile, kept: int) -> Tile:
+        return Tile(Tile(x.value).reshape(-1, *x.shape[-kept:]).value, (None, *x.extents[-kept:]))
+
+    result = product(merged(a, 1), b) if shared else product(merged(a, 2), merged(b, 2))
+    return Tile(Tile(result.value).reshape(*batch, rows, columns).value, extents)
+
+
+def _product_along(x: Tile, axis: int) -> Tile:
+    """By halves, so that its derivative divides by nothing."""
+    half, before = x.shape[axis] // 2, (slice(None),) * axis
+    if not half:
+        return x
+    pairs = _product_along(x[*before, :half] * x[*before, half : 2 * half], axis)
+    return pairs * x[*before, -1:] if x.shape[axis] % 2 else pairs
 
 
 def _unpacked(args: tuple[Any, ...]) -> Sequence[Any]:
@@ -302,7 +389,7 @@ def apply(name: str, *operands: Any) -> Tile:
         elif name in _ON_BOOLS:
             name = _ON_BOOLS[name]
         elif name == "absolute":
-            return operands[0] ** 1
+            return operands[0]._copy()
         elif name not in ("subtract", "negative"):
             dtype = t.int8
     wide = t.arithmetic_type(dtype)

@@ -10,10 +10,10 @@ from tilestep.backends.ascend.code import Spare, View
 from tilestep.backends.ascend.emit import Emitter
 from tilestep.backends.ascend.scalars import Scalar, compute, scalar
 from tilestep.backends.ascend.tiles import broadcast, converted
+from tilestep.backends.expansions import EXPANSIONS
 from tilestep.ir import types as t
-from tilestep.ir.builder import Builder
+from tilestep.ir.builder import Builder, Rewrite
 from tilestep.ir.nodes import Op, Value
-from tilestep.ir.simplify import Rewrite
 
 _ARITHMETIC = (t.float32, t.int32, t.int16)
 _LOGICAL = (t.bool_, t.int8, t.uint8, t.int16, t.uint16, t.int32, t.uint32)
@@ -37,6 +37,7 @@ _UNARY = {
     "floor": ("TCVT", "RoundMode::CAST_FLOOR"),
     "rint": ("TCVT", "RoundMode::CAST_RINT"),
 }
+_MISSING = ("remainder", "sin", "cos", "power")  # for floats; their expansions need float64
 _SHIFTS = {"left_shift": "TSHLS", "right_shift": "TSHRS"}
 _MODES = {"equal": "CmpMode::EQ", "not_equal": "CmpMode::NE", "less": "CmpMode::LT", "less_equal": "CmpMode::LE"}
 
@@ -50,6 +51,8 @@ def _uniform(e: Emitter, value: Value) -> Scalar | None:
 
 def _on_scalar_unit(e: Emitter, op: Op) -> Any:
     types = {op.result.dtype, *(value.dtype for value in op.operands)}
+    if op.name in _MISSING and t.is_float(op.result.dtype):
+        raise e.refusal(f"{op.name} of floats")
     if op.name == "convert" and t.uint64 in types and any(map(t.is_float, types)):
         raise e.refusal("conversion between uint64 and floats")
 
@@ -167,7 +170,7 @@ LOWERINGS = {
     **{name: _lowering(_unary, scalars_too=name != "absolute") for name in _UNARY},
     **dict.fromkeys(_SHIFTS, _lowering(_shift)),
     **dict.fromkeys(_MODES, _lowering(_compare)),
-    **dict.fromkeys(("floor_divide", "remainder"), _lowering()),
+    **dict.fromkeys(("floor_divide", *_MISSING), _lowering()),
     "negative": _lowering(_negative),
     "select": _lowering(_select),
     "convert": _lowering(_convert),
@@ -191,5 +194,6 @@ def _fma(builder: Builder, a: Value, b: Value, c: Value) -> Value:
     return builder.emit("add", builder.emit("multiply", a, b), c)
 
 
-REWRITES: dict[str, Rewrite] = {"sigmoid": _sigmoid, "tanh": _tanh, "fma": _fma}
+REWRITES: dict[str, Rewrite] = {name: rewrite for name, rewrite in EXPANSIONS.items() if name not in LOWERINGS}
+REWRITES |= {"sigmoid": _sigmoid, "tanh": _tanh, "fma": _fma}
 """Rows that become other rows before lowering."""

@@ -19,9 +19,9 @@ from tilestep.backends.ascend.scalars import Scalar, compute, scalar
 from tilestep.backends.ascend.sides import keep_barriers_in_step, keep_sides_in_step
 from tilestep.backends.ascend.sync import synchronise
 from tilestep.ir import types as t
-from tilestep.ir.builder import Builder
+from tilestep.ir.builder import Builder, Rewrite
 from tilestep.ir.nodes import Block, Function, Op, Value
-from tilestep.ir.simplify import Copier, Rewrite, simplify
+from tilestep.ir.simplify import Copier, simplify
 from tilestep.ir.table import OPS
 
 _DEEPEST_EXPRESSION = 2  # a deeper one gets a name, for the reader's sake
@@ -51,12 +51,12 @@ def lower(function: Function, grid: Sequence[int], args: Sequence[Any], gang: in
 
 def _specialised(function: Function, grid: Sequence[int], args: Sequence[Any]) -> Function:
     """With every size, stride and number as a constant."""
-    builder = Builder()
     known: dict[str, Rewrite] = {
         "extent": lambda builder, tensor, axis: builder.constant(tensor.shape[axis]),
         "workers": lambda builder, axis: builder.constant(grid[axis]),
     }
-    copier = Copier(builder, {**elementwise.REWRITES, **known})
+    builder = Builder(elementwise.REWRITES | known)
+    copier = Copier(builder)
     for parameter, arg in zip(function.body.args, args, strict=True):
         if isinstance(arg, Tensor):
             type = t.TensorType(arg.dtype, arg.shape, arg.strides)
@@ -116,6 +116,8 @@ def _pass_on(e: Emitter, slots: Sequence[Any], values: Sequence[Value]) -> None:
 
 
 def _for(e: Emitter, op: Op) -> None:
+    if "until" in op.attrs:
+        raise e.refusal("loop with a run-time exit; put the body under ts.when")
     (body,), (start, stop), step = op.blocks, (e.values[bound] for bound in op.operands[:2]), op.attrs["step"]
     runs = start.range[1] < stop.range[0] if step > 0 else start.range[0] > stop.range[1]
     found = {i: product.accumulation(e, op, i) for i in range(len(op.results)) if runs}

@@ -55,6 +55,15 @@ def _divide(code: Code, dtype: DType, a: Reg, b: Reg) -> tuple[Reg, Reg]:
     return quotient, code.select(rounded_up, rest + divisor, rest)
 
 
+def _remainder(code: Code, dtype: DType, a: Reg, b: Reg) -> Reg:
+    """With the sign of `b`."""
+    if not a.is_float:
+        return _divide(code, dtype, a, b)[1]
+    rest = code.binary("frem", a, b)
+    wraps = rest.differs(0) & ((rest < 0) ^ (b < 0))
+    return code.intrinsic("copysign", code.select(wraps, rest + b, rest), b)
+
+
 def _left_shift(code: Code, dtype: DType, a: Reg, count: Reg) -> Reg:
     return code.select(code.compare("ult", count, a.bits), a << count, 0)
 
@@ -76,7 +85,7 @@ ARITHMETIC: dict[str, Any] = {
     "multiply": lambda code, dtype, a, b: a * b,
     "divide": lambda code, dtype, a, b: code.binary("fdiv", a, b),
     "floor_divide": lambda *args: _divide(*args)[0],
-    "remainder": lambda *args: _divide(*args)[1],
+    "remainder": _remainder,
     "fma": lambda code, dtype, a, b, c: code.intrinsic("fmuladd", a, b, c),
     "negative": lambda code, dtype, x: code.value(f"fneg {x}", x.element, x.lanes) if x.is_float else 0 - x,
     "absolute": _absolute,

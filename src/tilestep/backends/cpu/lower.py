@@ -15,11 +15,11 @@ from tilestep.backends.cpu.interface import INTERRUPTED, Context, fallible
 from tilestep.backends.cpu.nest import Cursor, Storage, packed, unpacked
 from tilestep.backends.cpu.target import Target
 from tilestep.backends.cpu.tiles import DRIVERS, STATEMENTS, VECTORS, Memo, Tiles, lowers
+from tilestep.backends.expansions import EXPANSIONS
 from tilestep.ir import types as t
 from tilestep.ir.builder import Builder
 from tilestep.ir.nodes import READS, WRITES, Block, Function, Op, Value
 from tilestep.ir.simplify import simplify
-from tilestep.language.transcendental import EXPANSIONS
 
 _WORK_BETWEEN_POLLS = 1 << 25  # in elements: some milliseconds
 
@@ -130,13 +130,17 @@ def _for(tiles: Tiles, op: Op) -> None:
     states = [_State(tiles, value) for value in initial]
     for state, value in zip(states, initial, strict=True):
         state.assign(value, None)
+    after = code.label()
     with tiles.scope(), code.loop(tiles.scalars[start], tiles.scalars[stop], op.attrs["step"], any_stop=True) as index:
         _poll(tiles, body)
         tiles.scalars[body.args[0]] = index
         for state, arg in zip(states, body.args[1:], strict=True):
             state.bind(arg)
+        if "until" in op.attrs:
+            code.jump_if(tiles.scalars[body.args[1 + op.attrs["until"]]], after)
         _block(tiles, body)
         _advance(tiles, body, states)
+    code.place(after)
     for state, result in zip(states, op.results, strict=True):
         state.bind(result)
 

@@ -67,7 +67,7 @@ def store_some(tiles: Tiles, vector: Reg, address: Reg, room: Int | None) -> Non
 def check_bounds(tiles: Tiles, op: Op) -> None:
     """For the axes with a scalar index. Index tiles are checked as they are used."""
     code, access = tiles.code, Access.of(op)
-    if not tiles.function.options.checked:
+    if not tiles.function.options.checked or op not in tiles.statuses:  # an expansion's own accesses are in bounds
         return
     valid = [tiles.scalars[extent] for extent in access.valid]
     outside = code.constant(False, "i1")

@@ -10,6 +10,7 @@ import numpy as np
 from tilestep.backends.cuda.emit import Emitter, spelled, unsigned
 from tilestep.ir import types as t
 from tilestep.ir.nodes import Op
+from tilestep.ir.source import KernelError
 
 Lowering = Callable[..., "str | None"]
 """From the emitter, the operation and its operands' names to an expression for the result."""
@@ -34,6 +35,8 @@ def _extreme(function: str, on_bools: str) -> Lowering:
 def _divide_integers(e: Emitter, op: Op, a: str, b: str) -> str:
     """Only magnitudes are divided: Triton's signed `//` and `%` assume that a range has no negative numbers."""
     dtype, known, quotient = op.result.dtype, op.operands[1].constant, op.name == "floor_divide"
+    if t.is_float(dtype):
+        raise KernelError("a GPU has no exact remainder of floats; use a - ts.floor(a / b) * b", op.where)
     if known is not None and known > 0 and int(known).bit_count() == 1:
         amount = e.constant(int(known).bit_length() - 1 if quotient else known - 1, dtype)
         return f"{a} {'>>' if quotient else '&'} {amount}"

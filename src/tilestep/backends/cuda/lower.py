@@ -66,14 +66,20 @@ def _for(e: Emitter, op: Op, start: str, stop: str, *initial: str) -> None:
     if any(memory.must_wait(e, each) for each in body.walk()):
         e.meet()
         reads, writes = set(), set()
-    with e.inside(
-        f"for {counter} in tl.range({start}, {stop}, {op.attrs['step']}{f', num_stages={_STAGES}' * ahead}):"
-    ):
+    step = op.attrs["step"]
+    header = f"for {counter} in tl.range({start}, {stop}, {step}{f', num_stages={_STAGES}' * ahead}):"
+    if "until" in op.attrs:
+        e.line(f"{counter} = tl.where(True, {start}, {start})")
+        going = f"({counter} {'<' if step > 0 else '>'} {stop}) & ({carried[op.attrs['until']]} == 0)"
+        header = f"while {going}{' & (failure == 0)' * e.can_fail}:"
+    with e.inside(header):
         e[body.args[0]] = e.let(f"tl.cast({counter}, tl.int64)")
         for arg, name in zip(body.args[1:], carried, strict=True):
             e[arg] = name
         _block(e, body)
         _assign(e, carried, body.yields)
+        if "until" in op.attrs:
+            e.line(f"{counter} += {step}")
         if any(memory.must_wait(e, each) for each in body.walk()):
             e.meet()
     e.reads |= reads  # there may be no pass at all

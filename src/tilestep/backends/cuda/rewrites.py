@@ -8,12 +8,11 @@ from collections.abc import Callable, Sequence
 import tilestep.language as ts
 from tilestep.backends.cuda.emit import padded, unsigned
 from tilestep.backends.cuda.tiles import LEAST_DEPTH
+from tilestep.backends.expansions import EXPANSIONS
 from tilestep.ir import types as t
-from tilestep.ir.builder import Builder
+from tilestep.ir.builder import Builder, Rewrite
 from tilestep.ir.nodes import Access, Function, Value
-from tilestep.ir.simplify import Rewrite
 from tilestep.language.trace import Trace, emit, tracing
-from tilestep.language.transcendental import EXPANSIONS
 
 OPERAND_BYTES = 64 << 10  # a product's operands pass through shared memory
 _TERMS = 1 << 14  # of a product that is formed as a sum over a broadcast

@@ -63,6 +63,8 @@ class _Worker:
             if op.name == "for":
                 (body,), (start, stop, *state) = op.blocks, operands
                 for index in range(start, stop, op.attrs["step"]):
+                    if "until" in op.attrs and state[op.attrs["until"]]:
+                        break
                     values.update(zip(body.args, [np.asarray(index, np.int64), *state], strict=True))
                     yield from self.run(body)
                     state = [values[value] for value in body.yields]

@@ -7,7 +7,7 @@ import pytest
 
 from tilestep.runtime import cache
 
-ENTRY = (b"code\nwith a line break", {"arena": 3})
+ENTRY = cache.Entry(b"code\nwith a line break", {"arena": 3})
 
 
 @pytest.fixture
@@ -17,10 +17,12 @@ def folder(tmp_path, monkeypatch):
 
 
 def builds(key="key"):
-    """Whether fetching had to build."""
-    calls = []
-    assert cache.fetch(key, lambda: calls.append(1) or ENTRY) == ENTRY
-    return bool(calls)
+    """Whether the entry was missing. It is then written."""
+    if entry := cache.read(key):
+        assert entry == ENTRY
+    else:
+        cache.write(key, ENTRY)
+    return not entry
 
 
 def test_an_entry_is_built_once(folder):
@@ -59,6 +61,15 @@ def test_a_folder_that_others_can_write_is_not_used(folder, monkeypatch):
     folder.chmod(0o700)
     monkeypatch.setattr(os, "getuid", lambda: folder.stat().st_uid + 1)
     assert builds()
+
+
+def test_the_oldest_entries_go_when_it_is_full(folder, monkeypatch):
+    monkeypatch.setattr(cache, "MOST_BYTES", 7 << 19)
+    builds("a file of the user's")
+    for age in range(1, 6):
+        cache.write(f"{age:032}", cache.Entry(bytes(1 << 20)))
+        os.utime(folder / f"{age:032}.bin", (age, age))
+    assert sorted(path.stem.lstrip("0") for path in folder.iterdir()) == ["3", "4", "5", "a file of the user's"]
 
 
 def test_a_second_process_runs_without_the_compiler(folder, python):

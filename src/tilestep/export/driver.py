@@ -17,8 +17,8 @@ from tilestep.backends.cpu.target import Target
 from tilestep.export.outline import MAX_STEPS, Argument, Call, Line, Outline
 from tilestep.ir.nodes import Function, Op
 from tilestep.runtime.arrays import Array
+from tilestep.runtime.native.fields import Fields
 from tilestep.runtime.native.layout import ALIGNMENT
-from tilestep.runtime.native.words import Words
 from tilestep.runtime.program import Allocation
 
 _GO_ON = "tilestep.go_on"  # no C name has a dot
@@ -92,14 +92,14 @@ class Driver:
 
     def _workspace_size(self) -> None:
         code, (result,) = self._begin("workspace_size", "ptr")
-        self._refuse(Words(result).word.equals(0), Status.NULL_POINTER)
+        self._refuse(Fields(result).word.equals(0), Status.NULL_POINTER)
         code.store(self._layout()[1], result)
         code.give(Status.OK)
 
     def _run(self) -> None:
         arguments = self.outline.arguments
         code, (*pointers, given) = self._begin("run", *["ptr"] * (len(arguments) + 1), "i64")
-        *addresses, workspace = (Words(pointer).word for pointer in pointers)
+        *addresses, workspace = (Fields(pointer).word for pointer in pointers)
         starts, needed = self._layout()
         self._refuse(code.compare("ult", given, needed), Status.SMALL_WORKSPACE)
         self._check(addresses, workspace, needed)
@@ -110,11 +110,11 @@ class Driver:
         for argument, address in zip(arguments, addresses, strict=True):
             if argument.is_state:
                 self._copy_state(argument, address)
-        context = Words(code.allocate(f"[{Context.SIZE} x i64]"))
+        context = Fields(code.allocate(f"[{Context.SIZE} x i64]"))
         context[Context.ARENA] = arena
         context[Context.BARRIER] = context[Context.POLL] = code.address_of(_GO_ON)
         most = max((len(call.words) for call in self.outline.calls), default=0)
-        words = Words(code.allocate(f"[{most} x i64]"))
+        words = Fields(code.allocate(f"[{most} x i64]"))
         for call in self.outline.calls:
             self._launch(call, words, context)
         code.give(Status.OK)
@@ -151,9 +151,9 @@ class Driver:
             for start, stop, lanes in ((0, whole, 16), (whole, size, 1)):
                 with code.loop(start, stop, lanes) as at:
                     part = (
-                        code.load(Words(source + at).pointer, "i8", lanes) if given else code.constant(0, "i8", lanes)
+                        code.load(Fields(source + at).pointer, "i8", lanes) if given else code.constant(0, "i8", lanes)
                     )
-                    code.store(part, Words(target + at).pointer)
+                    code.store(part, Fields(target + at).pointer)
 
     def _base(self, allocation: Allocation | None) -> Int:
         if allocation is None:
@@ -161,10 +161,10 @@ class Driver:
         if allocation not in self.bases:
             assert allocation.array is not None
             contents, first = _image(allocation.array)
-            self.bases[allocation] = Words(self._data(contents, ALIGNMENT)).word + first
+            self.bases[allocation] = Fields(self._data(contents, ALIGNMENT)).word + first
         return self.bases[allocation]
 
-    def _launch(self, call: Call, words: Words, context: Words) -> None:
+    def _launch(self, call: Call, words: Fields, context: Fields) -> None:
         code = self.code
         for i, word in enumerate(call.words):
             words[i] = self._at(word.number) + self._base(word.base)

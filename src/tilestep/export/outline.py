@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilestep.backends.cpu.interface import run_time_numbers
 from tilestep.ir.nodes import Function
 from tilestep.ir.types import DType
 from tilestep.runtime.program import Allocation, Buffer, Launch, Program
@@ -76,8 +77,8 @@ def outline(programs: Sequence[Program], states: Sequence[str] = ()) -> Outline:
     workspace = None if result.has_steps else Allocation("temporary")
     for launches in zip(*(program.launches for program in programs), strict=True):
         words = []
-        for args in zip(*(launch.args for launch in launches), strict=True):
-            words += _words(args, workspace, result.temporaries)
+        for i, args in enumerate(zip(*(launch.args for launch in launches), strict=True)):
+            words += _words(launches[0].function.body.args[i].type, args, workspace, result.temporaries)
         result.calls.append(Call(launches[0].function, _lines([_grid(launch) for launch in launches]), words))
     return result
 
@@ -93,7 +94,9 @@ def _grid(launch: Launch) -> tuple[int, ...]:
     return (1, *launch.grid[1:])
 
 
-def _words(args: Sequence[Any], workspace: Allocation | None, ends: dict[Allocation, set[Line]]) -> list[Word]:
+def _words(
+    kind: Any, args: Sequence[Any], workspace: Allocation | None, ends: dict[Allocation, set[Line]]
+) -> list[Word]:
     if type(args[0]) is not Buffer:
         scalars = [np.asarray(arg, np.int64 if type(arg) is int else None) for arg in args]
         return [Word(_lines([[int.from_bytes(scalar.tobytes(), "little", signed=True)] for scalar in scalars])[0])]
@@ -101,7 +104,9 @@ def _words(args: Sequence[Any], workspace: Allocation | None, ends: dict[Allocat
     if base.kind == "temporary":
         base, start = (workspace, base.start) if workspace else (base, 0)
         ends.setdefault(base, set()).update(_lines([[start + buffer.bounds()[1]] for buffer in args]))
-    address, *numbers = _lines([[start + buffer.offset, *buffer.shape, *buffer.strides] for buffer in args])
+    address, *numbers = _lines(
+        [[start + buffer.offset, *run_time_numbers(kind, buffer.shape, buffer.strides)] for buffer in args]
+    )
     return [Word(address, base), *map(Word, numbers)]
 
 

@@ -1,41 +1,78 @@
 """Numbers that record what ordinary Python does with them, so that it can be done again for other values.
 
 Arithmetic on a symbol gives a symbol. Whatever gives a plain value, such as a comparison or a use as an index, leaves a
-*guard*: the record holds only for values that give the same answer.
+*guard*: the record holds only for values that give the same answer. Python's `min` and `max` compare, and so leave a
+guard; `minimum` and `maximum` leave none.
 """
 
 from __future__ import annotations
 
 import math
+import numbers
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
 
-Operator = Callable[[Any, Any], Any]
+Number = int | float
+_BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "eq", "ne", "lt", "le", "gt", "ge")
+OPERATIONS: dict[str, Callable[[Any, Any], Number]] = {
+    **{name: getattr(operator, name) for name in _BINARY},
+    "min": min,
+    "max": max,
+    "floor": lambda a, _: math.floor(a),
+    "bit_length": lambda a, _: a.bit_length(),
+}
 
 
-class Record:
-    def __init__(self, values: Sequence[int]) -> None:
-        self._values: list[Any] = [*values]  # a slot for each root, constant and step
-        self._slots: dict[Any, int] = {}
-        self._steps: list[tuple[Operator, int, int, int, bool]] = []  # operands, result, and whether it is a guard
-        self.roots: list[Any] = [Symbol(self, slot, value) for slot, value in enumerate(values)]
+class Step(NamedTuple):
+    """One of `OPERATIONS`. Its operands and its result are slots."""
 
-    def replay(self, values: Sequence[int]) -> list[Any] | None:
+    operation: str
+    a: int
+    b: int
+    result: int
+    is_guard: bool
+
+
+class Replay(NamedTuple):
+    """What a record must keep to be done again."""
+
+    values: Sequence[Number]  # of each slot, as recorded; the roots come first
+    steps: Sequence[Step]
+
+    def __call__(self, roots: Sequence[int]) -> list[Any] | None:
         """The value in each slot, if the roots had these; None if a guard would have gone otherwise."""
-        slots = [*values, *self._values[len(values) :]]
-        for function, a, b, result, is_guard in self._steps:
-            value = function(slots[a], slots[b])
+        slots = [*roots, *self.values[len(roots) :]]
+        for operation, a, b, result, is_guard in self.steps:
+            value = OPERATIONS[operation](slots[a], slots[b])
             if is_guard and value != slots[result]:
                 return None
             slots[result] = value
         return slots
 
-    def step(self, function: Operator, a: Any, b: Any, is_guard: bool) -> Any:
-        key = function, self._slot_of(a), self._slot_of(b)
+
+class Record:
+    def __init__(self, values: Sequence[int]) -> None:
+        self._values: list[Number] = [*values]  # a slot for each root, constant and step
+        self._slots: dict[Hashable, int] = {}
+        self._steps: list[Step] = []
+        self.replay = Replay(self._values, self._steps)
+        self.roots: list[Any] = [Symbol(self, slot, value) for slot, value in enumerate(values)]
+
+    def replay_of(self, wanted: Iterable[int]) -> Replay:
+        """With only the guards, and the steps that lead to them or to the `wanted` slots."""
+        needed, steps = set(wanted), []
+        for step in reversed(self._steps):
+            if step.is_guard or step.result in needed:
+                needed.update((step.a, step.b))
+                steps.append(step)
+        return Replay(self._values, steps[::-1])
+
+    def step(self, operation: str, a: Any, b: Any, is_guard: bool = False) -> Any:
+        key = operation, self._slot_of(a), self._slot_of(b)
         if (slot := self._slots.get(key)) is None:
-            slot = self._add(key, function(self._values[key[1]], self._values[key[2]]))
-            self._steps.append((*key, slot, is_guard))
+            slot = self._add(key, OPERATIONS[operation](self._values[key[1]], self._values[key[2]]))
+            self._steps.append(Step(*key, slot, is_guard))
         return self._values[slot] if is_guard else Symbol(self, slot, self._values[slot])
 
     def _slot_of(self, number: Any) -> int:
@@ -44,38 +81,26 @@ class Record:
             return number.slot
         return self._slots.get((type(number), number)) or self._add((type(number), number), number)
 
-    def _add(self, key: Any, value: Any) -> int:
+    def _add(self, key: Hashable, value: Number) -> int:
         self._slots[key] = len(self._values)
         self._values.append(value)
         return self._slots[key]
 
 
-def _arithmetic(function: Operator, neutral: int | None = None, swapped: bool = False) -> Operator:
+def _operator(operation: str, swapped: bool = False, is_guard: bool = False) -> Callable[[Symbol, Any], Any]:
     def method(self: Symbol, other: Any) -> Any:
         if not isinstance(other, int | float | Symbol):
-            return NotImplemented
-        if type(other) is int and other == neutral:
-            return self
-        a, b = (other, self) if swapped else (self, other)
-        return self.record.step(function, a, b, False)
+            if not isinstance(other, numbers.Integral):
+                return NotImplemented
+            other = int(other)
+        if type(other) is int and type(self.value) is int and not swapped:
+            if (operation, other) in (("add", 0), ("sub", 0), ("mul", 1), ("floordiv", 1)):
+                return self
+            if (operation, other) in (("mul", 0), ("mod", 1)):
+                return 0
+        return self.record.step(operation, *((other, self) if swapped else (self, other)), is_guard)
 
     return method
-
-
-def _comparison(function: Operator) -> Operator:
-    def method(self: Symbol, other: Any) -> Any:
-        return (
-            self.record.step(function, self, other, True) if isinstance(other, int | float | Symbol) else NotImplemented
-        )
-
-    return method
-
-
-def _unary(function: Callable[[Any], Any], is_guard: bool) -> Callable[[Symbol], Any]:
-    def binary(value: Any, _: Any) -> Any:
-        return function(value)
-
-    return lambda self: self.record.step(binary, self, self, is_guard)
 
 
 class Symbol:
@@ -92,19 +117,67 @@ class Symbol:
     def __format__(self, spec: str) -> str:
         return format(self.value, spec)
 
-    __add__ = __radd__ = _arithmetic(operator.add, 0)
-    __mul__ = __rmul__ = _arithmetic(operator.mul, 1)
-    __sub__, __rsub__ = _arithmetic(operator.sub, 0), _arithmetic(operator.sub, swapped=True)
-    __truediv__, __rtruediv__ = _arithmetic(operator.truediv), _arithmetic(operator.truediv, swapped=True)
-    __floordiv__, __rfloordiv__ = _arithmetic(operator.floordiv), _arithmetic(operator.floordiv, swapped=True)
-    __mod__, __rmod__ = _arithmetic(operator.mod), _arithmetic(operator.mod, swapped=True)
-    __neg__, __floor__ = _unary(operator.neg, False), _unary(math.floor, False)
-    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
-    __lt__, __le__, __gt__, __ge__ = map(_comparison, (operator.lt, operator.le, operator.gt, operator.ge))
-    __bool__, __index__, __int__, __float__ = (_unary(f, True) for f in (bool, operator.index, int, float))
-    bit_length = _unary(int.bit_length, True)
+    __add__ = __radd__ = _operator("add")
+    __mul__ = __rmul__ = _operator("mul")
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
+    __truediv__, __rtruediv__ = _operator("truediv"), _operator("truediv", swapped=True)
+    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", swapped=True)
+    __mod__, __rmod__ = _operator("mod"), _operator("mod", swapped=True)
+    __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = (_operator(name, is_guard=True) for name in _BINARY[-6:])
+
+    def __neg__(self) -> Any:
+        return 0 - self
+
+    def __abs__(self) -> Any:
+        return maximum(self, -self)
+
+    def __floor__(self) -> Any:
+        return self if type(self.value) is int else self.record.step("floor", self, self)
+
+    def __ceil__(self) -> Any:
+        return -math.floor(-self)
+
+    def __bool__(self) -> bool:
+        return self != 0
+
+    def __index__(self) -> int:
+        return operator.index(self._pinned())
+
+    def __int__(self) -> int:
+        return int(self._pinned())
+
+    def __float__(self) -> float:
+        return float(self._pinned())
+
+    def _pinned(self) -> Any:
+        self.record.step("eq", self, self.value, is_guard=True)
+        return self.value
+
+    def bit_length(self) -> int:
+        return self.record.step("bit_length", self, self, is_guard=True)
+
+
+def _either(operation: str, a: Any, b: Any) -> Any:
+    if type(a) is not Symbol and type(b) is not Symbol:
+        return OPERATIONS[operation](a, b)
+    if type(a) is type(b) and a.slot == b.slot:
+        return a
+    return (a if type(a) is Symbol else b).record.step(operation, a, b)
+
+
+def minimum(a: Any, b: Any) -> Any:
+    return _either("min", a, b)
+
+
+def maximum(a: Any, b: Any) -> Any:
+    return _either("max", a, b)
 
 
 def as_size(number: Any) -> int:
     """`operator.index`, but a symbol stays one."""
     return number if type(number) is Symbol else operator.index(number)  # type: ignore[return-value]
+
+
+def recorded(number: Any) -> Any:
+    """A symbol's value when it was recorded. This leaves no guard, so use it only where any choice is right."""
+    return number.value if type(number) is Symbol else number

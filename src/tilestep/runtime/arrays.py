@@ -6,6 +6,7 @@ import ctypes
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from tilestep.ir import types as t
 from tilestep.runtime.threads import python_api
@@ -38,6 +39,7 @@ def view_of(value: Any, name: str) -> Array:
     if value.__dlpack_device__()[0] not in (_DL_CPU, 3):  # 3 is pinned host memory
         refusal = OnGpu if is_on_gpu(value) else ValueError
         raise refusal(f"{name} is on {getattr(value, 'device', 'another device')}; expected memory on the CPU")
+    check_storage(value, name)
     if getattr(value, "requires_grad", False):
         value = value.detach()
     if hasattr(value, "resolve_neg"):  # PyTorch negates lazily, and DLPack has no word for that
@@ -45,6 +47,15 @@ def view_of(value: Any, name: str) -> Array:
     if str(getattr(value, "dtype", "")).endswith("bfloat16"):
         return np.from_dlpack(_AsBits(value)).view(t.bfloat16)
     return np.from_dlpack(value)
+
+
+def check_storage(value: Any, name: str) -> None:
+    """PyTorch lets a storage shrink under its views, and DLPack then hands out addresses that are not theirs."""
+    if hasattr(value, "untyped_storage") and not value.is_sparse and value.numel():
+        last = sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
+        needed, held = (value.storage_offset() + last + 1) * value.itemsize, value.untyped_storage().nbytes()
+        if held < needed:
+            raise ValueError(f"{name} needs {needed:,} bytes of its storage, which was resized to {held:,}")
 
 
 class _AsBits:
@@ -98,6 +109,16 @@ def aligned_empty(shape: t.Shape, dtype: t.DType) -> Array:
     raw = np.empty(size + 64, np.uint8)
     start = -raw.ctypes.data % 64
     return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def image(array: Array) -> tuple[Array, int]:
+    """The bytes that an array spans, and where its first element is. What lies between its elements is left out."""
+    if array.flags.c_contiguous:
+        return array.reshape(-1).view(np.uint8), 0
+    low, high = byte_bounds(array)
+    contents, first = np.zeros(high - low, np.uint8), array.ctypes.data - low
+    np.ndarray(array.shape, array.dtype, contents, first, array.strides)[...] = array
+    return contents, first
 
 
 def layout(array: Array | None) -> tuple[Any, ...] | None:

@@ -1,25 +1,40 @@
-"""The compile cache: object files in a folder that only the user can write to. It may be deleted at any time."""
+"""The compile cache: files in a folder that only the user can write to. It may be deleted at any time.
+
+A file holds a digest of its key and of the rest, a line of JSON, and then the contents.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import json
+import mmap
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import llvmlite
 
 from tilestep.backends.cpu.target import host
 from tilestep.files import replacing
+from tilestep.runtime.native.layout import ALIGNMENT
 from tilestep.runtime.system import is_private
 from tilestep.version import __version__
 
-Entry = tuple[bytes, Any]  # object code, and facts about it that JSON can hold
+MOST_BYTES = 2 << 30
+COMPILER, EVERYTHING = ("ir", "language", "backends/cpu"), (".",)  # packages whose source a key may depend on
 _DIGEST_BYTES = 32
+_LARGE = 1 << 20
+_LEAST_CHARGE = 32 << 10  # for one file, which bounds their number too
+_OUR_FILE = re.compile(r"[0-9a-f]{32}\.bin")
+
+
+class Entry(NamedTuple):
+    contents: Any  # bytes, or a view of the mapped file
+    facts: Any = None  # whatever JSON can hold
 
 
 def folder() -> Path:
@@ -31,39 +46,61 @@ def folder() -> Path:
 
 
 @cache
-def _compiler() -> bytes:
-    """Identifies the compiler by its source, so that an edited checkout never runs stale code."""
-    package = Path(__file__).parent.parent
+def _source_digest(packages: tuple[str, ...]) -> bytes:
     digest = hashlib.sha256(repr((__version__, llvmlite.__version__, host())).encode())
-    for pattern in ("ir/*.py", "language/*.py", "backends/cpu/*.py", "runtime/native/*.py"):
-        for path in sorted(package.glob(pattern)):
+    for package in packages:
+        for path in sorted((Path(__file__).parent.parent / package).rglob("*.py")):
             digest.update(path.read_bytes())
     return digest.digest()
 
 
-def key(source: str) -> str:
-    return hashlib.sha256(_compiler() + source.encode()).hexdigest()[:32]
+def key(text: str, made_by: tuple[str, ...] = COMPILER) -> str:
+    """It depends on the source of the packages that make the entry, so that an edited checkout runs nothing stale."""
+    return hashlib.sha256(_source_digest(made_by) + text.encode()).hexdigest()[:32]
 
 
-def fetch(key: str, build: Callable[[], Entry]) -> Entry:
-    """The entry under `key`. One that is missing or damaged is built, and kept if the folder allows."""
+def read(key: str, mapped: bool = False) -> Entry | None:
+    """None if it is missing or damaged. Mapped contents start on a cache line."""
     path = folder() / f"{key}.bin"
-    with suppress(OSError):
+    with suppress(OSError, ValueError):
         if is_private(path.parent):
-            stored = path.read_bytes()
-            payload = stored[_DIGEST_BYTES:]
-            if stored[:_DIGEST_BYTES] == _digest(key, payload):
-                facts, _, code = payload.partition(b"\n")
-                return code, json.loads(facts)
-    code, facts = build()
+            with path.open("rb") as file:
+                stored = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if mapped else file.read()
+            view = memoryview(stored)
+            if stored[:_DIGEST_BYTES] == digest(key, [view[_DIGEST_BYTES:]]):
+                start = stored.find(b"\n", _DIGEST_BYTES) + 1
+                return Entry(view[start:] if mapped else stored[start:], json.loads(stored[_DIGEST_BYTES:start]))
+    return None
+
+
+def write(key: str, entry: Entry) -> None:
+    """Keeps an entry, if the folder allows. Its contents may be a list of buffers."""
+    path, facts = folder() / f"{key}.bin", json.dumps(entry.facts).encode()
+    line = facts + b" " * (-(_DIGEST_BYTES + len(facts) + 1) % ALIGNMENT) + b"\n"
+    parts = [line, *entry.contents] if isinstance(entry.contents, list) else [line, entry.contents]
     with suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         if is_private(path.parent):
-            payload = json.dumps(facts).encode() + b"\n" + code
-            with replacing(path) as temporary:
-                temporary.write_bytes(_digest(key, payload) + payload)
-    return code, facts
+            with replacing(path) as temporary, temporary.open("wb") as file:
+                file.writelines([digest(key, parts), *parts])
+            if key.startswith("00") or sum(map(len, parts)) >= _LARGE:  # listing the folder is slow, so do it seldom
+                _trim()
 
 
-def _digest(key: str, payload: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + payload).digest()
+def digest(key: str, parts: Sequence[Any]) -> bytes:
+    total = hashlib.sha256(key.encode())
+    for part in parts:
+        total.update(part)
+    return total.digest()
+
+
+def _trim() -> None:
+    """Deletes the entries that were used longest ago, until the rest fit."""
+    with os.scandir(folder()) as listed:
+        files = [(file.stat(), file.path) for file in listed if _OUR_FILE.fullmatch(file.name)]
+    total = 0
+    for status, path in sorted(files, key=lambda file: -max(file[0].st_atime_ns, file[0].st_mtime_ns)):
+        total += max(status.st_size, _LEAST_CHARGE)
+        if total > MOST_BYTES:
+            with suppress(OSError):
+                os.unlink(path)

@@ -7,9 +7,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from numpy.lib.stride_tricks import as_strided
 from torch import Tensor
@@ -32,12 +31,11 @@ from tilestep.runtime.cuda_device import (
     overlap,
     tensor_on,
 )
+from tilestep.runtime.encoding import bits_of
 from tilestep.runtime.memo import PlanCache, is_interpreting
+from tilestep.runtime.placement import place
 from tilestep.runtime.plan import Plan
-from tilestep.runtime.program import Buffer, Launch, Program
-
-if TYPE_CHECKING:
-    from tilestep.runtime.kernel import Kernel
+from tilestep.runtime.program import Buffer, Launch, Launchable, Program
 
 synchronize = cuda_device.synchronize
 MAX_BLOCKS = (1 << 31) - 1
@@ -72,7 +70,9 @@ class CudaPlan:
     """
 
     def __init__(self, program: CudaProgram, device: Device) -> None:
-        self.program, self.device = program, device
+        if program.jumps:
+            raise ValueError("a program for a GPU cannot branch or loop between its launches")
+        self.program, self.device, self._placement = program, device, place(program)
         self._buffers = program.inputs + program.outputs
         self._bases = {buffer.allocation: _FIRST_TENSOR + i for i, buffer in enumerate(self._buffers)}
         kernels, guarded = [], False
@@ -80,7 +80,7 @@ class CudaPlan:
             kernels.append(_lowered(launch.function, program.gpu, guarded))
             guarded |= bool(kernels[-1].fallible)
         arenas = [k.arena_bytes * math.prod(launch.grid) for k, launch in zip(kernels, program.launches, strict=True)]
-        self._zeroed_from = program.temporary_bytes + -(-max(arenas, default=0) // _LINE) * _LINE
+        self._zeroed_from = self._placement.nbytes + -(-max(arenas, default=0) // _LINE) * _LINE
         has_status = any(word.role == "status" for kernel in kernels for word in kernel.words)
         self.workspace_bytes = self._zeroed_from + _LINE * has_status
         self.steps = [self._step(i + 1, *pair) for i, pair in enumerate(zip(program.launches, kernels, strict=True))]
@@ -96,7 +96,7 @@ class CudaPlan:
                 f"{processors}"
             )
         of_launch = {
-            "arena": (_WORKSPACE, self.program.temporary_bytes),
+            "arena": (_WORKSPACE, self._placement.nbytes),
             "status": (_WORKSPACE, self._zeroed_from),
             "counters": (_WORKSPACE, self.workspace_bytes),
             "report": (_NOTHING, self.device.report.data_ptr()),
@@ -110,14 +110,12 @@ class CudaPlan:
             return _NOTHING, launch.grid[word.axis]
         arg = launch.args[word.argument]
         if word.role == "bits":
-            if type(arg) is int and not -(1 << 63) <= arg < 1 << 63:
-                raise OverflowError(f"the argument {arg} does not fit in int64")
-            return _NOTHING, int.from_bytes(np.asarray(arg).tobytes(), "little", signed=True)
+            return _NOTHING, bits_of(arg)
         if word.role != "address":
             return _NOTHING, (arg.strides if word.role == "stride" else arg.shape)[word.axis]
         if arg.allocation.kind == "constant":
             raise ValueError("a program for a GPU cannot hold a constant array; make it an input")
-        return self._bases.get(arg.allocation, _WORKSPACE), arg.allocation.start + arg.offset
+        return self._bases.get(arg.allocation, _WORKSPACE), self._placement.starts.get(arg.allocation, 0) + arg.offset
 
     def __call__(self, *inputs: Any) -> tuple[Tensor, ...]:
         names = [buffer.allocation.name for buffer in self.program.inputs]
@@ -187,7 +185,7 @@ class CudaPlan:
 _plans: PlanCache[CudaPlan] = PlanCache()
 
 
-def launch_kernel(kernel: Kernel, grid: tuple[int, ...], args: tuple[Any, ...], constants: dict[str, Any]) -> None:
+def launch_kernel(kernel: Launchable, grid: tuple[int, ...], args: tuple[Any, ...], constants: dict[str, Any]) -> None:
     """`kernel[grid](*args, **constants)`, when the arrays are on a GPU."""
     named = dict(zip(kernel.definition.labels(args), leaves(args), strict=True))
     device, tensors = on_one_device({name: leaf for name, leaf in named.items() if not is_scalar(leaf)})
@@ -206,7 +204,7 @@ def launch_kernel(kernel: Kernel, grid: tuple[int, ...], args: tuple[Any, ...], 
     def kind(name: str, leaf: Any) -> tuple[Any, Any]:
         if name in tensors:
             return layout(tensors[name]), isinstance(leaf, Tensor) and leaf.is_neg()
-        return type(leaf), leaf if isinstance(leaf, int) else np.asarray(leaf).tobytes()
+        return type(leaf), bits_of(leaf)
 
     key = kernel, device, grid, aliased, structure(args), constants_key(constants), *map(kind, named, named.values())
     _plans.get(key, build).run(list(tensors.values()))

@@ -20,7 +20,7 @@ from tilestep.backends.interpreter.run import failure
 from tilestep.ir import types as t
 from tilestep.ir.nodes import Op
 from tilestep.ir.source import KernelError
-from tilestep.runtime.arrays import Array, is_on_gpu
+from tilestep.runtime.arrays import Array, check_storage, is_on_gpu
 from tilestep.runtime.program import Buffer, Program
 
 TORCH_TYPES = {dtype: getattr(torch, dtype.name) for dtype in t.DTYPES}
@@ -152,6 +152,7 @@ def tensor_on(device: Device, name: str, value: Any) -> Tensor:
     if tensor is None or tensor.device != device.place:
         found = getattr(value, "device", "the CPU")
         raise ValueError(f"{name} is on {found}; expected {device.place}, where the call runs")
+    check_storage(tensor, name)
     return tensor
 
 

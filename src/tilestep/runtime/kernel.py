@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import math
 import os
-from collections.abc import Callable, Hashable, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, overload
 
 import numpy as np
@@ -15,18 +17,21 @@ from tilestep.ir.nodes import Block, Function, Options
 from tilestep.ir.printer import show
 from tilestep.ir.types import TileType
 from tilestep.language.definition import Definition, constants_key, is_scalar, leaves, rebuilt, structure
-from tilestep.runtime import compiled, memo
-from tilestep.runtime.arrays import Array, OnGpu, as_array, as_target, layout
-from tilestep.runtime.memo import PlanCache
+from tilestep.runtime import compiled
+from tilestep.runtime.arrays import Array, OnGpu, as_array, as_target
 from tilestep.runtime.plan import Plan
-from tilestep.runtime.program import Launch, Program, as_grid
+from tilestep.runtime.planner import Planner
+from tilestep.runtime.program import Launch, Layout, Program, as_grid
 
 _MOST_GRIDS = 256
 _LONGEST_ESTIMATE = 1000.0
 _SECONDS_PER_BLOCK, _SECONDS_PER_ELEMENT = 1e-8, 2e-11
-_WEIGHTS = dict.fromkeys(("exp", "log", "tanh", "sigmoid", "divide", "sqrt", "cumsum"), 8) | dict.fromkeys(
-    ("gather", "scatter", "scatter_add", "floor_divide", "remainder"), 50
-)
+_WEIGHTS = {
+    **dict.fromkeys(("exp", "log", "tanh", "sigmoid", "divide", "sqrt", "cumsum"), 8),
+    **dict.fromkeys(("erf", "log1p", "expm1", "arctan2"), 12),
+    **dict.fromkeys(("sin", "cos"), 30),
+    **dict.fromkeys(("gather", "scatter", "scatter_add", "floor_divide", "remainder", "power"), 50),
+}
 
 
 class Kernel:
@@ -35,7 +40,7 @@ class Kernel:
     def __init__(self, body: Callable[..., None], options: Options) -> None:
         functools.update_wrapper(self, body)
         self.definition = Definition(body, options)
-        self._plans: PlanCache[Plan] = PlanCache()
+        self._planner = Planner(self._build)
         self._launchers: dict[Any, Callable[..., None]] = {}
 
     def __getitem__(self, grid: Any) -> Callable[..., None]:
@@ -55,7 +60,8 @@ class Kernel:
 
     def program(self, grid: Any, /, *args: Any, **constants: Any) -> Program:
         """One launch as a program, whose inputs are laid out like the arrays among `args`."""
-        return self._program(grid, args, self._arrays(args), constants, aliased=False)
+        flat = self._arrays(args)
+        return self._build(_layouts(flat), _Call.of(as_grid(grid), args, flat, constants), aliased=False)
 
     def ir(self, /, *args: Any, **constants: Any) -> str:
         return show(self._function(args, constants))
@@ -76,13 +82,16 @@ class Kernel:
             names = self.definition.labels(args)  # slow to work out, so only for the message
             return [leaf if is_scalar(leaf) else as_array(leaf, name) for leaf, name in zip(flat, names, strict=True)]
 
-    def _program(
-        self, grid: Any, args: tuple[Any, ...], flat: list[Any], constants: dict[str, Any], aliased: bool
-    ) -> Program:
-        program = Program(aliased)
-        named = zip(flat, self.definition.labels(args), strict=True)
-        buffers = [leaf if is_scalar(leaf) else program.input_like(name, leaf) for leaf, name in named]
-        program.launch(self, grid, *rebuilt(args, iter(buffers)), constants=constants)
+    def _build(self, inputs: Mapping[str, Layout], call: _Call, aliased: bool) -> Program:
+        program, layouts = Program(aliased), iter(inputs.values())
+
+        def declared(name: str) -> Any:
+            dtype, shape, strides = next(layouts)
+            return program.input(name, shape, dtype, strides)
+
+        named = zip(leaves(call.args), self.definition.labels(call.args), strict=True)
+        flat = (declared(name) if leaf is ... else leaf for leaf, name in named)
+        program.launch(self, call.grid, *rebuilt(call.args, flat), constants=call.constants)
         program.launches = [launch._replace(seconds=_seconds(launch)) for launch in program.launches]
         return program
 
@@ -92,8 +101,8 @@ class Kernel:
 
         def launch(*args: Any, **constants: Any) -> None:
             nonlocal recent
-            epoch, entry, count, numbers, arrays, known, plan = recent
-            if epoch == memo.epoch and len(args) == count and len(constants) == len(known):
+            entry, count, numbers, arrays, known = recent
+            if len(args) == count and len(constants) == len(known):
                 for name, value in known:
                     if constants.get(name, recent) is not value:
                         break
@@ -106,11 +115,10 @@ class Kernel:
                         result = entry(*map(args.__getitem__, arrays)) if numbers else entry(*args)
                         if result is not None:
                             if result:
-                                plan.finish(result)
+                                raise result
                             return
-            epoch = memo.epoch
             try:
-                recent = _Recent.of(self._launch(grid, args, constants), epoch, args, constants)
+                recent = _Recent.of(self._launch(grid, args, constants), args, constants)
                 return
             except OnGpu:
                 from tilestep.runtime.cuda import launch_kernel
@@ -118,52 +126,74 @@ class Kernel:
 
         return launch
 
-    def _launch(self, grid: tuple[int, ...], args: tuple[Any, ...], constants: dict[str, Any]) -> Plan:
+    def _launch(self, grid: tuple[int, ...], args: tuple[Any, ...], constants: dict[str, Any]) -> Callable[..., Any]:
+        """Gives the entry point for launches like this one."""
         flat = self._arrays(args)
         arrays = [leaf for leaf in flat if type(leaf) is np.ndarray]
         given = [leaf for leaf in leaves(args) if not is_scalar(leaf)]
-        layouts = [layout(leaf) if type(leaf) is np.ndarray else (type(leaf), _exact(leaf)) for leaf in flat]
-        key = (grid, structure(args), constants_key(constants), *layouts)
+        call = _Call.of(grid, args, flat, constants)
         for aliased in (False, True):
-            plan = self._plans.get((aliased, key), lambda: Plan(self._program(grid, args, flat, constants, aliased)))  # noqa: B023
+            plan = self._planner.plan(_layouts(flat), call, aliased, kind=call)
             copied = _copied_targets(plan, given, arrays)
             if (result := plan.entry(*arrays)) is not None:
                 break
         plan.finish(result)
         for target, copy in copied:
             target[...] = copy
-        return plan
+        return self._planner.recent[call]
+
+
+@dataclass(frozen=True)
+class _Call:
+    """All of a launch but its arrays, which stand in `args` as `...`."""
+
+    grid: tuple[int, ...]
+    args: tuple[Any, ...] = field(compare=False)
+    constants: dict[str, Any] = field(compare=False)
+    key: Hashable
+
+    @staticmethod
+    def of(grid: tuple[int, ...], args: tuple[Any, ...], flat: list[Any], constants: dict[str, Any]) -> _Call:
+        numbers = [... if type(leaf) is np.ndarray else leaf for leaf in flat]
+        exact = [number if number is ... else (type(number), _exact(number)) for number in numbers]
+        return _Call(grid, rebuilt(args, iter(numbers)), constants, (structure(args), constants_key(constants), *exact))
 
 
 class _Recent(NamedTuple):
-    epoch: int = -1
     entry: Any = None
-    arguments: int = 0
+    arguments: int = -1
     numbers: Sequence[tuple[int, Any]] = ()  # each argument that is not an array, with its position
     arrays: Sequence[int] = ()
     constants: Sequence[tuple[str, Any]] = ()
-    plan: Any = None
 
     @staticmethod
-    def of(plan: Plan, epoch: int, args: tuple[Any, ...], constants: dict[str, Any]) -> _Recent:
+    def of(entry: Callable[..., Any], args: tuple[Any, ...], constants: dict[str, Any]) -> _Recent:
         arrays = [i for i, arg in enumerate(args) if type(arg) is np.ndarray]
         numbers = [(i, arg) for i, arg in enumerate(args) if arg is None or is_scalar(arg)]
         if len(arrays) + len(numbers) < len(args):
             return _Recent()
-        return _Recent(epoch, plan.entry, len(args), numbers, arrays, list(constants.items()), plan)
+        return _Recent(entry, len(args), numbers, arrays, list(constants.items()))
+
+
+def _layouts(flat: list[Any]) -> dict[str, Layout]:
+    return {str(i): Layout.of(leaf) for i, leaf in enumerate(flat) if type(leaf) is np.ndarray}
 
 
 def _exact(number: Any) -> Hashable:
     return number if isinstance(number, int) else np.asarray(number).tobytes()
 
 
+_works: weakref.WeakKeyDictionary[Function, float | None] = weakref.WeakKeyDictionary()
+
+
 def _seconds(launch: Launch) -> float | None:
     """A rough time on one thread, so that a small launch does not wait for others. A run-time loop hides it."""
-    work = _work(launch.function.body)
+    if launch.function not in _works:
+        _works[launch.function] = _work(launch.function.body)
+    work = _works[launch.function]
     return None if work is None else min(work * math.prod(launch.grid), _LONGEST_ESTIMATE)
 
 
-@functools.lru_cache(256)
 def _work(block: Block) -> float | None:
     seconds = _SECONDS_PER_BLOCK
     for op in block.ops:
@@ -178,8 +208,8 @@ def _work(block: Block) -> float | None:
             size = max(
                 [math.prod(v.shape) for v in (*op.operands, *op.results) if isinstance(v.type, TileType)], default=1
             )
-            if op.name == "dot":
-                size = math.prod(op.result.shape) * op.operands[0].shape[1]
+            if op.name in ("dot", "batched_dot"):
+                size = math.prod(op.result.shape) * op.operands[0].shape[-1]
             seconds += size * _SECONDS_PER_ELEMENT * _WEIGHTS.get(op.name, 1)
     return seconds
 
@@ -187,7 +217,7 @@ def _work(block: Block) -> float | None:
 def _copied_targets(plan: Plan, given: list[Any], arrays: list[Array]) -> list[tuple[Array, Array]]:
     """Checks what the kernel writes to. An array that had to be copied to be addressed is copied back afterwards."""
     copied = []
-    for buffer, original, array in zip(plan.program.inputs, given, arrays, strict=True):
+    for buffer, original, array in zip(plan.buffers, given, arrays, strict=True):
         if buffer.allocation.written and (original is not array or not array.flags.writeable):
             target = as_target(original, buffer.allocation.name)
             if not np.may_share_memory(target, array):
@@ -199,7 +229,7 @@ def _copied_targets(plan: Plan, given: list[Any], arrays: list[Array]) -> list[t
 def kernel(body: Callable[..., None], /) -> Kernel: ...
 @overload
 def kernel(
-    *, checked: bool = True, flush_subnormals: bool = False, elastic: bool = False
+    *, checked: bool = True, flush_subnormals: bool = False, elastic: bool = False, static: bool = False
 ) -> Callable[[Callable[..., None]], Kernel]: ...
 def kernel(
     body: Callable[..., None] | None = None,
@@ -208,13 +238,16 @@ def kernel(
     checked: bool = True,
     flush_subnormals: bool = False,
     elastic: bool = False,
+    static: bool = False,
 ) -> Any:
     """Marks a function as a kernel.
 
     Arguments given by position are arrays and run-time numbers; those given by keyword are compile-time constants.
     `checked=False` drops the bounds checks from native code. `flush_subnormals` treats subnormal floats as zero.
     `elastic` promises that the kernel gives the same result with one worker along the grid's first axis, even after a
-    run that was abandoned half way; a busy machine can then do without its barriers.
+    run that was abandoned half way; a busy machine can then do without its barriers. `static` compiles for the
+    sizes and strides of its arrays, but for those that a planner has made symbols.
     """
-    options = Options(checked or os.environ.get("TILESTEP_CHECKED") == "1", flush_subnormals, elastic)
+    checked = checked or os.environ.get("TILESTEP_CHECKED") == "1"
+    options = Options(checked, flush_subnormals, elastic, static=static)
     return Kernel(body, options) if body else lambda function: Kernel(function, options)

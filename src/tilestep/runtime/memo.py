@@ -8,11 +8,8 @@ from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
-_CAPACITY = 2048
 _all: weakref.WeakSet[Any] = weakref.WeakSet()
 _interpreting = 0
-epoch = 0
-"""Counts the times that the caches were emptied, for those who hold a plan outside one."""
 
 
 def nothing_fits(*args: Any) -> None:
@@ -20,32 +17,41 @@ def nothing_fits(*args: Any) -> None:
 
 
 class PlanCache(Generic[T]):
-    def __init__(self) -> None:
-        self._plans: dict[Hashable, T] = {}
-        self.recent: Callable[..., Any] = nothing_fits
-        """For the owner: the entry point that served the last call. It checks its own arguments, so try it first."""
-        _all.add(self)
+    """Holds items up to a total weight (by default, 1 each), and then drops the older half."""
+
+    def __init__(self, capacity: int = 2048, weigh: Callable[[T], int] = lambda item: 1) -> None:
+        self._capacity, self._weigh = capacity, weigh
+        self.clear()
+        register(self)
 
     def get(self, key: Hashable, build: Callable[[], T]) -> T:
-        plan = self._plans.get(key)
-        if plan is None:
-            if len(self._plans) >= _CAPACITY:
-                self._plans = dict(list(self._plans.items())[_CAPACITY // 2 :])
-            plan = self._plans[key] = build()
-        return plan
+        item = self._plans.get(key)
+        if item is None:
+            item = build()
+            if self._weight >= self._capacity:
+                self._plans = dict(list(self._plans.copy().items())[len(self._plans) // 2 :])
+                self._weight = sum(map(self._weigh, list(self._plans.values())))
+            self._plans[key] = item
+            self._weight += self._weigh(item)
+        return item
 
     def clear(self) -> None:
-        self._plans, self.recent = {}, nothing_fits
+        self._plans: dict[Hashable, T] = {}
+        self._weight = 0
+        self.recent: Callable[..., Any] = nothing_fits
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(self), ()  # plans hold addresses, so a copy starts empty
 
 
+def register(holder: Any) -> None:
+    """Its `clear` is called whenever plans must be forgotten."""
+    _all.add(holder)
+
+
 def forget_plans() -> None:
-    global epoch
-    epoch += 1
-    for plans in list(_all):
-        plans.clear()
+    for holder in list(_all):
+        holder.clear()
 
 
 def is_interpreting() -> bool:

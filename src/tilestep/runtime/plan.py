@@ -2,29 +2,31 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from itertools import combinations
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
-from tilestep.backends.cpu.interface import fallible
-from tilestep.backends.interpreter import Memory, interpret
-from tilestep.backends.interpreter.run import failure
 from tilestep.ir import types as t
-from tilestep.ir.table import poison
+from tilestep.runtime import interpreting
 from tilestep.runtime import program as p
 from tilestep.runtime.arrays import Array, as_array, as_target
 from tilestep.runtime.encoding import encode
 from tilestep.runtime.memo import is_interpreting
-from tilestep.runtime.native.layout import STATUS_BITS, Table
-from tilestep.runtime.native.layout import Array as ArraySpec
+from tilestep.runtime.native.layout import Table, Times
+from tilestep.runtime.template import Filled
 from tilestep.runtime.threads import RUNTIME
 
 
-class _Table(np.ndarray[Any, Any]):
-    program: p.Program  # keeps alive the constants whose addresses are in the table
+class Timing(NamedTuple):
+    """One launch's part of a run. The first of several that run side by side is given the time of all."""
+
+    kernel: str
+    label: str | None
+    seconds: float
 
 
 class Plan:
@@ -34,44 +36,63 @@ class Plan:
     framework's threads.
     """
 
-    def __init__(self, program: p.Program, hosted: bool = False) -> None:
-        self.program = program
-        self.workspace_bytes = 0
-        self.entry: Callable[..., Any] = self._interpret
-        """The bare entry point, for callers that count nanoseconds; `native.entry` says what it takes and gives."""
-        if not is_interpreting():
-            self._adopt(np.array(encode(program, hosted), np.int64), program)
+    entry: Callable[..., Any]
+    """The bare entry point, for callers that count nanoseconds; `native.entry` says what it takes and gives."""
+    table: Filled | None = None  # the interpreter has none
+    _get_program: Callable[[], p.Program]
 
-    def _adopt(self, words: Array, holder: p.Program) -> None:
-        table = words.view(_Table)
-        table.program = holder
-        self.entry, self.workspace_bytes, self._table = RUNTIME.bind(table), int(words[Table.WORKSPACE_BYTES]), table
+    def __init__(self, program: p.Program, hosted: bool = False) -> None:
+        self._get_program = lambda: program
+        if is_interpreting():
+            self.entry = partial(interpreting.run, program)
+        else:
+            self.table = encode(program, hosted).table([])
+            self.entry = RUNTIME.entry(self.table)
+
+    @staticmethod
+    def of(table: Filled, get_program: Callable[[], p.Program]) -> Plan:
+        plan = Plan.__new__(Plan)
+        plan.table, plan.entry, plan._get_program = table, RUNTIME.entry(table), get_program
+        return plan
+
+    @cached_property
+    def program(self) -> p.Program:
+        """It may have to be built for this; no call needs it."""
+        return self._get_program()
+
+    @property
+    def workspace_bytes(self) -> int:
+        return 0 if self.table is None else int(self.table[Table.WORKSPACE_BYTES])
+
+    @cached_property
+    def buffers(self) -> list[p.Buffer]:
+        """The inputs, and then the outputs."""
+        if self.table is None:
+            return self.program.inputs + self.program.outputs
+        return self.table.template.buffers(self.table)
+
+    @cached_property
+    def _inputs(self) -> list[p.Buffer]:
+        return [buffer for buffer in self.buffers if buffer.allocation.kind == "input"]
+
+    @cached_property
+    def _outputs(self) -> list[p.Buffer]:
+        return self.buffers[len(self._inputs) :]
 
     def outputs(self) -> list[t.TileType]:
         """The type and shape of each output."""
-        if not hasattr(self, "_table"):
-            return [t.TileType(buffer.dtype, buffer.shape) for buffer in self.program.outputs]
-        words, at, shapes = self._table.tolist(), int(Table.SIZE), []
-        for _ in range(words[Table.INPUTS] + words[Table.OUTPUTS]):
-            rank, at = words[at + ArraySpec.RANK], at + ArraySpec.SIZE
-            shapes.append(tuple(words[at : at + rank]))
-            at += 2 * rank
-        return [
-            t.TileType(b.dtype, shape)
-            for b, shape in zip(self._table.program.outputs, shapes[words[Table.INPUTS] :], strict=True)
-        ]
+        return [t.TileType(buffer.dtype, buffer.shape) for buffer in self._outputs]
 
     def __call__(self, *inputs: Any, out: Sequence[Any] | None = None, workspace: Any = None) -> tuple[Array, ...]:
         """With `out` (an array or None for each output) and `workspace` (uint8), nothing is allocated."""
-        program = self.program
-        if len(inputs) != len(program.inputs):
-            raise TypeError(f"the plan takes {_names(program.inputs)}, but {len(inputs)} arrays were given")
-        out = (None,) * len(program.outputs) if out is None else out
-        if not isinstance(out, tuple | list) or len(out) != len(program.outputs):
-            raise TypeError(f"out must be a tuple with an array or None for each of {_names(program.outputs)}")
+        if len(inputs) != len(self._inputs):
+            raise TypeError(f"the plan takes {_names(self._inputs)}, but {len(inputs)} arrays were given")
+        out = (None,) * len(self._outputs) if out is None else out
+        if not isinstance(out, tuple | list) or len(out) != len(self._outputs):
+            raise TypeError(f"out must be a tuple with an array or None for each of {_names(self._outputs)}")
         result = self.entry(*inputs, *out, workspace)
         if result is None:
-            arrays = [_conformed(given, buffer) for given, buffer in zip((*inputs, *out), self._buffers, strict=True)]
+            arrays = [_conformed(given, buffer) for given, buffer in zip((*inputs, *out), self.buffers, strict=True)]
             result = self.entry(*arrays, self._checked_workspace(workspace))
         if result is None:
             raise ValueError("an array that the plan writes to shares memory with another of its arrays")
@@ -79,20 +100,36 @@ class Plan:
 
     def finish(self, result: Any) -> tuple[Array, ...]:
         """The outputs from what `entry` returned, or the error that it stands for."""
-        if type(result) is int:
-            in_bundle, status = divmod(result & 0xFFFFFFFF, 1 << STATUS_BITS)
-            raise failure(fallible(self.program.launches[(result >> 32) + in_bundle].function)[status - 1])
+        if isinstance(result, Exception):
+            raise result
         return result
 
-    def __str__(self) -> str:
-        program = self.program
-        lines = [f"{b.allocation.kind} {b.allocation.name}: {b.dtype}{list(b.shape)}" for b in self._buffers]
-        lines += [f"workspace: {self.workspace_bytes:,} bytes in {len(program.launches)} launch(es)", *program.notes]
-        return "\n".join(lines)
+    def profile(self, *inputs: Any, seconds: float = 0.05) -> list[Timing]:
+        """The mean time of each launch, over as many runs as take that long. Reading the clock adds about 10 ns."""
+        if self.table is None:
+            raise ValueError("a plan that is interpreted cannot be timed")
+        launches, table = self.table.template.launches, self.table.copy()
+        times = np.zeros(Times.SIZE + len(launches.kernels), np.int64)
+        table.template, table[Table.TIMES] = self.table.template, times.ctypes.data
+        timed = Plan.of(table, self._get_program)
+        timed(*inputs)
+        # The team's clock has no exact rate, so it is compared with Python's.
+        began, first_tick, runs = time.perf_counter(), times[Times.LATEST], 0
+        times[Times.SIZE :] = 0
+        while not runs or time.perf_counter() - began < seconds:
+            timed(*inputs)
+            runs += 1
+        tick = (time.perf_counter() - began) / max(1, times[Times.LATEST] - first_tick)
+        means = (times[Times.SIZE :] * tick / runs).tolist()
+        return [Timing(*each) for each in zip(launches.kernels, launches.labels, means, strict=True)]
 
-    @property
-    def _buffers(self) -> list[p.Buffer]:
-        return self.program.inputs + self.program.outputs
+    def __str__(self) -> str:
+        if self.table is None:
+            count, notes = len(self.program.launches), self.program.notes
+        else:
+            count, notes = len(self.table.template.launches.kernels), self.table.template.notes
+        lines = [f"{b.allocation.kind} {b.allocation.name}: {b.dtype}{list(b.shape)}" for b in self.buffers]
+        return "\n".join([*lines, f"workspace: {self.workspace_bytes:,} bytes in {count} launch(es)", *notes])
 
     def _checked_workspace(self, workspace: Any) -> Array | None:
         if workspace is None:
@@ -104,53 +141,9 @@ class Plan:
             )
         return array.reshape(-1).view(np.uint8)
 
-    def _interpret(self, *given: Any) -> tuple[Array, ...] | None:
-        """`entry`, on the interpreter."""
-        program, memory, buffers = self.program, Memory(), self._buffers
-        arrays: list[Any] = [*given, *[None] * len(buffers)][: len(buffers)]
-        for i, buffer in enumerate(buffers):
-            if arrays[i] is None and i >= len(program.inputs):
-                arrays[i] = poison(t.TileType(buffer.dtype, buffer.shape))
-                memory.add_fresh(arrays[i])
-            elif not _fits(arrays[i], buffer):
-                return None
-        for i, buffer in enumerate(buffers):
-            others = arrays[:i] + arrays[i + 1 :] if buffer.allocation.written and not program.aliased else []
-            if any(np.may_share_memory(arrays[i], other) for other in others):
-                return None
-        workspace = np.full(program.temporary_bytes, 0xFF, np.uint8)
-        memory.add_fresh(workspace)
-        homes = {buffer.allocation: array for buffer, array in zip(buffers, arrays, strict=True)}
-        for launch in program.launches:
-            args = [resolve(arg, homes, workspace) if type(arg) is p.Buffer else arg for arg in launch.args]
-            interpret(launch.function, launch.grid, args, memory)
-        return tuple(arrays[len(program.inputs) :])
-
-
-def resolve(buffer: p.Buffer, homes: dict[p.Allocation, Array], workspace: Array) -> Array:
-    """The array that a buffer stands for, given those of the program's inputs and outputs."""
-    allocation = buffer.allocation
-    home = workspace if allocation.kind == "temporary" else homes.get(allocation, allocation.array)
-    assert home is not None
-    if not buffer.size:
-        return np.empty(buffer.shape, buffer.dtype)
-    first = home[(slice(1),) * home.ndim + (None,)].reshape(1).view(np.uint8)
-    offset = allocation.start + buffer.offset
-    start = as_strided(first, (2, buffer.dtype.itemsize), (offset, 1))[1]
-    strides = [stride * buffer.dtype.itemsize for stride in buffer.strides]
-    return as_strided(start, (*buffer.shape, buffer.dtype.itemsize), (*strides, 1)).view(buffer.dtype)[..., 0]
-
 
 def _names(buffers: list[p.Buffer]) -> str:
     return "(" + ", ".join(buffer.allocation.name for buffer in buffers) + ")"
-
-
-def _fits(array: Any, buffer: p.Buffer) -> bool:
-    if type(array) is not np.ndarray or array.dtype is not buffer.dtype or array.shape != buffer.shape:
-        return False
-    strides = zip(array.shape, array.strides, buffer.strides, strict=True)
-    same = not array.size or all(n == 1 or found == wanted * array.itemsize for n, found, wanted in strides)
-    return same and (array.flags.writeable or not buffer.allocation.written)
 
 
 def _conformed(given: Any, buffer: p.Buffer) -> Array | None:
@@ -163,9 +156,9 @@ def _conformed(given: Any, buffer: p.Buffer) -> Array | None:
     if (array.dtype, array.shape) != (buffer.dtype, buffer.shape):
         found, wanted = f"{array.dtype}{list(array.shape)}", f"{buffer.dtype}{list(buffer.shape)}"
         raise ValueError(f"{allocation.name} is {found}; the plan was made for {wanted}")
-    if target is None and buffer.is_dense and not _fits(array, buffer):
+    if target is None and buffer.is_dense and not buffer.fits(array):
         return np.ascontiguousarray(array)
-    if not _fits(array, buffer) or (target is not None and target.size and not np.may_share_memory(array, target)):
+    if not buffer.fits(array) or (target is not None and target.size and not np.may_share_memory(array, target)):
         found = f"strides {p.element_strides(array)}" if target is None or target.dtype.isnative else "swapped bytes"
         raise ValueError(
             f"{allocation.name} has {found}; the plan was made for native order and strides {buffer.strides}"
@@ -179,14 +172,14 @@ def run_into(plan: Plan, inputs: Sequence[Any], out: Any) -> tuple[Array, ...]:
     One that the plan cannot write directly, for its strides or because it overlaps an input, is filled by a copy.
     """
     given = [] if out is None else list(out) if isinstance(out, tuple | list) else [out]
-    if len(given) > 1 and len(given) > len(plan.outputs()):
-        raise ValueError(f"out has {len(given)} arrays; expected at most {_names(plan.program.outputs)}")
+    if len(given) > 1 and len(given) > len(plan._outputs):
+        raise ValueError(f"out has {len(given)} arrays; expected at most {_names(plan._outputs)}")
     if (result := plan.entry(*inputs, *given)) is not None:
         return plan.finish(result)
     targets = [array if array is None else as_target(array, "out") for array in given]
     if (result := plan.entry(*inputs, *targets)) is not None:
         return plan.finish(result)
-    _check_targets(targets, plan.program.outputs)
+    _check_targets(targets, plan._outputs)
     return delivered(plan(*inputs), targets)
 
 

@@ -4,22 +4,47 @@ from __future__ import annotations
 
 import math
 import operator
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, Protocol, Self
+
+import numpy as np
 
 from tilestep.backends.cpu.target import Target, host
 from tilestep.ir import types as t
 from tilestep.ir.nodes import GRID_AXES, Function
-from tilestep.ir.symbols import as_size
-from tilestep.language.definition import is_scalar, leaves
+from tilestep.ir.symbols import Symbol, as_size, maximum, minimum
+from tilestep.language.definition import Definition, is_scalar, leaves
 from tilestep.runtime.arrays import Array, as_array
 from tilestep.runtime.native.layout import ALIGNMENT, MAX_THREADS
 from tilestep.runtime.threads import get_num_threads
 
-if TYPE_CHECKING:
-    from tilestep.runtime.kernel import Kernel
+
+class Layout(NamedTuple):
+    """What a plan is specific to, for one array. Strides count elements."""
+
+    dtype: t.DType
+    shape: t.Shape
+    strides: t.Shape
+
+    @staticmethod
+    def of(array: Array) -> Layout:
+        return Layout(array.dtype, array.shape, element_strides(array))
+
+    @staticmethod
+    def dense(dtype: t.DType, shape: t.Shape) -> Layout:
+        return Layout(dtype, shape, t.dense_strides(shape))
+
+
+def is_dense(shape: t.Shape, strides: t.Shape) -> bool:
+    expected = 1
+    for size, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if stride != expected and size != 1:
+            return 0 in shape
+        expected *= size
+    return True
 
 
 @dataclass(eq=False)
@@ -28,9 +53,11 @@ class Allocation:
 
     kind: Literal["input", "output", "temporary", "constant"]
     name: str = ""
-    array: Array | None = None  # a constant's contents
-    start: int = 0  # of a temporary, in the workspace
     written: bool = False
+    array: Array | None = None  # a constant's contents
+    nbytes: int = 0  # of a temporary
+    made_at: int = 0  # the steps that the program had when a temporary was made
+    start: int = 0
 
 
 class Buffer(NamedTuple):
@@ -48,17 +75,22 @@ class Buffer(NamedTuple):
 
     @property
     def is_dense(self) -> bool:
-        expected = t.dense_strides(self.shape)
-        return not self.size or all(
-            n == 1 or a == b for n, a, b in zip(self.shape, self.strides, expected, strict=True)
-        )
+        return is_dense(self.shape, self.strides)
+
+    def fits(self, array: Any) -> bool:
+        """Whether a plan can take `array` for this buffer, as it is."""
+        if type(array) is not np.ndarray or array.dtype is not self.dtype or array.shape != self.shape:
+            return False
+        strides = zip(array.shape, array.strides, self.strides, strict=True)
+        same = not array.size or all(n == 1 or found == wanted * array.itemsize for n, found, wanted in strides)
+        return same and (array.flags.writeable or not self.allocation.written)
 
     def bounds(self) -> tuple[int, int]:
         """The bytes that it spans, from the start of its allocation."""
         if not self.size:
             return 0, 0
         reaches = [(n - 1) * stride * self.dtype.itemsize for n, stride in zip(self.shape, self.strides, strict=True)]
-        low, high = sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
+        low, high = sum(minimum(r, 0) for r in reaches), sum(maximum(r, 0) for r in reaches)
         return self.offset + low, self.offset + high + self.dtype.itemsize
 
     def view(self, *key: int | slice | None) -> Buffer:
@@ -120,6 +152,21 @@ class Launch(NamedTuple):
     gang: int  # workers that meet at barriers
     seconds: float | None  # an estimate for one thread
     alongside: bool = False  # it need not wait for the launch before
+    label: str | None = None
+
+
+class Jump(NamedTuple):
+    """Goes on from the step at `target`, unless it has a flag and that is true."""
+
+    after: int  # how many launches come before it
+    flag: Buffer | None
+    target: int
+
+
+class Launchable(Protocol):
+    """A `ts.Kernel`, which is itself made of programs."""
+
+    definition: Definition
 
 
 class _Traits(NamedTuple):
@@ -127,15 +174,15 @@ class _Traits(NamedTuple):
     barrier_axes: int
 
 
-_traits: dict[Function, _Traits] = {}
+_traits: weakref.WeakKeyDictionary[Function, _Traits] = weakref.WeakKeyDictionary()
 
 
 def _traits_of(function: Function) -> _Traits:
-    if function not in _traits:
+    if (traits := _traits.get(function)) is None:
         written, barriers = function.written(), function.ops("barrier")
         axes = 0 if not barriers else 1 if barriers[0].attrs["axis"] == 0 else GRID_AXES
-        _traits[function] = _Traits([i for i, arg in enumerate(function.body.args) if arg in written], axes)
-    return _traits[function]
+        traits = _traits[function] = _Traits([i for i, arg in enumerate(function.body.args) if arg in written], axes)
+    return traits
 
 
 def as_grid(grid: Any) -> tuple[int, ...]:
@@ -143,7 +190,7 @@ def as_grid(grid: Any) -> tuple[int, ...]:
         sizes = tuple(map(as_size, grid if isinstance(grid, Sequence) else [grid]))
     except TypeError:
         raise TypeError(f"the grid is {grid!r}; expected one to three ints") from None
-    if not 1 <= len(sizes) <= GRID_AXES or min(sizes) < 0 or math.prod(sizes) >= 1 << 62:
+    if not 1 <= len(sizes) <= GRID_AXES or any(size < 0 for size in sizes) or math.prod(sizes) >= 1 << 62:
         raise ValueError(f"the grid is {grid!r}; expected one to three sizes, none negative")
     return sizes + (1,) * (GRID_AXES - len(sizes))
 
@@ -162,9 +209,46 @@ class Program:
     inputs: list[Buffer] = field(default_factory=list)
     outputs: list[Buffer] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)
+    jumps: list[Jump] = field(default_factory=list)  # what branches and loops are made of
     temporary_bytes: int = 0
     notes: list[str] = field(default_factory=list)  # the schedules chosen, and why
     _is_group_empty: bool = field(default=True, repr=False)  # a launch of no workers starts a group too
+    _last_branch: tuple[int, int] = field(default=(0, -1), repr=False)  # the jump of the latest `when`, and its end
+
+    @classmethod
+    def taking(cls, inputs: Mapping[str, Layout], **fields: Any) -> Self:
+        """A program with these inputs."""
+        program = cls(**fields)
+        for name, (dtype, shape, strides) in inputs.items():
+            program.input(name, shape, dtype, strides)
+        return program
+
+    @property
+    def steps(self) -> list[Launch | Jump]:
+        """The launches and the jumps, in order."""
+        steps: list[Launch | Jump] = []
+        done = 0
+        for jump in self.jumps:
+            steps += *self.launches[done : jump.after], jump
+            done = jump.after
+        return [*steps, *self.launches[done:]]
+
+    @property
+    def _position(self) -> int:
+        return len(self.launches) + len(self.jumps)
+
+    def at(self, slots: Sequence[Any]) -> Program:
+        """The same program, with each symbol's slot read from `slots`."""
+        copies: dict[Allocation, Allocation] = {}
+
+        def plain(item: Any) -> Any:
+            if isinstance(item, tuple | list):
+                return getattr(item, "_make", type(item))(map(plain, item))
+            if type(item) is Allocation and item.kind == "temporary":
+                return copies.setdefault(item, replace(item, nbytes=plain(item.nbytes), start=plain(item.start)))
+            return slots[item.slot] if type(item) is Symbol else item
+
+        return type(self)(**{name: plain(value) for name, value in vars(self).items()})
 
     def input(self, name: str, shape: Sequence[int], dtype: Any, strides: Sequence[int] | None = None) -> Buffer:
         """An argument of the plan, dense unless `strides` (in elements) are given."""
@@ -180,8 +264,9 @@ class Program:
         return self.outputs[-1]
 
     def temporary(self, shape: Sequence[int], dtype: Any) -> Buffer:
-        """Part of the workspace. It starts unwritten on every run."""
-        buffer = _buffer(Allocation("temporary", start=self.temporary_bytes), shape, dtype)
+        """Part of the workspace. It starts unwritten on every run, and on every pass of a loop that it is made in."""
+        buffer = _buffer(Allocation("temporary", made_at=self._position, start=self.temporary_bytes), shape, dtype)
+        buffer.allocation.nbytes = buffer.size * buffer.dtype.itemsize
         self.temporary_bytes += -(-buffer.size * buffer.dtype.itemsize // ALIGNMENT) * ALIGNMENT
         return buffer
 
@@ -208,17 +293,19 @@ class Program:
 
     def launch(
         self,
-        kernel: Kernel,
+        kernel: Launchable,
         grid: Any,
         *args: Any,
         constants: Mapping[str, Any] | None = None,
         seconds: float | None = None,
         alongside: bool = False,
+        label: str | None = None,
     ) -> None:
         """Adds a launch, which starts when the one before has ended.
 
         `seconds` estimates its time on one thread; a short launch is not worth more threads, or waking them.
         With `alongside` it joins the previous launch's group instead. The launches of a group must be independent.
+        A `label` names it in timings and in errors.
         """
         flat = leaves(args)
         if strangers := [leaf for leaf in flat if type(leaf) is not Buffer and not is_scalar(leaf)]:
@@ -234,12 +321,52 @@ class Program:
             raise ValueError(f"{gang} workers meet at the barriers of {function.name}; the limit is {MAX_THREADS}")
         self._is_group_empty = self._is_group_empty or not alongside
         if all(sizes):
-            self.launches.append(Launch(function, sizes, flat, gang, seconds, not self._is_group_empty))
+            self.launches.append(Launch(function, sizes, flat, gang, seconds, not self._is_group_empty, label))
             self._is_group_empty = False
+
+    @contextmanager
+    def when(self, flag: Buffer) -> Iterator[None]:
+        """What is launched inside runs only if `flag`, a buffer of one bool, is true when the run gets here."""
+        skip = self._jump(flag)
+        yield
+        self._land(skip)
+        self._last_branch = skip, self._position
+
+    @contextmanager
+    def otherwise(self) -> Iterator[None]:
+        """What is launched inside runs only if the flag of the `when` just before was false."""
+        branch, end = self._last_branch
+        if end != self._position:
+            raise ValueError("otherwise() must directly follow the block of a when()")
+        skip = self._jump(None)
+        self._land(branch)
+        yield
+        self._land(skip)
+
+    @contextmanager
+    def repeat_while(self, flag: Buffer) -> Iterator[None]:
+        """What is launched inside runs for as long as `flag`, a buffer of one bool, is true before each pass."""
+        top = self._position
+        leave = self._jump(flag)
+        yield
+        self._jump(None, top)
+        self._land(leave)
+
+    def _jump(self, flag: Buffer | None, target: int = -1) -> int:
+        if flag is not None and (type(flag) is not Buffer or flag.dtype != t.bool_ or flag.size != 1):
+            found = f"{flag.dtype}{list(flag.shape)}" if type(flag) is Buffer else f"a {type(flag).__name__}"
+            raise TypeError(f"the flag is {found}; expected a buffer of one bool")
+        self.jumps.append(Jump(len(self.launches), flag, target))
+        self._is_group_empty = True
+        return len(self.jumps) - 1
+
+    def _land(self, jump: int) -> None:
+        self.jumps[jump] = self.jumps[jump]._replace(target=self._position)
+        self._is_group_empty, self._last_branch = True, (0, -1)
 
 
 def _buffer(allocation: Allocation, shape: Sequence[int], dtype: Any, strides: Sequence[int] | None = None) -> Buffer:
     sizes = tuple(map(as_size, shape))
-    if min(sizes, default=0) < 0 or math.prod(sizes) >= 1 << 59:
+    if any(size < 0 for size in sizes) or math.prod(sizes) >= 1 << 59:
         raise ValueError(f"{allocation.name or 'a buffer'} has shape {sizes}, which no array can have")
     return Buffer(allocation, t.as_dtype(dtype), sizes, t.dense_strides(sizes) if strides is None else tuple(strides))

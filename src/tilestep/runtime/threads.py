@@ -15,13 +15,14 @@ import numpy as np
 from tilestep.backends.cpu import machine
 from tilestep.backends.cpu.target import host
 from tilestep.runtime import cache, system
+from tilestep.runtime.compiled import Library
 from tilestep.runtime.memo import forget_plans
 from tilestep.runtime.native.layout import MAX_THREADS, Seat, Team
 
 _PYTHON_FUNCTIONS = """
     PyErr_CheckSignals PyErr_NoMemory PyEval_RestoreThread PyEval_SaveThread PyLong_AsVoidPtr PyLong_FromLongLong
     PyMem_RawFree PyMem_RawMalloc PyObject_CallOneArg PyThread_acquire_lock PyThread_release_lock PyTuple_New
-    PyTuple_SetItem Py_DecRef Py_IncRef
+    PyList_GetItem PyList_Size PyTuple_SetItem Py_DecRef Py_IncRef
 """
 _NEW_FROM_DESCR = 94  # its place in NumPy's C API, which is fixed
 _METH_FASTCALL = 0x80
@@ -37,6 +38,17 @@ def _immortal(size: int) -> int:
     return python_api("PyMem_RawCalloc", ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(size, 1)
 
 
+def _method(function: int) -> int:
+    """A PyMethodDef, followed by its name."""
+    method = _immortal(40)
+    ctypes.memmove(method + 32, b"plan", 4)
+    (ctypes.c_int64 * 3).from_address(method)[:] = [method + 32, function, _METH_FASTCALL]
+    return method
+
+
+_new_function = python_api("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+
+
 class _Runtime:
     def __init__(self) -> None:
         words = Team.SEATS + MAX_THREADS * Seat.SIZE
@@ -44,15 +56,10 @@ class _Runtime:
         self.team = (ctypes.c_int64 * words).from_address(self.team_address)
         self._grow = self.grow
         self.team[Team.STARTED], self.team[Team.LIMIT], self.team[Team.GROW] = 1, _default_limit(), id(self._grow)
-        self._method = 0
+        self._library: Library | None = None
         system.after_fork(self._forget_threads)
 
     def _load(self) -> None:
-        def build() -> cache.Entry:
-            from tilestep.runtime.native.entry import runtime_text
-
-            return machine.object_code(runtime_text(host(), header // 8), host()), None
-
         header = object.__basicsize__
         capsule = python_api("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
         numpy_api = capsule(np._core._multiarray_umath._ARRAY_API, None)  # type: ignore[attr-defined]
@@ -62,21 +69,27 @@ class _Runtime:
         objects = {"None": None, "int": int, "ndarray": np.ndarray, "uint8": np.dtype(np.uint8)}
         for name, address in (symbols | {f"tilestep_{name}": id(value) for name, value in objects.items()}).items():
             llvm.add_symbol(name, address)
-        code, _ = cache.fetch(cache.key(f"runtime {header}"), build)
-        entry, serve, self._bundle = machine.load(code, "tilestep_entry", "tilestep_serve", "tilestep_bundle")
-        self._serve = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(serve)
-        self._new_function = python_api(
-            "PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
-        )
-        method = _immortal(40)  # a PyMethodDef, and its name
-        ctypes.memmove(method + 32, b"plan", 4)
-        (ctypes.c_int64 * 3).from_address(method)[:] = [method + 32, entry, _METH_FASTCALL]
-        self._method = method
+        key = cache.key(f"runtime {header}", (*cache.COMPILER, "runtime/native"))
+        if not (entry := cache.read(key)):
+            from tilestep.runtime.native.entry import runtime_text
 
-    def bind(self, table: np.ndarray[Any, Any]) -> Callable[..., Any]:
+            cache.write(key, entry := cache.Entry(machine.object_code(runtime_text(host(), header // 8), host())))
+        library = Library([entry.contents])
+        python_api("Py_IncRef", None, ctypes.py_object)(library)  # the team's threads outlive the interpreter
+        self._serve = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(library.address("tilestep_serve"))
+        self._bundle = library.address("tilestep_bundle")
+        self._entry = _method(library.address("tilestep_entry"))
+        self._first_that_fits = _method(library.address("tilestep_first_that_fits"))
+        self._library = library
+
+    def entry(self, table: np.ndarray[Any, Any]) -> Callable[..., Any]:
         """The entry point as a built-in function, with `table` as its `self`."""
         self._load_once()
-        return self._new_function(self._method, table, None)
+        return _new_function(self._entry, table, None)
+
+    def first_that_fits(self, tables: list[np.ndarray[Any, Any]]) -> Callable[..., Any]:
+        self._load_once()
+        return _new_function(self._first_that_fits, tables, None)
 
     def bundle(self) -> int:
         """The address of the kernel that runs several launches side by side."""
@@ -84,9 +97,9 @@ class _Runtime:
         return self._bundle
 
     def _load_once(self) -> None:
-        if not self._method:
+        if not self._library:
             with machine.LOCK:
-                if not self._method:
+                if not self._library:
                     self._load()
 
     def grow(self, count: int) -> None:
@@ -136,6 +149,7 @@ def set_num_threads(count: int) -> None:
 
 def borrow_openmp(library: ctypes.CDLL) -> None:
     """Lets hosted plans run on a framework's OpenMP threads, which would otherwise spin on the cores that ours need."""
-    functions = library.omp_get_thread_num, library.omp_get_num_threads, library.GOMP_parallel
-    for field, function in zip((Team.OMP_THREAD, Team.OMP_THREADS, Team.OMP_PARALLEL), functions, strict=True):
-        RUNTIME.team[field] = system.address(function)
+    RUNTIME.team[Team.OMP_THREAD] = system.address(library.omp_get_thread_num)
+    RUNTIME.team[Team.OMP_THREADS] = system.address(library.omp_get_num_threads)
+    RUNTIME.team[Team.OMP_TEAM_SIZE] = system.address(library.omp_get_max_threads)
+    RUNTIME.team[Team.OMP_PARALLEL] = system.address(library.GOMP_parallel)

@@ -2,7 +2,9 @@
 
 `entry(table, *inputs[, *outputs[, workspace]])` checks each array against the plan's table, allocates the outputs
 that are missing or None, and runs the launches without the GIL. It returns the outputs as a tuple; None if an array
-does not fit, before anything has run; or `launch << 32 | status` if a kernel failed.
+does not fit, before anything has run; or, if a kernel failed, the exception that says why.
+
+`first_that_fits(tables, ...)` does that for each table of a list in turn, until one gives something other than None.
 """
 
 from __future__ import annotations
@@ -11,11 +13,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tilestep.backends.cpu.emit import Module, Reg, Slot
-from tilestep.backends.cpu.interface import INTERRUPTED, Context
+from tilestep.backends.cpu.interface import INTERRUPTED
 from tilestep.backends.cpu.target import Target
-from tilestep.runtime.native.layout import ALIGNMENT, FIRST_ARRAY_BASE, STATUS_BITS, Array, Launch, Table, Team
+from tilestep.runtime.native.fields import Fields
+from tilestep.runtime.native.layout import ALIGNMENT, FIRST_ARRAY_BASE, WORKSPACE_BASE, Array, Table, Team
+from tilestep.runtime.native.steps import define_bundle, define_steps
 from tilestep.runtime.native.team import Job, TeamCode
-from tilestep.runtime.native.words import Words
 
 _LARGEST_SPARE = 64 << 20
 _WRITEABLE, _C_CONTIGUOUS = 0x400, 0x1
@@ -24,36 +27,39 @@ _WRITEABLE, _C_CONTIGUOUS = 0x400, 0x1
 def runtime_text(target: Target, object_words: int) -> str:
     """`object_words` is the size of CPython's object header."""
     module = Module()
-    TeamCode(module, target)
+    define_steps(module, TeamCode(module, target))
+    define_bundle(module)
     _Entry(module, object_words)
-    _bundle(module)
+    _first_that_fits(module)
     return str(module)
 
 
-def _bundle(module: Module) -> None:
-    """A kernel whose workers each run another launch, of one worker.
-
-    Its arguments begin with where each one's words start. Those are a kernel's address, and then its own arguments.
-    """
-    code = module.function("tilestep_bundle", "i32", ["ptr", "ptr"])
-    arguments, context = map(Words, code.params)
-    worker, workers = context[Context.WORKER], context[Context.WORKERS]
-    own = arguments.at(arguments[worker])
-    context[Context.WORKER], context[Context.WORKERS] = 0, 1
-    status = own.call(0, "i32", own.at(1).pointer, context.pointer)
-    context[Context.WORKERS] = workers
-    code.give(code.select(status > 0, status | code.resize(worker, "i32") << STATUS_BITS, status))
+def _first_that_fits(module: Module) -> None:
+    code = module.function("tilestep_first_that_fits", "i64", ["ptr", "ptr", "i64"])
+    tables, args, given = code.params
+    none = Fields(code.address_of("tilestep_None")).word
+    with code.loop(0, code.call("PyList_Size", "i64", tables)) as i:
+        # Another thread may change the list while a table runs, but not while one is refused.
+        table = code.call("PyList_GetItem", "i64", tables, i)
+        code.call("Py_IncRef", "void", table)
+        result = code.call("tilestep_entry", "i64", Fields(table).pointer, args, given)
+        code.call("Py_DecRef", "void", table)
+        with code.when(result.differs(none)):
+            code.give(result)
+        code.call("Py_DecRef", "void", none)
+    code.call("Py_IncRef", "void", none)
+    code.give(none)
 
 
 class _Entry:
     def __init__(self, module: Module, object_words: int) -> None:
-        code = self.code = module.function("tilestep_entry", "i64", ["ptr", "ptr", "i64"])
+        code = self.code = module.function("tilestep_entry", "i64", ["ptr", "ptr", "i64"], traits="noinline")
         # The type pointer ends the header; then come the fields of NumPy's PyArrayObject, which its ABI fixes.
         self.TYPE, self.DATA, self.RANK, self.SHAPE, self.STRIDES, _, self.DTYPE, self.FLAGS = range(
             object_words - 1, object_words + 7
         )
-        self.table = table = Words(code.params[0]).follow(self.DATA)
-        self.args, self.given = Words(code.params[1]), code.params[2]
+        self.table = table = Fields(code.params[0]).follow(self.DATA)
+        self.args, self.given = Fields(code.params[1]), code.params[2]
         self.team = table.follow(Table.TEAM)
         self.inputs = table[Table.INPUTS]
         self.arrays = self.inputs + table[Table.OUTPUTS]
@@ -63,28 +69,37 @@ class _Entry:
         code.jump_if((self.given < self.inputs) | (self.given > self.arrays + 1), self.misfit)
         self.check_arrays()
         self.start_threads()
-        outputs, first_launch = self.make_outputs()
+        outputs = self.make_outputs()
         with self.workspace(outputs):
-            outcome = self.run(first_launch)
+            outcome = self.run()
         with code.when(outcome.equals(0)):
             code.give(outputs)
         code.call("Py_DecRef", "void", outputs)
         with code.when(code.resize(outcome, "i32").equals(INTERRUPTED)):
             code.give(0)
-        code.give(code.call("PyLong_FromLongLong", "i64", outcome))
+        code.give(self.call_python(table[Table.EXPLAIN], outcome))
         code.place(self.misfit)
         code.give(self.new_reference(self.symbol("tilestep_None")))
 
-    def words(self, count: Reg) -> Words:
-        return Words(self.code.value(f"alloca i64, {count}, align 64", "ptr"))
+    def words(self, count: Reg) -> Fields:
+        return Fields(self.code.value(f"alloca i64, {count}, align 64", "ptr"))
 
     def symbol(self, name: str) -> Reg:
         self.code.module.declarations[name] = f'declare void @"{name}"()'
-        return Words(self.code.address_of(name)).word
+        return Fields(self.code.address_of(name)).word
 
     def new_reference(self, item: Reg) -> Reg:
         self.code.call("Py_IncRef", "void", item)
         return item
+
+    def call_python(self, function: Reg, number: Reg) -> Reg:
+        code = self.code
+        argument = code.call("PyLong_FromLongLong", "i64", number)
+        with code.when(argument.equals(0)):
+            code.give(0)
+        result = code.call("PyObject_CallOneArg", "i64", function, argument)
+        code.call("Py_DecRef", "void", argument)
+        return result
 
     def is_given(self, i: Reg) -> Reg:
         found = Slot(self.code, self.code.constant(False, "i1"))
@@ -93,14 +108,14 @@ class _Entry:
         return found.get()
 
     @contextmanager
-    def each_array(self, cursor: Slot | None = None) -> Iterator[tuple[Reg, Words]]:
-        cursor = cursor or Slot(self.code, int(Table.SIZE))
+    def each_array(self) -> Iterator[tuple[Reg, Fields]]:
+        cursor = Slot(self.code, int(Table.SIZE))
         with self.code.loop(0, self.arrays) as i:
             spec = self.table.at(cursor.get())
             cursor.set(cursor.get() + spec[Array.RANK] * 2 + int(Array.SIZE))
             yield i, spec
 
-    def small(self, array: Words, field: int) -> Reg:
+    def small(self, array: Fields, field: int) -> Reg:
         return self.code.resize(self.code.load(array.at(field).pointer, "i32"), "i64")
 
     def check_arrays(self) -> None:
@@ -108,7 +123,7 @@ class _Entry:
         with self.each_array() as (i, spec):
             self.lows[i] = self.highs[i] = 0
             with code.when(self.is_given(i)):
-                array, done = Words(self.args[i]), code.label()
+                array, done = Fields(self.args[i]), code.label()
                 with code.when(array[self.TYPE].differs(self.symbol("tilestep_ndarray")), rare=True):
                     code.jump_if(self.table[Table.HOSTED].equals(0), self.misfit)
                     code.jump_if(array[self.TYPE].differs(self.symbol("tilestep_int")), self.misfit)
@@ -121,13 +136,13 @@ class _Entry:
                 code.place(done)
         self.lows[self.arrays] = self.highs[self.arrays] = 0
         with code.when(self.is_given(self.arrays)):
-            self.check_workspace(Words(self.args[self.arrays]))
+            self.check_workspace(Fields(self.args[self.arrays]))
             self.refuse_overlap(self.arrays)
         overlap_matters = writes.get().differs(0) & self.table[Table.ALIASED].equals(0)
         with code.when(overlap_matters), self.each_array() as (i, spec), code.when(spec[Array.WRITTEN].differs(0)):
             self.refuse_overlap(i)
 
-    def check_layout(self, array: Words, spec: Words) -> None:
+    def check_layout(self, array: Fields, spec: Fields) -> None:
         code, rank = self.code, spec[Array.RANK]
         code.jump_if(
             array[self.DTYPE].differs(spec[Array.DTYPE]) | self.small(array, self.RANK).differs(rank), self.misfit
@@ -141,7 +156,7 @@ class _Entry:
             wrong_stride = array.follow(self.STRIDES)[axis].differs(stride) & (size > 1) & has_elements
             code.jump_if(array.follow(self.SHAPE)[axis].differs(size) | wrong_stride, self.misfit)
 
-    def check_workspace(self, array: Words) -> None:
+    def check_workspace(self, array: Fields) -> None:
         """Enough bytes, in one dense row."""
         code, wanted = self.code, _WRITEABLE | _C_CONTIGUOUS
         code.jump_if(array[self.TYPE].differs(self.symbol("tilestep_ndarray")), self.misfit)
@@ -163,19 +178,17 @@ class _Entry:
     def start_threads(self) -> None:
         code, needed = self.code, self.table[Table.THREADS]
         with code.when(needed > self.team[Team.STARTED], rare=True):
-            count = code.call("PyLong_FromLongLong", "i64", needed)
-            result = code.call("PyObject_CallOneArg", "i64", self.team[Team.GROW], count)
-            code.call("Py_DecRef", "void", count)
+            result = self.call_python(self.team[Team.GROW], needed)
             with code.when(result.equals(0)):
                 code.give(0)
             code.call("Py_DecRef", "void", result)
 
-    def make_outputs(self) -> tuple[Reg, Words]:
-        code, cursor = self.code, Slot(self.code, int(Table.SIZE))
+    def make_outputs(self) -> Reg:
+        code = self.code
         outputs = code.call("PyTuple_New", "i64", self.table[Table.OUTPUTS])
         with code.when(outputs.equals(0), rare=True):
             code.give(0)
-        with self.each_array(cursor) as (i, spec), code.when(i >= self.inputs):
+        with self.each_array() as (i, spec), code.when(i >= self.inputs):
             for given in code.either(self.is_given(i)):
                 if given:
                     array = self.new_reference(self.args[i])
@@ -184,9 +197,9 @@ class _Entry:
                     layout = (dtype, rank, spec.at(Array.SIZE).pointer, 0, 0, code.constant(0, "i32"), 0)
                     array = code.call("PyArray_NewFromDescr", "i64", self.symbol("tilestep_ndarray"), *layout)
                     self.give_up_if(array.equals(0), outputs)
-                    self.bases[i + FIRST_ARRAY_BASE] = Words(array)[self.DATA]
+                    self.bases[i + FIRST_ARRAY_BASE] = Fields(array)[self.DATA]
                 code.call("PyTuple_SetItem", "i32", outputs, i - self.inputs, array)
-        return outputs, self.table.at(cursor.get())
+        return outputs
 
     def give_up_if(self, failed: Reg, outputs: Reg) -> None:
         with self.code.when(failed, rare=True):
@@ -202,40 +215,27 @@ class _Entry:
             enough = code.label()
             block.set(self.team.update("xchg", Team.SPARE, 0))
             with code.when(block.get().differs(0)):
-                code.jump_if(Words(block.get())[0] >= size, enough)
+                code.jump_if(Fields(block.get())[0] >= size, enough)
                 code.call("PyMem_RawFree", "void", block.get())
             block.set(code.call("PyMem_RawMalloc", "i64", size + 8))
             self.give_up_if(block.get().equals(0), outputs)
-            Words(block.get())[0] = size
+            Fields(block.get())[0] = size
             code.place(enough)
             start.set(block.get() + 8)
-        self.bases[0], self.bases[1] = 0, start.get() + (ALIGNMENT - 1) & -ALIGNMENT
+        self.bases[0], self.bases[WORKSPACE_BASE] = 0, start.get() + (ALIGNMENT - 1) & -ALIGNMENT
         yield
         with code.when(block.get().differs(0)):
-            with code.when(Words(block.get())[0] <= _LARGEST_SPARE):
+            with code.when(Fields(block.get())[0] <= _LARGEST_SPARE):
                 block.set(self.team.update("xchg", Team.SPARE, block.get()))
             with code.when(block.get().differs(0)):
                 code.call("PyMem_RawFree", "void", block.get())
 
-    def run(self, first_launch: Words) -> Reg:
+    def run(self) -> Reg:
         code, table = self.code, self.table
-        job, arguments = Words(code.allocate(f"[{Job.SIZE} x i64]")), self.words(table[Table.MOST_WORDS])
+        job, arguments = Fields(code.allocate(f"[{Job.SIZE} x i64]")), self.words(table[Table.MOST_WORDS])
         job[Job.TEAM], job[Job.ARGUMENTS], job[Job.HOSTED] = self.team.word, arguments.word, table[Table.HOSTED]
-        job[Job.ARENAS] = self.bases[1] + table[Table.ARENAS_AT]
         job[Job.STATUS] = job[Job.NEXT_SIGNAL_CHECK] = 0
         python_thread = job[Job.PYTHON_THREAD] = code.call("PyEval_SaveThread", "i64")
-        cursor, outcome, done = Slot(code, first_launch.word), Slot(code, 0), code.label()
-        with code.loop(0, table[Table.LAUNCHES]):
-            launch = Words(cursor.get())
-            pairs = launch.at(Launch.SIZE)
-            with code.loop(0, launch[Launch.WORDS]) as i:
-                arguments[i] = self.bases[pairs[i * 2]] + pairs[i * 2 + 1]
-            cursor.set(pairs.at(launch[Launch.WORDS] * 2).word)
-            job[Job.LAUNCH] = launch.word
-            code.call("launch", "void", job.pointer)
-            with code.when(job[Job.STATUS].differs(0), rare=True):
-                outcome.set(launch[Launch.NUMBER] << 32 | job[Job.STATUS] & 0xFFFFFFFF)
-                code.jump(done)
-        code.place(done)
+        outcome = code.call("steps", "i64", job.pointer, table.pointer, self.bases.pointer)
         code.call("PyEval_RestoreThread", "void", python_thread)
-        return outcome.get()
+        return outcome

@@ -23,9 +23,10 @@ class Team(_Record):
     WARY_UNTIL = auto()  # a launch was held up; another before this time shows a busy machine
     LAST_LAUNCH = auto()  # when the latest ended
     SPARE = auto()  # a workspace to use again
-    OMP_PARALLEL = auto()  # three functions of the host framework's OpenMP, if plans may borrow its threads
+    OMP_PARALLEL = auto()  # four functions of the host framework's OpenMP, if plans may borrow its threads
     OMP_THREAD = auto()
     OMP_THREADS = auto()
+    OMP_TEAM_SIZE = auto()
     SEATS = LINE
 
 
@@ -40,15 +41,17 @@ class Seat(_Record):
 
 
 class Table(_Record):
-    """The head of a plan. Its arrays follow, inputs first, and then its launches."""
+    """The head of a plan. Its arrays follow, inputs first, and then its steps."""
 
     TEAM = auto()
     INPUTS = auto()
     OUTPUTS = auto()
-    LAUNCHES = auto()
+    FIRST_STEP = auto()  # these two count words from the start of the table
+    END = auto()
+    EXPLAIN = auto()  # a Python callable that gives the exception for a failed launch
+    TIMES = auto()  # where to add up each launch's time, if anywhere
     THREADS = auto()  # the most that any launch uses
     WORKSPACE_BYTES = auto()
-    ARENAS_AT = auto()  # in the workspace
     MOST_WORDS = auto()  # of any launch
     ALIASED = auto()  # arrays may overlap
     HOSTED = auto()  # called by a framework adapter: an int is an address, and OpenMP's threads may be borrowed
@@ -66,19 +69,31 @@ class Array(_Record):
     SIZE = auto()
 
 
-class Launch(_Record):
-    """Each argument word follows as a pair: a base (0 for none, 1 for the workspace, then each array) and an addend."""
+class Step(_Record):
+    """Each argument word follows as a pair: a base (0 for none, 1 for the workspace, then each array) and an addend.
+
+    A step with no kernel is a jump, which is taken unless it has an argument that points to a true flag.
+    """
 
     KERNEL = auto()
-    GRID = auto()
+    TARGET = 1  # of a jump, in words from the start of the table
+    GRID = 1
     GANG = 4  # workers that meet at barriers, and so need a thread each
     ELASTIC = auto()
     THREADS = auto()
     NANOSECONDS = auto()  # an estimate for one thread
+    ARENAS = auto()  # where they start in the workspace
     ARENA_BYTES = auto()
-    NUMBER = auto()  # in the program
+    NUMBER = auto()  # among the program's launches
     WORDS = auto()
     SIZE = auto()
 
 
-FIRST_ARRAY_BASE = 2
+class Times(_Record):
+    """The sum for each launch follows, in the units of the team's clock."""
+
+    LATEST = auto()
+    SIZE = auto()
+
+
+WORKSPACE_BASE, FIRST_ARRAY_BASE = 1, 2

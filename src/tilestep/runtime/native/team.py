@@ -8,14 +8,14 @@ from enum import IntEnum
 from tilestep.backends.cpu.emit import Code, Int, Module, Reg, Slot
 from tilestep.backends.cpu.interface import INTERRUPTED, Context
 from tilestep.backends.cpu.target import Target
-from tilestep.runtime.native.layout import LINE, Launch, Seat, Team
-from tilestep.runtime.native.words import Words
+from tilestep.runtime.native.fields import Fields
+from tilestep.runtime.native.layout import LINE, Seat, Step, Team
 
 # In nanoseconds.
 _SPIN = 3_000  # before a waiting thread offers its core to others
 _IDLE_SPIN = 30_000  # the same between launches, when the next call is often that close
 _STAY_AWAKE = 400_000
-_WORTH_WAKING = 150_000
+WORTH_WAKING = 150_000
 _DESCHEDULED = 2_500  # an offer of the core that takes this long was accepted
 _LONG_WAIT = 1_000_000
 _STALL_TOLERATED = 20_000
@@ -53,8 +53,15 @@ class Job(IntEnum):
 _JOB, _THREAD, _ARRIVALS, _FIRST_OF_GANG, _CONTEXT_SIZE = range(Context.SIZE, Context.SIZE + 5)
 
 
-def _seat(team: Words, thread: Int) -> Words:
+def _seat(team: Fields, thread: Int) -> Fields:
     return team.at(thread * int(Seat.SIZE) + int(Team.SEATS))
+
+
+def nanoseconds(ticks: Reg, rate: Reg) -> Reg:
+    """In floating point, as a tick may be less than a nanosecond."""
+    code = ticks.code
+    seconds = code.binary("fdiv", *(code.cast("uitofp", number, "double") for number in (ticks, rate)))
+    return code.cast("fptoui", seconds * 1e9, "i64")
 
 
 class TeamCode:
@@ -73,7 +80,7 @@ class TeamCode:
         ticks, rate = (
             code.value(f'call i64 asm sideeffect "mrs $0, {r}", "=r"()', "i64") for r in ("cntvct_el0", "cntfrq_el0")
         )
-        return ticks * (1_000_000_000 // rate)
+        return nanoseconds(ticks, rate)
 
     def _pause(self, code: Code) -> None:
         if self.target.x86:
@@ -84,7 +91,7 @@ class TeamCode:
     def _poll(self) -> None:
         """Whether the launch has been abandoned. The caller's thread also runs Python's signal handlers here."""
         code = self._function("poll", "i32", "ptr")
-        context = Words(code.params[0])
+        context = Fields(code.params[0])
         job = context.follow(_JOB)
         with code.when(context[_THREAD].equals(0)):
             now, due = self.now(code), job[Job.NEXT_SIGNAL_CHECK]
@@ -100,7 +107,7 @@ class TeamCode:
     def _wait(self) -> None:
         """One round of a wait that began at the given time. Gives what `poll` does."""
         code = self._function("wait", "i32", "ptr", "i64")
-        context, began = Words(code.params[0]), code.params[1]
+        context, began = Fields(code.params[0]), code.params[1]
         before = self.now(code)
         with code.when(before - began < _SPIN):
             code.give(0)
@@ -112,7 +119,7 @@ class TeamCode:
                 job.replace(Job.STATUS, 0, _START_AGAIN_ALONE)
         code.give(code.call("poll", "i32", context.pointer))
 
-    def _wait_until(self, code: Code, context: Words, ready: Callable[[], Reg], abandon: bool) -> None:
+    def _wait_until(self, code: Code, context: Fields, ready: Callable[[], Reg], abandon: bool) -> None:
         with code.when(~ready()):
             began = self.now(code)
             with code.forever() as done:
@@ -127,7 +134,7 @@ class TeamCode:
     def _barrier(self) -> None:
         """Each thread counts its arrivals on a line of its own, so a barrier costs one transfer between cores."""
         code = self._function("barrier", "i32", "ptr")
-        context = Words(code.params[0])
+        context = Fields(code.params[0])
         job, thread = context.follow(_JOB), context[_THREAD]
         gang, team = job[Job.GANG], job.follow(Job.TEAM)
         with code.when(gang > 1):
@@ -138,9 +145,10 @@ class TeamCode:
                 self._wait_until(code, context, lambda: _seat(team, other).acquire(Seat.PROGRESS) >= arrivals, True)
         code.give(0)
 
-    def _context(self, code: Code, job: Words, thread: Int) -> Words:
-        context = Words(code.allocate(f"[{_CONTEXT_SIZE} x i64]"))
+    def context(self, code: Code, job: Fields, thread: Int) -> Fields:
+        context = Fields(code.allocate(f"[{_CONTEXT_SIZE} x i64]"))
         context[_JOB], context[_THREAD] = job.word, thread
+        context[Context.BARRIER], context[Context.POLL] = code.address_of("barrier"), code.address_of("poll")
         return context
 
     def _work(self) -> None:
@@ -150,14 +158,13 @@ class TeamCode:
         A thread that has finished its own range helps with the others.
         """
         code = self._function("work", "void", "ptr", "i64")
-        job, thread = Words(code.params[0]), code.params[1]
-        launch, context = job.follow(Job.LAUNCH), self._context(code, job, thread)
+        job, thread = Fields(code.params[0]), code.params[1]
+        launch, context = job.follow(Job.LAUNCH), self.context(code, job, thread)
         gang, threads = job[Job.GANG], job[Job.THREADS]
-        grid = [job[Job.FIRST_AXIS], launch[Launch.GRID + 1], launch[Launch.GRID + 2]]
+        grid = [job[Job.FIRST_AXIS], launch[Step.GRID + 1], launch[Step.GRID + 2]]
         for axis, size in enumerate(grid):
             context[Context.WORKERS + axis] = size
-        context[Context.ARENA] = job[Job.ARENAS] + thread * launch[Launch.ARENA_BYTES]
-        context[Context.BARRIER], context[Context.POLL] = code.address_of("barrier"), code.address_of("poll")
+        context[Context.ARENA] = job[Job.ARENAS] + thread * launch[Step.ARENA_BYTES]
         context[_ARRIVALS], context[_FIRST_OF_GANG] = 0, thread - thread % gang
         total, team = grid[0] * grid[1] * grid[2], job.follow(Job.TEAM)
         claims, batch = gang.equals(1) & (threads > 1), code.maximum(total // (threads * 16), 1)
@@ -179,7 +186,7 @@ class TeamCode:
             context[Context.WORKER] = number % grid[0]
             context[Context.WORKER + 1] = number // grid[0] % grid[1]
             context[Context.WORKER + 2] = number // grid[0] // grid[1]
-            status = launch.call(Launch.KERNEL, "i32", job.follow(Job.ARGUMENTS).pointer, context.pointer)
+            status = launch.call(Step.KERNEL, "i32", job.follow(Job.ARGUMENTS).pointer, context.pointer)
             with code.when(status.differs(0)):
                 job.replace(Job.STATUS, 0, code.resize(status, "i64"))
                 code.jump(done)
@@ -191,24 +198,24 @@ class TeamCode:
         code.give()
 
     def _hosted_work(self) -> None:
-        """The body of an OpenMP parallel region, which may have been given fewer threads than it asked for."""
+        """The body of an OpenMP parallel region, which may have more threads than the launch needs, or too few."""
         code = self._function("hosted_work", "void", "ptr")
-        job = Words(code.params[0])
+        job = Fields(code.params[0])
         team = job.follow(Job.TEAM)
         thread, given = (code.resize(team.call(field, "i32"), "i64") for field in (Team.OMP_THREAD, Team.OMP_THREADS))
-        for enough in code.either(given.equals(job[Job.THREADS])):
-            if enough:
-                job.update("max", Job.LAST_START, self.now(code))
-                code.call("work", "void", job.pointer, thread)
-                job.update("max", Job.LAST_END, self.now(code))
-            else:
-                job.replace(Job.STATUS, 0, _START_AGAIN_ALONE)
+        with code.when(given < job[Job.THREADS]):
+            job.replace(Job.STATUS, 0, _START_AGAIN_ALONE)
+            code.give()
+        with code.when(thread < job[Job.THREADS]):
+            job.update("max", Job.LAST_START, self.now(code))
+            code.call("work", "void", job.pointer, thread)
+            job.update("max", Job.LAST_END, self.now(code))
         code.give()
 
     def _serve(self) -> None:
         """The life of a thread of the team."""
         code = self._function("tilestep_serve", "void", "ptr", "i64")
-        team, thread = Words(code.params[0]), code.params[1]
+        team, thread = Fields(code.params[0]), code.params[1]
         seat, idle_since = _seat(team, thread), Slot(code, self.now(code))
         with code.forever():
             with code.loop(0, 8):
@@ -230,23 +237,23 @@ class TeamCode:
     def _launch(self) -> None:
         """Runs the job's launch on as many threads as pay, or on this one alone."""
         code = self._function("launch", "void", "ptr")
-        job = Words(code.params[0])
-        team, launch, context = job.follow(Job.TEAM), job.follow(Job.LAUNCH), self._context(code, job, 0)
-        gang, wanted = launch[Launch.GANG], launch[Launch.THREADS]
-        can_go_alone = gang.equals(1) | launch[Launch.ELASTIC].differs(0)
+        job = Fields(code.params[0])
+        team, launch, context = job.follow(Job.TEAM), job.follow(Job.LAUNCH), self.context(code, job, 0)
+        gang, wanted = launch[Step.GANG], launch[Step.THREADS]
+        can_go_alone = gang.equals(1) | launch[Step.ELASTIC].differs(0)
         borrows = job[Job.HOSTED].differs(0) & team[Team.OMP_PARALLEL].differs(0) & can_go_alone
         alone = code.label()
-        long = launch[Launch.NANOSECONDS] >= _WORTH_WAKING  # a call may be many launches, none with a poll of its own
+        long = launch[Step.NANOSECONDS] >= WORTH_WAKING  # a call may be many launches, none with a poll of its own
         with code.when(long), code.when(code.call("poll", "i32", context.pointer).differs(0)):
             code.give()
         code.jump_if(wanted.equals(1), alone)
 
         began, job[Job.PATIENCE] = self.now(code), (1 << 63) - 1
         with code.when(can_go_alone):
-            stalls_matter = borrows | (gang > 1) | (launch[Launch.NANOSECONDS] < _LONG_WAIT)
+            stalls_matter = borrows | (gang > 1) | (launch[Step.NANOSECONDS] < _LONG_WAIT)
             code.jump_if((wanted > team[Team.LIMIT]) | (stalls_matter & (began < team[Team.ALONE_UNTIL])), alone)
             code.jump_if(~team.replace(Team.BUSY, 0, 1), alone)
-            short = launch[Launch.NANOSECONDS] < _WORTH_WAKING
+            short = launch[Step.NANOSECONDS] < WORTH_WAKING
             with code.when(short & ~borrows & _seat(team, 1).acquire(Seat.STATE).equals(_ASLEEP)):
                 # Too short to wait for a sleeper. If launches are coming thick and fast, wake them for the next.
                 with code.when(began - team[Team.LAST_LAUNCH] < _STAY_AWAKE), code.loop(1, wanted) as thread:
@@ -259,17 +266,19 @@ class TeamCode:
             with code.when(code.call("wait", "i32", context.pointer, 0).differs(0)):
                 code.give()
 
-        job[Job.FIRST_AXIS], job[Job.GANG], job[Job.THREADS] = launch[Launch.GRID], gang, wanted
+        job[Job.FIRST_AXIS], job[Job.GANG], job[Job.THREADS] = launch[Step.GRID], gang, wanted
         job[Job.STALLED] = 0
         with code.when(can_go_alone & (gang > 1)):
             job[Job.PATIENCE] = code.maximum(
-                code.minimum(launch[Launch.NANOSECONDS] // 4, _LONGEST_ALONE), _LEAST_PATIENCE
+                code.minimum(launch[Step.NANOSECONDS] // 4, _LONGEST_ALONE), _LEAST_PATIENCE
             )
         with code.loop(0, wanted) as thread:
             _seat(team, thread)[Seat.PROGRESS] = 0
         for borrowing in code.either(borrows):
             if borrowing:
-                count, flags = code.resize(wanted, "i32"), code.constant(0, "i32")
+                # Asked for a smaller team than the host's, OpenMP ends the other threads and later starts new ones.
+                count = code.maximum(team.call(Team.OMP_TEAM_SIZE, "i32"), code.resize(wanted, "i32"))
+                flags = code.constant(0, "i32")
                 job[Job.LAST_START] = job[Job.LAST_END] = began
                 team.call(Team.OMP_PARALLEL, "void", code.address_of("hosted_work"), job.pointer, count, flags)
                 # OpenMP waits for every thread to enter and to leave, however busy the machine.
@@ -289,16 +298,16 @@ class TeamCode:
             code.give()
 
         code.place(alone)
-        job[Job.FIRST_AXIS] = code.select(gang > 1, 1, launch[Launch.GRID])
+        job[Job.FIRST_AXIS] = code.select(gang > 1, 1, launch[Step.GRID])
         job[Job.GANG] = job[Job.THREADS] = 1
         code.call("work", "void", job.pointer, 0)
         code.give()
 
-    def _ring_if(self, code: Code, seat: Words, was_asleep: Reg) -> None:
+    def _ring_if(self, code: Code, seat: Fields, was_asleep: Reg) -> None:
         with code.when(was_asleep):
             code.call("PyThread_release_lock", "void", seat[Seat.DOORBELL])
 
-    def _run_on_team(self, code: Code, job: Words, context: Words) -> None:
+    def _run_on_team(self, code: Code, job: Fields, context: Fields) -> None:
         team, threads = job.follow(Job.TEAM), job[Job.THREADS]
         with code.loop(1, threads) as thread:
             seat = _seat(team, thread)
@@ -311,7 +320,7 @@ class TeamCode:
             with code.when(job[Job.GANG].equals(1) & seat.acquire(Seat.STATE).equals(_POSTED)):
                 seat.replace(Seat.STATE, _POSTED, _IDLE)
 
-            def finished(seat: Words = seat) -> Reg:
+            def finished(seat: Fields = seat) -> Reg:
                 state = seat.acquire(Seat.STATE)
                 return state.equals(_IDLE) | state.equals(_ASLEEP)
 

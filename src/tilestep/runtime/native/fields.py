@@ -7,7 +7,7 @@ from typing import Any
 from tilestep.backends.cpu.emit import Int, Reg
 
 
-class Words:
+class Fields:
     def __init__(self, pointer: Reg) -> None:
         self.code = pointer.code
         self.pointer = self.code.cast("inttoptr", pointer, "ptr")
@@ -16,8 +16,8 @@ class Words:
     def word(self) -> Reg:
         return self.code.cast("ptrtoint", self.pointer, "i64")
 
-    def at(self, field: Int) -> Words:
-        return Words(self.code.offset(self.pointer, field if isinstance(field, Reg) else int(field)))
+    def at(self, field: Int) -> Fields:
+        return Fields(self.code.offset(self.pointer, field if isinstance(field, Reg) else int(field)))
 
     def __getitem__(self, field: Int) -> Reg:
         return self.code.load(self.at(field).pointer)
@@ -25,8 +25,8 @@ class Words:
     def __setitem__(self, field: Int, value: Int) -> None:
         self.code.store(value, self.at(field).pointer)
 
-    def follow(self, field: Int) -> Words:
-        return Words(self[field])
+    def follow(self, field: Int) -> Fields:
+        return Fields(self[field])
 
     def call(self, field: Int, returns: str, *args: Int) -> Any:
         return self.code.call(self.follow(field).pointer, returns, *args)

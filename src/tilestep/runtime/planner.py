@@ -1,0 +1,210 @@
+"""The planner: from a function that builds programs, a plan for each call's layouts.
+
+Building a program takes far longer than running a small one. So once a size has been seen to change, the program is
+built on a symbol for it. The plan for another size then replays the arithmetic that made the table, and nothing else.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Collection, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tilestep.ir.symbols import Record
+from tilestep.ir.types import dense_strides
+from tilestep.runtime import memo, stored
+from tilestep.runtime.encoding import encode
+from tilestep.runtime.plan import Plan
+from tilestep.runtime.program import Layout, Program, is_dense
+from tilestep.runtime.system import caches
+from tilestep.runtime.template import Template
+from tilestep.runtime.threads import RUNTIME, get_num_threads
+
+Build = Callable[..., Program]
+Axes = Callable[..., Mapping[str, int | Collection[int]]]
+
+_RECENT_PLANS, _KINDS = 16, 256
+_PLAN_BYTES, _TEMPLATE_BYTES = 8 << 20, 32 << 20  # what a planner keeps, by the estimates below
+
+
+def _plan_bytes(plan: Plan) -> int:
+    return 2048 + (0 if plan.table is None else plan.table.nbytes)
+
+
+def _template_bytes(template: Template) -> int:
+    return 8192 + 64 * template.words.size + 200 * len(template.replay.values)
+
+
+class _Variant(NamedTuple):
+    numbers: list[int]  # that it was built for
+    symbols: list[int]  # the positions among them of those that may differ
+    template: Template
+    program_for: Callable[[Mapping[str, Layout], list[int]], Program]
+
+    def roots(self, numbers: list[int]) -> list[int] | None:
+        """The values of its symbols; None if any other number differs."""
+        expected = self.numbers.copy()
+        for position in self.symbols:
+            expected[position] = numbers[position]
+        return [numbers[position] for position in self.symbols] if expected == numbers else None
+
+
+@dataclass(eq=False)
+class _Family:
+    """Calls that differ only in numbers that may become symbols."""
+
+    first: list[int]
+    changed: set[int]  # positions among the numbers
+    variants: list[_Variant] = field(default_factory=list)
+
+
+class _Recent(dict[Hashable, Callable[..., Any]]):
+    def __missing__(self, kind: Hashable) -> Callable[..., None]:
+        return _nothing_fits
+
+    def add(self, kind: Hashable, plan: Plan) -> None:
+        if (entry := self.get(kind)) is None:
+            if len(self) >= _KINDS:
+                self.clear()
+            entry = self[kind] = RUNTIME.first_that_fits([])
+        tables = entry.__self__  # type: ignore[attr-defined]
+        tables[:] = [plan.table, *[table for table in tables if table is not plan.table][: _RECENT_PLANS - 1]]
+
+    def clear(self) -> None:
+        for entry in list(self.values()):
+            entry.__self__.clear()  # type: ignore[attr-defined]  # a caller may have kept it
+        super().clear()
+
+
+def _nothing_fits(*arrays: Any) -> None:
+    return None
+
+
+class Planner:
+    """Plans the programs that `build(inputs, *details)` gives, where `inputs` maps names to layouts.
+
+    `varying` and `symbolic` take the same arguments as `build`, and give an axis or several for some of the inputs.
+    Those of `varying` (by default, all) become symbols once their sizes have changed; those of `symbolic` are symbols
+    from the first call. A `key` stands for all else that `build` depends on. With one, plans are also kept in the
+    compile cache, under it and the `repr` of the details. `Plan` says what `hosted` means.
+    """
+
+    def __init__(
+        self,
+        build: Build,
+        varying: Axes | None = None,
+        hosted: bool = False,
+        symbolic: Axes | None = None,
+        key: str | None = None,
+    ) -> None:
+        self.build, self.varying, self.hosted, self.symbolic, self.key = build, varying, hosted, symbolic, key
+        self.recent = _Recent()
+        """`recent[kind]` is like `Plan.entry`, but tries the latest plans of that kind in turn, natively."""
+        self._plans: memo.PlanCache[Plan] = memo.PlanCache(_PLAN_BYTES, _plan_bytes)
+        self.clear()
+        memo.register(self)
+
+    def plan(self, inputs: Mapping[str, Layout], *details: Hashable, kind: Hashable = None) -> Plan:
+        """A `kind` adds the plan to `recent`. It must settle the details and the names of the inputs."""
+        plan = self._plans.get((details, *inputs.items()), lambda: self._new_plan(inputs, details))
+        if kind is not None and plan.table is not None:
+            self.recent.add(kind, plan)
+        return plan
+
+    def clear(self) -> None:
+        self.recent.clear()
+        self._plans.clear()
+        self._families: dict[Hashable, _Family] = {}
+        self._by_age: deque[tuple[Hashable, _Family, _Variant]] = deque()
+        self._bytes = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Plans hold addresses, so a copy starts empty."""
+        return type(self), (self.build, self.varying, self.hosted, self.symbolic, self.key)
+
+    def _new_plan(self, given: Mapping[str, Layout], details: tuple[Hashable, ...]) -> Plan:
+        inputs = {name: Layout(*layout) for name, layout in given.items()}
+        if memo.is_interpreting():
+            return Plan(self.build(inputs, *details), self.hosted)
+        call = _Call(inputs)
+        symbolic = call.positions(self.symbolic(inputs, *details)) if self.symbolic else set()
+        free = symbolic | (call.positions(self.varying(inputs, *details), True) if self.varying else call.everywhere)
+        numbers, key = call.numbers, (details, call.without(free))
+        family = self._families.get(key) or _Family(numbers, symbolic)
+        # A variant that was built for sizes of the same magnitudes is the likeliest to hold.
+        for variant in sorted(family.variants, key=lambda v: _magnitudes(v.numbers) != _magnitudes(numbers)):
+            if (roots := variant.roots(numbers)) is not None and (slots := variant.template.replay(roots)) is not None:
+                break
+        else:
+            family.changed |= {position for position in free if numbers[position] != family.first[position]}
+            variant = self._new_variant(call, details, sorted(family.changed))
+            self._keep(key, family, variant)
+            roots = [numbers[position] for position in variant.symbols]
+            slots = variant.template.replay(roots)
+        assert slots is not None
+        program_for = variant.program_for
+        return Plan.of(variant.template.table(slots), lambda: program_for(inputs, roots))
+
+    def _new_variant(self, call: _Call, details: tuple[Hashable, ...], symbols: list[int]) -> _Variant:
+        record, build = Record([call.numbers[position] for position in symbols]), self.build
+        inputs = call.layouts(dict(zip(symbols, record.roots, strict=True)))
+        name = self.key and repr((self.key, details, call.without(symbols), self.hosted, get_num_threads(), caches()))
+        if name and (template := stored.load(name, [root.value for root in record.roots])):
+            return _Variant(call.numbers, symbols, template, lambda inputs, _: build(inputs, *details))
+        program = build(inputs, *details)
+        template = encode(program, self.hosted, record)
+        if name:
+            stored.save(name, [root.value for root in record.roots], template)
+        return _Variant(call.numbers, symbols, template, lambda _, roots: program.at(record.replay(roots) or []))
+
+    def _keep(self, key: Hashable, family: _Family, variant: _Variant) -> None:
+        self._families[key] = family
+        family.variants.append(variant)
+        self._by_age.append((key, family, variant))
+        self._bytes += _template_bytes(variant.template)
+        while self._bytes > _TEMPLATE_BYTES and len(self._by_age) > _RECENT_PLANS:
+            key, family, oldest = self._by_age.popleft()
+            self._bytes -= _template_bytes(oldest.template)
+            family.variants = [other for other in family.variants if other is not oldest]
+            if not family.variants:
+                self._families.pop(key, None)
+
+
+class _Call:
+    """The layouts of a call as one list of numbers: each input's sizes, and then its strides unless it is dense."""
+
+    def __init__(self, inputs: Mapping[str, Layout]) -> None:
+        self.inputs = inputs
+        self.numbers: list[int] = []
+        self.spans: dict[str, range] = {}
+        for name, (_, shape, strides) in inputs.items():
+            start = len(self.numbers)
+            self.numbers += shape if is_dense(shape, strides) else (*shape, *strides)
+            self.spans[name] = range(start, len(self.numbers))
+        self.everywhere = set(range(len(self.numbers)))
+
+    def positions(self, axes: Mapping[str, int | Collection[int]], with_strides: bool = False) -> set[int]:
+        found: set[int] = set()
+        for name in axes.keys() & self.spans.keys():
+            span, rank, own = self.spans[name], len(self.inputs[name].shape), axes[name]
+            found.update(span[axis] for axis in ([own] if isinstance(own, int) else own) if axis < rank)
+            found.update(span[rank:] if with_strides else ())
+        return found
+
+    def without(self, positions: Collection[int]) -> Hashable:
+        """All that describes the call but the numbers at these positions."""
+        forms = [(name, dtype, len(shape), len(self.spans[name])) for name, (dtype, shape, _) in self.inputs.items()]
+        return *forms, *[None if position in positions else number for position, number in enumerate(self.numbers)]
+
+    def layouts(self, replacements: Mapping[int, int]) -> dict[str, Layout]:
+        layouts = {}
+        for name, (dtype, shape, _) in self.inputs.items():
+            numbers = tuple([replacements.get(position, self.numbers[position]) for position in self.spans[name]])
+            sizes = numbers[: len(shape)]
+            layouts[name] = Layout(dtype, sizes, numbers[len(shape) :] or dense_strides(sizes))
+        return layouts
+
+
+def _magnitudes(numbers: list[int]) -> list[int]:
+    return [*map(int.bit_length, numbers)]

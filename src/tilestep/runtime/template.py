@@ -1,0 +1,104 @@
+"""A program as the table that native code runs, with gaps for addresses and for sizes that are symbols."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilestep.ir.symbols import Replay
+from tilestep.ir.types import DType
+from tilestep.runtime.arrays import Array
+from tilestep.runtime.compiled import Compiled, Failure
+from tilestep.runtime.native import layout
+from tilestep.runtime.native.layout import STATUS_BITS, Table
+from tilestep.runtime.program import Allocation, Buffer
+from tilestep.runtime.threads import RUNTIME
+
+
+class Gaps(NamedTuple):
+    """Word `places[i]` of the table gets item `sources[i]` of some list added to it."""
+
+    places: list[int]
+    sources: list[int]
+
+
+class Launches(NamedTuple):
+    """What is said of each launch."""
+
+    kernels: list[str]
+    labels: list[str | None]
+    failures: list[list[Failure]]
+
+    def __call__(self, outcome: int) -> Exception:
+        """The error for a launch's number and status, as native code packs them."""
+        in_bundle, status = divmod(outcome & 0xFFFFFFFF, 1 << STATUS_BITS)
+        number = (outcome >> 32) + in_bundle
+        kind, args = self.failures[number][status - 1]
+        error = kind(*args)
+        if self.labels[number]:
+            error.add_note(f"This happened in {self.labels[number]}.")
+        return error
+
+
+class Filled(np.ndarray[Any, Any]):
+    """A table that is ready to run."""
+
+    template: Template  # keeps alive what the addresses point to
+
+
+@dataclass(eq=False)
+class Template:
+    words: Array
+    replay: Replay
+    sizes: Gaps  # from the slots of the replay
+    kernels: list[Compiled | None]  # None runs a bundle of others
+    kernel_gaps: Gaps
+    constants: list[Array]
+    constant_gaps: Gaps
+    arrays: list[tuple[str, DType]]  # the inputs, then the outputs
+    launches: Launches
+    notes: list[str]
+
+    @cached_property
+    def _linked(self) -> Array:
+        words = self.words.copy()
+        kernels = [kernel.address if kernel else RUNTIME.bundle() for kernel in self.kernels]
+        _fill(words, self.kernel_gaps, kernels)
+        _fill(words, self.constant_gaps, [array.ctypes.data for array in self.constants])
+        words[Table.TEAM], words[Table.EXPLAIN] = RUNTIME.team_address, id(self.launches)
+        for at, (_, dtype) in zip(self._array_records, self.arrays, strict=True):
+            words[at + layout.Array.DTYPE] = id(dtype)
+        return words
+
+    @cached_property
+    def _array_records(self) -> list[int]:
+        starts = [int(Table.SIZE)]
+        for _ in self.arrays:
+            starts.append(starts[-1] + layout.Array.SIZE + 2 * int(self.words[starts[-1] + layout.Array.RANK]))
+        return starts[:-1]
+
+    def table(self, slots: Sequence[int]) -> Filled:
+        table = self._linked.view(Filled).copy()
+        table.template = self
+        _fill(table, self.sizes, slots)
+        return table
+
+    def buffers(self, table: Array) -> list[Buffer]:
+        """The inputs and outputs that a table was made for."""
+        words, buffers = table[: table[Table.FIRST_STEP]].tolist(), []
+        for at, (name, dtype) in zip(self._array_records, self.arrays, strict=True):
+            is_written, rank = bool(words[at + layout.Array.WRITTEN]), words[at + layout.Array.RANK]
+            allocation = Allocation("input" if len(buffers) < words[Table.INPUTS] else "output", name, is_written)
+            numbers = words[at + layout.Array.SIZE : at + layout.Array.SIZE + 2 * rank]
+            strides = [stride // dtype.itemsize for stride in numbers[rank:]]
+            buffers.append(Buffer(allocation, dtype, tuple(numbers[:rank]), tuple(strides)))
+        return buffers
+
+
+def _fill(words: Array, gaps: Gaps, values: Sequence[int]) -> None:
+    if gaps.places:
+        words[gaps.places] += np.array([values[source] for source in gaps.sources], np.int64)

@@ -1,0 +1,173 @@
+"""A plan that is replayed for new sizes, or read from the cache, is the one that building it afresh would give."""
+
+import weakref
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tilestep as ts
+from tilestep.ir.symbols import Record
+from tilestep.runtime import planner as planning
+from tilestep.runtime.planner import Planner
+from tilestep.runtime.program import Layout
+
+
+def test_a_record_holds_only_while_its_guards_do():
+    record = Record([10, 3])
+    a, b = record.roots
+    result = max(a, 2 * b) // b - a % 4
+    assert record.replay([21, 5])[result.slot] == 3
+    assert record.replay([9, 5]) is None
+    assert list(range(b)) == [0, 1, 2] and f"{a:3} {(a,)}" == " 10 (10,)"
+    assert record.replay([21, 5]) is None
+    assert record.replay([21, 3])[result.slot] == 6
+    with pytest.raises(TypeError, match="unhashable"):
+        hash(a)
+
+
+bounds = st.none() | st.integers(-9, 9)
+
+
+@given(st.integers(0, 7), st.integers(0, 7), bounds, bounds, st.sampled_from([None, 1, 2, 3, -1, -2]))
+def test_a_view_is_numpys_at_any_size_that_its_record_admits(first, later, start, stop, step):
+    record, key = Record([first]), slice(start, stop, step)
+    view = ts.Program().input("x", record.roots, np.uint8).view(key)
+    for size in (first, later):
+        if slots := record.replay([size]):
+            offset, count = (n if type(n) is int else slots[n.slot] for n in (view.offset, *view.shape))
+            assert [offset + i * view.strides[0] for i in range(count)] == list(range(size))[key]
+    assert record.replay([first])
+
+
+@ts.kernel
+def scaled(x, gain, out):
+    ts.check(gain[0] >= 0, "the gain is negative", ValueError)
+    for i in ts.range(x.shape[1]):
+        out[ts.worker(), i] = x[ts.worker(), i] * gain[0]
+
+
+def twice_scaled(inputs):
+    program = ts.Program.taking(inputs)
+    x, gain = program.inputs
+    between, y = program.temporary(x.shape, x.dtype), program.output("y", x.shape, x.dtype)
+    for source, target in ((x, between), (between, y)):
+        program.launch(scaled, x.shape[0], source, gain, target, seconds=x.size * 1e-7, label="a scaling")
+    return program
+
+
+class Counted:
+    def __init__(self, **options):
+        self.built, self.gain = [], np.array([3.0])
+        self.planner = Planner(lambda inputs: self.built.append(inputs["x"]) or twice_scaled(inputs), **options)
+
+    def check(self, x):
+        plan = self.planner.plan({"x": Layout.of(x), "gain": Layout.of(self.gain)}, kind="kind")
+        np.testing.assert_array_equal(plan(x, self.gain)[0], 9 * x)
+        return plan
+
+    def symbols(self):
+        return [[type(size) is not int for size in layout.shape] for layout in self.built]
+
+
+def matrix(*shape):
+    return np.arange(float(np.prod(shape))).reshape(shape)
+
+
+def test_sizes_become_symbols_as_they_change():
+    counted = Counted()
+    for shape in [(2, 3), (5, 3), (70, 3), (2, 3), (4, 9), (300, 200), (1, 1)]:
+        plan = counted.check(matrix(*shape))
+        np.testing.assert_array_equal(ts.Plan(plan.program).table[-20:], plan.table[-20:])
+        assert str(plan) == str(ts.Plan(plan.program))
+    assert counted.symbols() == [[False, False], [True, False], [True, True]]
+    for x in [matrix(0, 3), matrix(4, 0), matrix(6, 5).T, matrix(7, 9).T, matrix(9, 9)[::-2, 1:], matrix(8, 3).T]:
+        counted.check(x)
+
+
+def test_an_owner_says_which_sizes_may_and_must_be_symbols():
+    counted = Counted(varying=lambda inputs: {}, symbolic=lambda inputs: {"x": 1})
+    for shape in [(2, 3), (2, 50), (4, 5), (4, 6)]:
+        counted.check(matrix(*shape))
+    assert counted.symbols() == [[False, True], [False, True]]
+
+
+def test_alternating_shapes_stay_native(threads):
+    threads(2)
+    counted, arrays = Counted(), [matrix(n, 2) for n in range(1, 18)]
+    assert counted.planner.recent["kind"](arrays[0], counted.gain) is None
+    for x in arrays:
+        counted.check(x)
+    entry = counted.planner.recent["kind"]
+    assert entry(arrays[0], counted.gain) is None
+    for x in arrays[1:]:
+        np.testing.assert_array_equal(entry(x, counted.gain)[0], 9 * x)
+    error = entry(arrays[5], -counted.gain)
+    assert (type(error), str(error)) == (ValueError, "the gain is negative")
+    assert error.__notes__ == ["This happened in a scaling."]
+    threads(1)
+    assert entry(arrays[5], counted.gain) is None
+
+
+def test_a_planner_keeps_a_bounded_amount(monkeypatch):
+    monkeypatch.setattr(planning, "_PLAN_BYTES", 50_000)
+    monkeypatch.setattr(planning, "_TEMPLATE_BYTES", 50_000)
+    counted = Counted(varying=lambda inputs: {})
+    templates = [weakref.ref(counted.check(matrix(n, 2)).table.template) for n in range(1, 100)]
+    assert sum(template() is not None for template in templates) < 25
+
+
+STORED = """
+from tilestep.runtime.planner import Planner
+from tilestep.runtime.program import Layout
+
+@ts.kernel
+def look_up(index, large, small, out):
+    ts.check(index[ts.worker()] >= 0, "an index is negative", IndexError)
+    out[ts.worker()] = large[index[ts.worker()]] + small[1]
+
+def build(inputs):
+    print("built", end=" ")
+    program = ts.Program.taking(inputs)
+    large, small = program.constant(np.arange(9000.0)), program.constant(np.arange(6.0)[::-2])
+    index, = program.inputs
+    program.launch(look_up, index.shape, index, large, small, program.output("y", index.shape, ts.float64))
+    return program
+
+planner = Planner(build, key="a model")
+for index in map(np.array, ([1], [8999, 2], [0, 1, 2], [-1], [9000])):
+    try:
+        print(planner.plan({"index": Layout.of(index)})(index)[0].sum(), end=" ")
+    except (IndexError, ts.KernelError) as error:
+        print(str(error).split("script.py")[-1].partition(";")[0].partition(" ")[2], end=" ")
+"""
+
+
+def test_a_second_process_builds_nothing_unless_the_cache_lost_a_part(python, tmp_path):
+    def run():
+        return python(STORED, TILESTEP_CACHE=str(tmp_path / "cache"))
+
+    results = "4.0 {}9007.0 12.0 index is negative load of `large` is out of bounds"
+    assert run() == "built " + results.format("built ")
+    assert run() == results.format("")
+    (constants,) = [path for path in (tmp_path / "cache").iterdir() if path.stat().st_size > 72_000]
+    constants.write_bytes(constants.read_bytes()[:-1] + b"?")
+    assert run() == "built " + results.format("")
+
+
+def test_a_step_of_zero_is_refused():
+    with pytest.raises(ValueError, match="step cannot be zero"):
+        ts.Program().input("x", [4], np.uint8).view(slice(0, 4, 0))
+
+
+def test_a_replayed_plan_keeps_its_schedule_and_not_its_stack(threads):
+    threads(2)
+    names = [f"weight_{kind}_l{layer}" for kind in ("ih", "hh") for layer in range(3)]
+    stack = ts.GRU.from_weights(dict.fromkeys(names, np.zeros((192, 64), np.float32)))
+    _, plan = (stack.plan(np.zeros((steps, 1, 64), np.float32)) for steps in (200, 201))
+    gone = weakref.ref(stack)
+    del stack
+    assert gone() is None
+    threads(1)
+    assert "pipeline" in str(plan)

@@ -115,7 +115,7 @@ def test_overflow_names_the_buffer_and_the_live_tiles():
     for offset in (2, 3, 4):
         assert f"65,536 bytes  float32[1, 16384]  from {__file__}:{line + offset}" in str(caught.value)
     plan = to_ascend(program, "950", cores=1)  # has room for them, and for a second copy of one
-    assert sum(bool(tile.turn) for tile in plan.kernels[0].tiles()) == 1
+    assert sum(bool(tile.parity) for tile in plan.kernels[0].tiles()) == 1
     plan.simulate(a, b, out)
     assert (out == 2).all()
 

@@ -39,8 +39,6 @@ def as_rewrite(function: Callable[..., ts.Tile]) -> Rewrite:
     return rewrite
 
 
-_FUNCTIONS = ("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "sin", "cos", "arctan2", "power")
-EXPANSIONS = {
-    function.__name__: as_rewrite(function)
-    for function in (concatenate, batched_dot, *(getattr(transcendental, name) for name in _FUNCTIONS))
-}
+_ELEMENTWISE = ("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "sin", "cos", "arctan2", "power")
+EXPANSIONS = {name: as_rewrite(getattr(transcendental, name)) for name in _ELEMENTWISE}
+EXPANSIONS |= {"concatenate": as_rewrite(concatenate), "batched_dot": as_rewrite(batched_dot)}

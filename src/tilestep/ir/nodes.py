@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tilestep.ir.source import Location
 from tilestep.ir.table import OPS
-from tilestep.ir.types import DType
+from tilestep.ir.types import DType, TensorType, TileType
 
 GRID_AXES = 3
 
@@ -18,8 +19,8 @@ class Value:
 
     __slots__ = ("block", "name", "op", "type")
 
-    def __init__(self, type: Any, block: Block, op: Op | None = None, name: str = "") -> None:
-        self.type = type  # a TileType or a TensorType
+    def __init__(self, type: TileType | TensorType, block: Block, op: Op | None = None, name: str = "") -> None:
+        self.type = type
         self.block = block
         self.op = op
         self.name = name
@@ -31,6 +32,15 @@ class Value:
     @property
     def shape(self) -> tuple[Any, ...]:
         return self.type.shape
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def strides(self) -> tuple[int | None, ...]:
+        assert isinstance(self.type, TensorType)
+        return self.type.strides
 
     @property
     def constant(self) -> Any:
@@ -72,7 +82,7 @@ class Block:
     ops: list[Op] = field(default_factory=list)
     yields: list[Value] = field(default_factory=list)
 
-    def add_arg(self, type: Any, name: str = "") -> Value:
+    def add_arg(self, type: TileType | TensorType, name: str = "") -> Value:
         self.args.append(Value(type, self, name=name))
         return self.args[-1]
 

@@ -11,8 +11,8 @@ def verify(function: Function) -> None:
     _verify_block(function.body, set())
 
 
-def _verify_block(block: Block, outer: set[Value]) -> None:
-    defined = outer | set(block.args)
+def _verify_block(block: Block, defined: set[Value]) -> None:
+    defined.update(block.args)
     for op in block.ops:
         if not defined.issuperset(op.operands):
             raise KernelError(f"malformed IR: {op.name} uses a value before it is defined", op.where)
@@ -23,6 +23,7 @@ def _verify_block(block: Block, outer: set[Value]) -> None:
         defined.update(op.results)
     if not defined.issuperset(block.yields):
         raise KernelError("malformed IR: a block yields a value that it cannot see")
+    defined.difference_update(block.args, *(op.results for op in block.ops))
 
 
 def _result_types(op: Op) -> list[list[object]]:

@@ -14,9 +14,9 @@ from tilestep.ir.nodes import GRID_AXES, Block
 from tilestep.ir.source import KernelError, author_frame, here
 from tilestep.ir.table import OPS
 from tilestep.language.promotion import category
+from tilestep.language.side_effects import Bindings, refuse_difference, refuse_jumps
 from tilestep.language.tile import Tile, as_tile, extent_values, fitted
 from tilestep.language.trace import Trace, current, emit
-from tilestep.language.traps import Bindings, refuse_difference, refuse_jumps
 
 _MAX_REHEARSALS = 8
 

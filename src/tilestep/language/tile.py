@@ -156,7 +156,7 @@ class Tile:
     def reshape(self, *shape: Any) -> Tile:
         sizes = list(_unpacked(shape))
         if sizes.count(-1) == 1:
-            sizes[sizes.index(-1)] = self.value.type.size // max(1, -math.prod(sizes))
+            sizes[sizes.index(-1)] = self.value.size // max(1, -math.prod(sizes))
         value = emit("reshape", self.value, shape=as_shape(sizes))
         extents: list[Value | None] = [None] * len(sizes)
         for axis, extent in enumerate(self.extents):

@@ -26,7 +26,7 @@ class Tile:
     where: Location
     transposed: bool = False  # in L1: filled from a column-major matrix
     address: int = -1
-    turn: Scalar | None = None  # if set there are two copies, side by side, and this picks one
+    parity: Scalar | None = None  # if set there are two copies, side by side, and this picks one
 
     @property
     def bytes(self) -> int:
@@ -34,7 +34,7 @@ class Tile:
 
     @property
     def footprint(self) -> int:
-        return self.bytes * (2 if self.turn else 1)
+        return self.bytes * (2 if self.parity else 1)
 
 
 class View(NamedTuple):
@@ -157,7 +157,7 @@ class Loop:
     start: Scalar
     stop: Scalar
     step: int
-    turn: Scalar  # 0 and 1 on alternate passes
+    parity: Scalar  # 0 and 1 on alternate passes
     where: Location
     stride: Scalar | None = None  # a run-time step, in place of `step`
     proceed: Scalar = TRUE
@@ -180,7 +180,7 @@ class Flag:
     source: Pipe
     target: Pipe
     event: int
-    turn: Scalar | None = None  # added to the event
+    parity: Scalar | None = None  # added to the event
 
     @property
     def crosses_cores(self) -> bool:

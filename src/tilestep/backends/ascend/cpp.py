@@ -135,8 +135,8 @@ class _Printer:
                 name += f"_{len(self.names)}"
             self.names[tensor] = name
         self.homes = {s.view.tile: s.view for s in code.walk(kernel.body) if isinstance(s, code.Assign)}
-        self.turns = {tile.turn for tile in self.homes}
-        self.turns |= {flag.turn for flag in code.walk(kernel.body) if isinstance(flag, Flag)}
+        self.parities = {tile.parity for tile in self.homes}
+        self.parities |= {flag.parity for flag in code.walk(kernel.body) if isinstance(flag, Flag)}
 
     def function(self, name: str, number: int) -> Iterator[str]:
         kernel = self.kernel
@@ -232,10 +232,10 @@ class _Printer:
                 return [f"if (!{fault.value} && !{expression(holds, TIGHTEST)}) {fault.value} = {statement.number};"]
             case Flag(source=source, target=target):
                 verb, event = "set" if statement.sets else "wait", str(statement.event)
-                event += f" + {statement.turn.value}" if statement.turn else ""
+                event += f" + {statement.parity.value}" if statement.parity else ""
                 if statement.crosses_cores:
                     return [f"{verb}_core_flag{f'<{_pipe(source)}>' * statement.sets}({event});"]
-                event = f"event_t({event})" if statement.turn else f"EVENT_ID{event}"
+                event = f"event_t({event})" if statement.parity else f"EVENT_ID{event}"
                 return [f"{verb}_flag({_pipe(source)}, {_pipe(target)}, {event});"]
             case code.Fence():
                 return [f"pipe_barrier({_pipe(statement.pipe)});"]
@@ -248,16 +248,16 @@ class _Printer:
         return ["pipe_barrier(PIPE_ALL);", "dsb(DSB_DDR);", "SYNCALL<SyncCoreType::Mix>();"]
 
     def loop_head(self, loop: code.Loop) -> str:
-        index, turn = loop.index.value, loop.turn.value if loop.turn in self.turns else None
+        index, parity = loop.index.value, loop.parity.value if loop.parity in self.parities else None
         step = expression(loop.stride) if loop.stride else loop.step
-        first = f"{index} = {expression(loop.start)}" + (f", {turn} = 0" if turn else "")
+        first = f"{index} = {expression(loop.start)}" + (f", {parity} = 0" if parity else "")
         test = f"{index} {'<' if loop.step > 0 else '>'} {expression(loop.stop, 4)}"
         test += "" if loop.proceed.op == "const" else f" && {expression(loop.proceed, 2)}"
-        return f"for (int64_t {first}; {test}; {index} += {step}{f', {turn} ^= 1' if turn else ''})"
+        return f"for (int64_t {first}; {test}; {index} += {step}{f', {parity} ^= 1' if parity else ''})"
 
     def tile(self, view: View) -> str:
         tile = view.tile
-        address = f"{tile.address:#x}" + (f" + {tile.turn.value} * {tile.bytes:#x}" if tile.turn else "")
+        address = f"{tile.address:#x}" + (f" + {tile.parity.value} * {tile.bytes:#x}" if tile.parity else "")
         if view.first.constant != 0:
             address += f" + {expression(view.first, TIGHTEST)} * {view.pitch * view.dtype.itemsize}"
         kind = f"{_KINDS[tile.memory]}{'T' * tile.transposed}<{ELEMENT_TYPES[view.dtype]}, {view.height}, {view.pitch}>"

@@ -117,7 +117,7 @@ class Emitter:
         else:
             low, high = (start.range[0], stop.range[1] - 1) if step > 0 else (stop.range[0] + 1, start.range[1])
         index = self.variable(t.int64, "worker" if stride else "i", (low, max(low, high)))
-        loop = Loop(index, start, stop, step, self.variable(t.int32, "turn", (0, 1)), self.op.where, stride)
+        loop = Loop(index, start, stop, step, self.variable(t.int32, "parity", (0, 1)), self.op.where, stride)
         self.block.append(loop)
         with self.inside(loop.body):
             yield index

@@ -12,11 +12,11 @@ import numpy as np
 from tilestep.backends.ascend import elementwise, memory, product, tiles
 from tilestep.backends.ascend.chips import Chip
 from tilestep.backends.ascend.code import Branch, Kernel, Meet, Tensor, View, instructions
+from tilestep.backends.ascend.divergence import keep_barriers_in_step, keep_cores_in_step
 from tilestep.backends.ascend.emit import Emitter, Sum
 from tilestep.backends.ascend.place import place
 from tilestep.backends.ascend.prune import prune
 from tilestep.backends.ascend.scalars import Scalar, compute, scalar
-from tilestep.backends.ascend.sides import keep_barriers_in_step, keep_sides_in_step
 from tilestep.backends.ascend.sync import synchronise
 from tilestep.ir import types as t
 from tilestep.ir.builder import Builder, Rewrite
@@ -40,7 +40,7 @@ def lower(function: Function, grid: Sequence[int], args: Sequence[Any], gang: in
         _block(e, function.body, {})
     prune(kernel)
     if kernel.mixed:
-        keep_sides_in_step(kernel)
+        keep_cores_in_step(kernel)
         keep_barriers_in_step(kernel)
     by_element = [i for i in instructions(kernel.body) if i.name == "SetValue" and i.operands[1].op != "const"]
     kernel.slow = list(dict.fromkeys(instruction.where for instruction in by_element))
@@ -97,22 +97,22 @@ def _block(e: Emitter, block: Block, accumulating: dict[Op, tuple[View, Scalar]]
             e.values[op.result] = result
 
 
-def _slot(e: Emitter, value: Value) -> Any:
+def _new_state(e: Emitter, value: Value) -> Any:
     """Room for what a loop or a branch passes on."""
     return e.new(value.dtype, value.shape) if value.shape else e.mutable(scalar(0, value.dtype))
 
 
-def _pass_on(e: Emitter, slots: Sequence[Any], values: Sequence[Value]) -> None:
-    """Assigns all at once: a value may be, or be computed from, another of the slots."""
+def _pass_on(e: Emitter, states: Sequence[Any], values: Sequence[Value]) -> None:
+    """Assigns all at once: a value may be, or be computed from, another of the states."""
     sources = [e.values[value] for value in values]
-    tiles_ = {slot.tile for slot in slots if isinstance(slot, View)}
+    tiles_ = {state.tile for state in states if isinstance(state, View)}
     for i, source in enumerate(sources):
         if isinstance(source, View) and source.tile in tiles_:
             sources[i] = e.copy(e.like(source), source)
-        elif isinstance(source, Scalar) and any(v is slot for v in source.variables() for slot in slots[:i]):
+        elif isinstance(source, Scalar) and any(v is state for v in source.variables() for state in states[:i]):
             sources[i] = e.named(source, copy=True)
-    for slot, source in zip(slots, sources, strict=True):
-        e.copy(slot, source) if isinstance(slot, View) else e.update(slot, source)
+    for state, source in zip(states, sources, strict=True):
+        e.copy(state, source) if isinstance(state, View) else e.update(state, source)
 
 
 def _for(e: Emitter, op: Op) -> None:
@@ -122,14 +122,14 @@ def _for(e: Emitter, op: Op) -> None:
     runs = start.range[1] < stop.range[0] if step > 0 else start.range[0] > stop.range[1]
     found = {i: product.accumulation(e, op, i) for i in range(len(op.results)) if runs}
     totals = {i: (how, product.accumulator(e, op.results[i].shape)) for i, how in found.items() if how}
-    slots = [_slot(e, result) for result in op.results]
-    _pass_on(e, slots, op.operands[2:])
-    e.values.update(zip((*body.args[1:], *op.results), slots * 2, strict=True))
+    states = [_new_state(e, result) for result in op.results]
+    _pass_on(e, states, op.operands[2:])
+    e.values.update(zip((*body.args[1:], *op.results), states * 2, strict=True))
     with e.loop(start, stop, step) as e.values[body.args[0]]:
         first = compute("equal", e.values[body.args[0]], start)
         _block(e, body, {how.dot: (total, first) for how, total in totals.values()})
         e.op = op
-        _pass_on(e, slots, body.yields)
+        _pass_on(e, states, body.yields)
     for i, (how, total) in totals.items():
         result = op.results[i]
         e.sums[result], e.values[result] = Sum(total, how.extents), product.handed_over(e, total, result.shape)
@@ -139,14 +139,14 @@ def _for(e: Emitter, op: Op) -> None:
 
 
 def _if(e: Emitter, op: Op) -> None:
-    slots = [_slot(e, result) for result in op.results]
+    states = [_new_state(e, result) for result in op.results]
     branch = Branch(e.values[op.operands[0]], op.where)
     e.block.append(branch)
     for block, statements in zip(op.blocks, (branch.body, branch.otherwise), strict=True):
         with e.inside(statements):
             _block(e, block, {})
-            _pass_on(e, slots, block.yields)
-    e.values.update(zip(op.results, slots, strict=True))
+            _pass_on(e, states, block.yields)
+    e.values.update(zip(op.results, states, strict=True))
 
 
 def _barrier(e: Emitter, op: Op) -> None:

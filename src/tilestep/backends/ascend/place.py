@@ -51,7 +51,7 @@ class _Lives:
 
     def span(self, life: _Life) -> tuple[int, int]:
         """One of two copies is in use at any time in their loop."""
-        return self.spans[life.loops[-1]] if life.tile.turn else (life.start, life.end)
+        return self.spans[life.loops[-1]] if life.tile.parity else (life.start, life.end)
 
     def fit(self, lives: list[_Life], capacity: int) -> _Life | None:
         """Largest first, each at the lowest address that is free for all its life. Gives one that does not fit."""
@@ -77,12 +77,12 @@ def place(kernel: Kernel) -> None:
         # Given up first: those of outer loops, and then the large ones.
         doubled.sort(key=lambda life: (-len(life.loops), life.tile.bytes))
         for life in doubled:
-            life.tile.turn = life.loops[-1].turn
+            life.tile.parity = life.loops[-1].parity
         while (stuck := found.fit(lives, capacity)) is not None:
             if not doubled:
                 raise _overflow(kernel, stuck, lives, capacity)
             for _ in range(1 + len(doubled) // 8):
-                doubled.pop().tile.turn = None
+                doubled.pop().tile.parity = None
     for tile in found.lives:
         if max(tile.rows, tile.columns * (tile.memory != "UB")) > MAX_ROWS:
             raise KernelError(

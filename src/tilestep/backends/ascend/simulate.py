@@ -121,10 +121,10 @@ class _Core:
                         variables[statement.fault] = np.int32(statement.number)
                 case code.Loop():
                     step = self.value(statement.stride) if statement.stride else statement.step
-                    for turn, index in enumerate(range(self.value(statement.start), self.value(statement.stop), step)):
+                    for count, index in enumerate(range(self.value(statement.start), self.value(statement.stop), step)):
                         if not self.value(statement.proceed):
                             break
-                        variables[statement.index], variables[statement.turn] = np.int64(index), turn & 1
+                        variables[statement.index], variables[statement.parity] = np.int64(index), count & 1
                         yield from self.run(statement.body)
                 case code.Branch():
                     yield from self.run(statement.body if self.value(statement.condition) else statement.otherwise)
@@ -132,7 +132,7 @@ class _Core:
                     yield statement
 
     def assign(self, tile: Tile) -> None:
-        low = tile.address + (self.variables[tile.turn] * tile.bytes if tile.turn else 0)
+        low = tile.address + (self.variables[tile.parity] * tile.bytes if tile.parity else 0)
         if low < 0 or low + tile.bytes > (capacity := self.chip.capacities[tile.memory]):
             span = f"bytes {low:,} to {low + tile.bytes:,}"
             raise Hazard(f"overflow of {tile.memory}: {tile.name} takes {span}, of {capacity:,}", tile.where)
@@ -142,7 +142,7 @@ class _Core:
 
     def flag(self, flag: Flag) -> None:
         source, target = flag.source, flag.target
-        key = source, target, flag.event + (self.variables[flag.turn] if flag.turn else 0)
+        key = source, target, flag.event + (self.variables[flag.parity] if flag.parity else 0)
         if key[2] >= (self.chip.core_events if flag.crosses_cores else self.chip.events):
             raise Hazard(f"the chip has no {_describe(*key)}", self.where)
         if flag.sets == bool(pending := self.flags[key]):

@@ -36,7 +36,7 @@ class _Touch(NamedTuple):
     low: int
     high: int
     writes: bool
-    turn: Scalar | None
+    parity: Scalar | None
 
 
 class _Dependence(NamedTuple):
@@ -49,7 +49,7 @@ class _Dependence(NamedTuple):
 
 def _touch(pipe: Pipe, place: Tile | Tensor, writes: bool) -> _Touch:
     if isinstance(place, Tile):
-        return _Touch(pipe, place.memory, place.address, place.address + place.footprint, writes, place.turn)
+        return _Touch(pipe, place.memory, place.address, place.address + place.footprint, writes, place.parity)
     return _Touch(pipe, id(place.home), place.low, place.high, writes, None)
 
 
@@ -64,7 +64,7 @@ def _conflicts(block: list[Statement], loop: Loop | None) -> Iterator[dict[tuple
     if loop:
         for position, own in enumerate(touches):
             for touch in own:
-                latest[touch.space][touch] = position - len(block) * (2 if touch.turn is loop.turn else 1)
+                latest[touch.space][touch] = position - len(block) * (2 if touch.parity is loop.parity else 1)
     for position, own in enumerate(touches):
         needs: dict[tuple[Pipe, Pipe], int] = {}
         for touch in own:
@@ -113,7 +113,7 @@ class _Synchroniser:
                 around[statement] = self.block(inner, statement if isinstance(statement, Loop) else None)
             for flag in walk([statement]):
                 if isinstance(flag, Flag):
-                    for held in range(flag.event, flag.event + 1 + bool(flag.turn)):
+                    for held in range(flag.event, flag.event + 1 + bool(flag.parity)):
                         busy[flag.source, flag.target, held].add(2 * position + 1)
         before: dict[int, list[Statement]] = defaultdict(list)
         after: dict[int, list[Statement]] = defaultdict(list)
@@ -125,9 +125,9 @@ class _Synchroniser:
             elif (event := self.event(dependence, busy, len(block))) is None:
                 before[consumer] += _handshake(source, target)
             else:
-                turn = loop.turn if loop and passes == 2 else None
-                after[producer].append(Flag(True, source, target, event, turn))
-                before[consumer].append(Flag(False, source, target, event, turn))
+                parity = loop.parity if loop and passes == 2 else None
+                after[producer].append(Flag(True, source, target, event, parity))
+                before[consumer].append(Flag(False, source, target, event, parity))
                 primes += [Flag(True, source, target, event + k) for k in range(passes)]
                 drains += [Flag(False, source, target, event + k) for k in range(passes)]
         statements, block[:] = list(block), []

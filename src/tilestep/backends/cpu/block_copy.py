@@ -1,4 +1,4 @@
-"""Long copies by x86's string instruction, which writes whole cache lines without reading them first."""
+"""Long copies by one instruction, where the CPU has it."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ def copied_as_block(tiles: Tiles, store: Op) -> bool:
     tile, code = store.operands[-1], tiles.code
     load = tile.made_by("load")
     long = len(tile.shape) == 1 and tile.shape[0] * tile.dtype.itemsize >= _WORTH_STARTING
-    if not (tiles.target.x86 and store.name == "store" and long and load and tile in tiles.fusion.deferred):
+    isa = tiles.target.isa
+    if not (isa.copies_blocks and store.name == "store" and long and load and tile in tiles.fusion.deferred):
         return False
     accesses = Access.of(store), Access.of(load)
     if not all(_is_dense(tiles, access) for access in accesses):
         return False
     count = code.minimum(*[tiles.scalars[access.valid[0]] for access in accesses])
-    target, source = (_start(tiles, access) for access in accesses)
-    instruction = 'asm sideeffect "rep movsb", "={di},={si},={cx},0,1,2,~{memory}"'
-    code.line(f"call {{ptr, ptr, i64}} {instruction}({target}, {source}, {count * tile.dtype.itemsize})")
+    destination, source = (_start(tiles, access) for access in accesses)
+    isa.copy_block(code, destination, source, count * tile.dtype.itemsize)
     return True
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from tilestep.backends.cpu.emit import Code, Reg
+from tilestep.backends.cpu.emit import Code, Local, Reg
 from tilestep.backends.cpu.target import Target
 from tilestep.ir import types as t
 from tilestep.ir.types import DType
@@ -42,7 +43,7 @@ def _extreme(relation: str) -> Callable[..., Reg]:
 
 def _divide(code: Code, dtype: DType, a: Reg, b: Reg) -> tuple[Reg, Reg]:
     """Python's divmod. As in NumPy, dividing by zero gives zeros, and the lowest integer over -1 wraps."""
-    a, b = (code.value(f"freeze {x}", x.element, x.lanes) if x.name.startswith("%") else x for x in (a, b))
+    a, b = code.frozen(a), code.frozen(b)
     by_zero = b.equals(0)
     if dtype.kind == "u":
         divisor = code.select(by_zero, 1, b)
@@ -56,12 +57,32 @@ def _divide(code: Code, dtype: DType, a: Reg, b: Reg) -> tuple[Reg, Reg]:
 
 
 def _remainder(code: Code, dtype: DType, a: Reg, b: Reg) -> Reg:
-    """With the sign of `b`."""
+    """With the sign of `b`. That of floats is exact: it comes from long division, a bit at a time."""
     if not a.is_float:
         return _divide(code, dtype, a, b)[1]
-    rest = code.binary("frem", a, b)
-    wraps = rest.differs(0) & ((rest < 0) ^ (b < 0))
-    return code.intrinsic("copysign", code.select(wraps, rest + b, rest), b)
+    a, b = code.frozen(a), code.frozen(b)
+    size, divisor = code.intrinsic("fabs", a), code.intrinsic("fabs", b)
+    rest, multiple = Local(code, code.select((size < math.inf) & (divisor > 0), size, math.nan)), Local(code, divisor)
+    with code.forever() as after:
+        fits = multiple.get() * 2 <= rest.get()
+        code.jump_if(~code.any(fits), after)
+        multiple.set(code.select(fits, multiple.get() * 2, multiple.get()))
+    with code.forever() as after:
+        code.jump_if(~code.any(rest.get() >= divisor), after)
+        fits = (rest.get() >= multiple.get()) & (rest.get() >= divisor)
+        rest.set(code.select(fits, rest.get() - multiple.get(), rest.get()))
+        multiple.set(multiple.get() * 0.5)
+    wraps = rest.get().differs(0) & ((a < 0) ^ (b < 0))
+    return code.intrinsic("copysign", code.select(wraps, divisor - rest.get(), rest.get()), b)
+
+
+def rounded(code: Code, target: Target, name: str, x: Reg) -> Reg:
+    """`floor` or `rint`. Without an instruction for them, LLVM would call the C library."""
+    if target.isa.rounds:
+        return code.intrinsic(name, x)
+    size, whole = code.intrinsic("fabs", x), 2.0 ** (23 if x.bits == 32 else 52)  # adding it rounds to an integer
+    nearest = code.select(size < whole, code.intrinsic("copysign", size + whole - whole, x), x)
+    return nearest if name == "rint" else code.select(nearest > x, nearest - 1.0, nearest)
 
 
 def _left_shift(code: Code, dtype: DType, a: Reg, count: Reg) -> Reg:
@@ -91,8 +112,6 @@ ARITHMETIC: dict[str, Any] = {
     "absolute": _absolute,
     "minimum": _extreme("lt"),
     "maximum": _extreme("gt"),
-    "floor": lambda code, dtype, x: code.intrinsic("floor", x),
-    "rint": lambda code, dtype, x: code.intrinsic("rint", x),
     "sqrt": lambda code, dtype, x: code.intrinsic("sqrt", x),
     "bitwise_and": lambda code, dtype, a, b: a & b,
     "bitwise_or": lambda code, dtype, a, b: a | b,
@@ -137,12 +156,8 @@ def _round_to_odd(code: Code, x: Reg) -> Reg:
     return code.cast("fptrunc", code.cast("bitcast", sticky, "double"), "float")
 
 
-def _converts_float16(target: Target) -> bool:
-    return not target.x86 or target.has("f16c")
-
-
 def _from_half(code: Code, target: Target, x: Reg, source: DType) -> Reg:
-    if source == t.float16 and _converts_float16(target):
+    if source == t.float16 and target.isa.converts_float16:
         return code.cast("fpext", code.cast("bitcast", x, "half"), "float")
     bits = code.resize(x, "i32", signed=False)
     if source == t.bfloat16:
@@ -154,7 +169,7 @@ def _from_half(code: Code, target: Target, x: Reg, source: DType) -> Reg:
 
 
 def _to_half(code: Code, target: Target, x: Reg, dtype: DType) -> Reg:
-    if dtype == t.float16 and _converts_float16(target):
+    if dtype == t.float16 and target.isa.converts_float16:
         return code.cast("bitcast", code.cast("fptrunc", x, "half"), "i16")
     bits, nan = code.cast("bitcast", x, "i32"), code.compare("uno", x, x)
     if dtype == t.bfloat16:

@@ -97,7 +97,7 @@ class Reg:
 Int: TypeAlias = "int | Reg"
 
 
-class Slot:
+class Local:
     """A mutable local, which LLVM turns back into a register."""
 
     def __init__(self, code: Code, first: Int) -> None:
@@ -110,6 +110,9 @@ class Slot:
 
     def set(self, value: Any) -> None:
         self.code.store(self.sample.like(value), self.address)
+
+
+Slot = Local
 
 
 class Module:
@@ -136,20 +139,30 @@ class Code:
         self.module, self.name, self.returns = module, name, returns
         self.params = [Reg(self, f"%p{i}", param.split()[0]) for i, param in enumerate(params)]
         listed = ", ".join(f"{param} %p{i}" for i, param in enumerate(params))
-        self._head = [f'define {linkage} {returns} @"{name}"({listed}) nounwind "no-builtins" {traits} {{', "entry:"]
-        self._lines: list[str] = []
+        exported = "" if linkage else f'"wasm-export-name"="{name}"'  # other targets ignore it
+        self.traits = traits
+        self._head = f'define {linkage} {returns} @"{name}"({listed}) #0 {traits} {exported} {{\nentry:'
+        self.lines: list[str] = []
+        self.allocations: dict[str, tuple[str, int]] = {}  # each one's instruction, and the line that asked for it
+        self.types: dict[str, str] = {}  # of each scalar
+        self.is_aligned = False  # whether every address is a multiple of its element's size
         self._count = 0
 
     def __str__(self) -> str:
-        return "\n".join([*self._head, *self._lines, "unreachable", "}"])
+        return "\n".join(
+            [self._head, *(text for text, _ in self.allocations.values()), *self.lines, "unreachable", "}"]
+        )
 
     def line(self, text: str) -> None:
-        self._lines.append(text)
+        self.lines.append(text)
 
     def value(self, text: str, element: str, lanes: int = 1) -> Reg:
         self._count += 1
-        self._lines.append(f"%v{self._count} = {text}")
-        return Reg(self, f"%v{self._count}", element, lanes)
+        name = f"%v{self._count}"
+        self.lines.append(f"{name} = {text}")
+        if lanes == 1:
+            self.types[name] = element
+        return Reg(self, name, element, lanes)
 
     # Constants
 
@@ -191,6 +204,13 @@ class Code:
     def intrinsic(self, name: str, first: Reg, *rest: Any) -> Reg:
         """One whose result and operands all have the same type."""
         return self.call(f"llvm.{name}.{first.suffix}", first.element, first, *map(first.like, rest), lanes=first.lanes)
+
+    def frozen(self, x: Reg) -> Reg:
+        """With some fixed value in each lane that was undefined."""
+        return self.value(f"freeze {x}", x.element, x.lanes) if x.name.startswith("%") else x
+
+    def any(self, mask: Reg) -> Reg:
+        return self.call(f"llvm.vector.reduce.or.{mask.suffix}", "i1", mask) if mask.lanes > 1 else mask
 
     def minimum(self, a: Int, b: Int) -> Any:
         if isinstance(a, Reg):
@@ -263,8 +283,9 @@ class Code:
 
     def allocate(self, type: str) -> Reg:
         self._count += 1
-        self._head.append(f"%v{self._count} = alloca {type}" + (", align 64" if type.startswith("[") else ""))
-        return Reg(self, f"%v{self._count}", "ptr")
+        name = f"%v{self._count}"
+        self.allocations[name] = f"{name} = alloca {type}" + ", align 64" * type.startswith("["), len(self.lines)
+        return Reg(self, name, "ptr")
 
     def offset(self, pointer: Reg, index: Int, element: str = "i64") -> Reg:
         if isinstance(index, int) and index == 0:
@@ -273,10 +294,16 @@ class Code:
         return self.value(f"getelementptr {element}, {pointer}, {index}", "ptr", max(pointer.lanes, index.lanes))
 
     def load(self, pointer: Reg, element: str = "i64", lanes: int = 1) -> Reg:
-        return self.value(f"load {type_of(element, lanes)}, {pointer}, align 1", element, lanes)
+        return self.value(
+            f"load {type_of(element, lanes)}, {pointer}, align {self._alignment(element)}", element, lanes
+        )
 
     def store(self, value: Int, pointer: Reg) -> None:
-        self.line(f"store {self.integer(value)}, {pointer}, align 1")
+        value = self.integer(value)
+        self.line(f"store {value}, {pointer}, align {self._alignment(value.element)}")
+
+    def _alignment(self, element: str) -> int:
+        return min(4, max(1, _BITS[element] // 8)) if self.is_aligned else 1
 
     # Control flow
 
@@ -286,25 +313,25 @@ class Code:
 
     def place(self, label: str) -> None:
         """Falls through to `label`, and goes on from there."""
-        self._lines += [f"br label %{label}", f"{label}:"]
+        self.lines += [f"br label %{label}", f"{label}:"]
 
     def jump(self, label: str) -> None:
-        self._lines += [f"br label %{label}", f"{self.label()}:"]
+        self.lines += [f"br label %{label}", f"{self.label()}:"]
 
     def jump_if(self, condition: Reg, label: str, rare: bool = False) -> None:
         rest = self.label()
-        self._lines += [f"br {condition}, label %{label}, label %{rest}" + ", !prof !0" * rare, f"{rest}:"]
+        self.lines += [f"br {condition}, label %{label}, label %{rest}" + ", !prof !0" * rare, f"{rest}:"]
 
     def give(self, result: Int | None = None) -> None:
         returned = (
             "void" if result is None else result if isinstance(result, Reg) else self.constant(result, self.returns)
         )
-        self._lines += [f"ret {returned}", f"{self.label()}:"]
+        self.lines += [f"ret {returned}", f"{self.label()}:"]
 
     @contextmanager
     def when(self, condition: Reg, rare: bool = False) -> Iterator[None]:
         inside, after = self.label(), self.label()
-        self._lines += [f"br {condition}, label %{inside}, label %{after}" + ", !prof !0" * rare, f"{inside}:"]
+        self.lines += [f"br {condition}, label %{inside}, label %{after}" + ", !prof !0" * rare, f"{inside}:"]
         yield
         self.place(after)
 
@@ -333,7 +360,7 @@ class Code:
         def goes_on(index: Reg) -> Reg:
             return index < stop if step > 0 else index > stop
 
-        counter, top = Slot(self, start), self.label()
+        counter, top = Local(self, start), self.label()
         with self.when(goes_on(counter.sample)):
             self.place(top)
             index = counter.get()

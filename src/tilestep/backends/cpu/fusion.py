@@ -55,7 +55,8 @@ class Fusion:
         self._position: dict[Hashable, int] = {}
         self._home: dict[Hashable, Block] = {}
         self._parent: dict[Block, Op] = {}
-        self._writes: list[tuple[int, Op]] = []
+        self._writes: dict[Value | None, list[tuple[int, Op]]] = defaultdict(list)  # by `_memory`
+        self._barriers: list[tuple[int, Op]] = []
         self._yielded: Counter[Value] = Counter()
         self._number(function.body)
         self._visit(function.body)
@@ -85,7 +86,8 @@ class Fusion:
         for op in block.ops:
             self._place(op, block)
             if op.name in (*WRITES, "barrier"):
-                self._writes.append((self._position[op], op))
+                changes = self._barriers if op.name == "barrier" else self._writes[self._memory(op.operands[0])]
+                changes.append((self._position[op], op))
             for value in op.operands:
                 self._users[value].append(op)
             for inner in op.blocks:
@@ -173,19 +175,16 @@ class Fusion:
         last = demand.root
         while self._home[last] is not self._home[read]:
             last = (self._parent[self._home[last]], "end")
-        first = bisect_left(self._writes, self._position[read], key=lambda write: write[0])
-        for position, write in self._writes[first:]:
-            if position > self._position[last]:
-                break
-            in_place = write is last and demand.aligned and (write.name, read.name) == ("store", "load")
-            if self._may_change(write, read.operands[0]) and not (
-                in_place and Access.of(write)[:4] == Access.of(read)[:4]
-            ):
-                return False
+        tensor = read.operands[0]
+        for changes in (self._writes[self._memory(tensor)], [] if tensor.op else self._barriers):
+            first = bisect_left(changes, self._position[read], key=lambda change: change[0])
+            if first < len(changes) and changes[first][0] <= self._position[last]:
+                write = changes[first][1]
+                in_place = write is last and demand.aligned and (write.name, read.name) == ("store", "load")
+                if not (in_place and Access.of(write)[:4] == Access.of(read)[:4]):
+                    return False
         return True
 
-    def _may_change(self, write: Op, tensor: Value) -> bool:
-        is_argument = tensor.op is None
-        if write.name == "barrier":
-            return is_argument
-        return write.operands[0] is tensor or (self.aliased and is_argument and write.operands[0].op is None)
+    def _memory(self, tensor: Value) -> Value | None:
+        """None stands for all of the arguments, where they may overlap."""
+        return None if self.aliased and not tensor.op else tensor

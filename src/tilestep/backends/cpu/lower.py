@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
+from contextlib import nullcontext
 from typing import Any
 
 from tilestep.backends.cpu import memory, permute, product, reductions  # noqa: F401 (they register their lowerings)
 from tilestep.backends.cpu.elementwise import STORED
-from tilestep.backends.cpu.emit import Code, Int, Module, Reg, Slot
+from tilestep.backends.cpu.emit import Int, Local, Module, Reg
 from tilestep.backends.cpu.fusion import moves_last_axis, partial_update
 from tilestep.backends.cpu.interface import INTERRUPTED, Context, fallible
 from tilestep.backends.cpu.nest import Cursor, Storage, packed, unpacked
+from tilestep.backends.cpu.splitting import split
 from tilestep.backends.cpu.target import Target
 from tilestep.backends.cpu.tiles import DRIVERS, STATEMENTS, VECTORS, Memo, Tiles, lowers
 from tilestep.backends.expansions import EXPANSIONS
@@ -22,6 +23,8 @@ from tilestep.ir.nodes import READS, WRITES, Block, Function, Op, Value
 from tilestep.ir.simplify import simplify
 
 _WORK_BETWEEN_POLLS = 1 << 25  # in elements: some milliseconds
+_WORK_WITHOUT_POLL = 1 << 22
+_MOST_BULK, _BULK_OF_PART = 4000, 500
 
 
 def _widen_left(builder: Builder, a: Value, *rest: Value, **attrs: Any) -> Value:
@@ -35,16 +38,24 @@ def lower(function: Function, target: Target, module: Module, name: str, linkage
     function = simplify(function, {**EXPANSIONS, "dot": _widen_left})
     traits = f'"min-legal-vector-width"="{8 * target.vector_bytes}" "prefer-vector-width"="{8 * target.vector_bytes}"'
     code = module.function(name, "i32", ["ptr noalias readonly", "ptr"], linkage, traits + " noinline")
+    code.is_aligned = target.isa.needs_alignment
     arguments, context = code.params
     tiles = Tiles(function, target, code, context, code.load(code.offset(context, Context.ARENA), "ptr"))
     tiles.statuses = {op: statuses[op.source] for op in fallible(function) if op.source}
     _unpack(tiles, arguments)
     tiles.budget.set(_WORK_BETWEEN_POLLS)
-    with _subnormals_flushed(code, target, function.options.flush_subnormals):
+    with target.isa.subnormals_flushed(code) if function.options.flush_subnormals else nullcontext():
         _block(tiles, function.body)
         code.place(tiles.exit)
     code.give(tiles.status.get())
-    return tiles.arena_bytes
+    if not tiles.parts:
+        return tiles.arena_bytes
+    frame = [
+        f"%arena.word = getelementptr i64, {context}, i64 {int(Context.ARENA)}",
+        "%arena = load ptr, ptr %arena.word",
+        f"%frame = getelementptr i8, ptr %arena, i64 {tiles.arena_bytes}",
+    ]
+    return tiles.arena_bytes + split(code, tiles.parts, tiles.exit, frame)
 
 
 def _unpack(tiles: Tiles, arguments: Reg) -> None:
@@ -57,42 +68,39 @@ def _unpack(tiles: Tiles, arguments: Reg) -> None:
     for arg in tiles.function.body.args:
         if isinstance(arg.type, t.TensorType):
             pointer = code.load(next(words), "ptr")
-            tiles.storage[arg] = Storage(pointer, arg.dtype, numbers(arg.type.shape), numbers(arg.type.strides))
+            tiles.storage[arg] = Storage(pointer, arg.dtype, numbers(arg.type.shape), numbers(arg.strides))
         else:
             tiles.scalars[arg] = unpacked(code.load(next(words), STORED[arg.dtype]), arg.dtype)
 
 
-@contextmanager
-def _subnormals_flushed(code: Code, target: Target, wanted: bool) -> Iterator[None]:
-    if not wanted:
-        yield
-    elif target.x86:
-        saved, flushing = (Slot(code, code.constant(0, "i32")) for _ in range(2))
-        code.call("llvm.x86.sse.stmxcsr", "void", saved.address)
-        flushing.set(saved.get() & ~0x6000 | 0x8040)  # round to nearest; flush results and operands
-        code.call("llvm.x86.sse.ldmxcsr", "void", flushing.address)
-        yield
-        code.call("llvm.x86.sse.ldmxcsr", "void", saved.address)
-    else:
-        mode = code.call("llvm.aarch64.get.fpcr", "i64")
-        code.call("llvm.aarch64.set.fpcr", "void", mode & ~(3 << 22) | 1 << 24)
-        yield
-        code.call("llvm.aarch64.set.fpcr", "void", mode)
-
-
 def _block(tiles: Tiles, block: Block) -> None:
+    is_long, start, bulk = sum(map(_bulk, block.ops)) > _MOST_BULK, len(tiles.code.lines), 0
     for op in block.ops:
-        if op.name in READS + WRITES:
-            memory.check_bounds(tiles, op)
-        makes_tile = not op.blocks and op.results and isinstance(op.result.type, t.TileType) and op.result.shape
-        if makes_tile:
-            tiles.infer_region(op)
-        if op.name in STATEMENTS:
-            STATEMENTS[op.name](tiles, op)
-        elif not makes_tile:
-            tiles.scalars[op.result] = VECTORS[op.name](tiles, op, Cursor((), 1), {})
-        elif op.result not in tiles.fusion.deferred:
-            _keep(tiles, op)
+        _statement(tiles, op)
+        bulk += _bulk(op) if is_long else 0
+        if bulk > _BULK_OF_PART and start < len(tiles.code.lines):
+            tiles.parts.append(range(start, len(tiles.code.lines)))
+            start, bulk = len(tiles.code.lines), 0
+
+
+def _bulk(op: Op) -> int:
+    """Roughly the code that it adds to its function. A long block has functions of its own."""
+    inner = [sum(map(_bulk, block.ops)) for block in op.blocks]
+    return (1 if op.is_formula else 8) + sum(bulk if bulk <= _MOST_BULK else _BULK_OF_PART for bulk in inner)
+
+
+def _statement(tiles: Tiles, op: Op) -> None:
+    if op.name in READS + WRITES:
+        memory.check_bounds(tiles, op)
+    makes_tile = not op.blocks and op.results and isinstance(op.result.type, t.TileType) and op.result.shape
+    if makes_tile:
+        tiles.infer_region(op)
+    if op.name in STATEMENTS:
+        STATEMENTS[op.name](tiles, op)
+    elif not makes_tile:
+        tiles.scalars[op.result] = VECTORS[op.name](tiles, op, Cursor((), 1), {})
+    elif op.result not in tiles.fusion.deferred:
+        _keep(tiles, op)
 
 
 def _keep(tiles: Tiles, op: Op) -> None:
@@ -109,7 +117,7 @@ class _State:
     def __init__(self, tiles: Tiles, value: Value) -> None:
         self.tiles = tiles
         zero = tiles.code.constant(0, STORED[value.dtype])
-        self.home: Any = tiles.new_tile(value.dtype, value.shape) if value.shape else Slot(tiles.code, zero)
+        self.home: Any = tiles.new_tile(value.dtype, value.shape) if value.shape else Local(tiles.code, zero)
 
     def assign(self, value: Value, root: Hashable) -> None:
         if value.shape:
@@ -132,7 +140,8 @@ def _for(tiles: Tiles, op: Op) -> None:
         state.assign(value, None)
     after = code.label()
     with tiles.scope(), code.loop(tiles.scalars[start], tiles.scalars[stop], op.attrs["step"], any_stop=True) as index:
-        _poll(tiles, body)
+        if _work(op) is None:
+            _poll(tiles, body)
         tiles.scalars[body.args[0]] = index
         for state, arg in zip(states, body.args[1:], strict=True):
             state.bind(arg)
@@ -178,11 +187,26 @@ def _update_part(tiles: Tiles, fill: Op, home: Storage, root: Hashable) -> None:
     tiles.run(root, region, tiles.width(new.dtype), sink)
 
 
+def _work(op: Op) -> int | None:
+    """In elements; None for a loop that may be long, and so counts its own."""
+    if op.name == "dot":
+        return op.result.size * op.operands[0].shape[1] // 8
+    if not op.blocks:
+        return op.result.size // 8 if op.is_formula else math.prod(op.attrs.get("shape", ()))
+    inner = [_work(each) for block in op.blocks for each in block.ops]
+    total = 8 + sum(filter(None, inner))
+    if op.name == "if":
+        return total
+    start, stop = (bound.constant for bound in op.operands[:2])
+    if start is None or stop is None:
+        return None
+    total *= max(0, -((int(start) - int(stop)) // op.attrs["step"]))
+    return total if total <= _WORK_WITHOUT_POLL else None
+
+
 def _poll(tiles: Tiles, body: Block) -> None:
     """Lets the runtime look for Ctrl-C now and then."""
-    sizes = [op.result.type.size * op.operands[0].shape[1] // 8 for op in body.ops if op.name == "dot"]
-    sizes += [math.prod(op.attrs["shape"]) for op in body.ops if op.name in READS + WRITES]
-    left = tiles.budget.get() - (8 + sum(sizes))
+    left = tiles.budget.get() - (8 + sum(filter(None, map(_work, body.ops))))
     tiles.budget.set(left)
     with tiles.code.when(left < 0, rare=True):
         tiles.budget.set(_WORK_BETWEEN_POLLS)

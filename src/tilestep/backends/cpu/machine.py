@@ -24,7 +24,7 @@ def _new_machine(target: Target, for_this_process: bool) -> Any:
         target.cpu,
         target.features,
         opt=2,
-        reloc="default" if for_this_process else "pic",
+        reloc="default" if for_this_process else "pic" if target.isa.is_position_independent else "static",
         codemodel="jitdefault" if for_this_process else "default",
         jit=for_this_process,
     )
@@ -33,8 +33,15 @@ def _new_machine(target: Target, for_this_process: bool) -> Any:
 _machine = cache(_new_machine)
 
 
+_COMMON = 'attributes #0 = { nounwind "no-builtins" }'
+# Windows walks every stack by unwind tables, and an object that uses floats refers to _fltused.
+_WINDOWS = """attributes #0 = { nounwind "no-builtins" uwtable }
+$_fltused = comdat any
+@_fltused = weak_odr global i32 0, comdat"""
+
+
 def _optimised(text: str, target: Target, machine: Any) -> Any:
-    module = llvm.parse_assembly(text)
+    module = llvm.parse_assembly(f"{text}\n{_WINDOWS if 'windows' in target.triple else _COMMON}")
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     module.verify()
     # Vectors and unrolling are explicit already.

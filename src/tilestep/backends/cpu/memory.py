@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import math
+import operator
 from collections.abc import Iterator
+from functools import reduce
 
 from tilestep.backends.cpu.block_copy import copied_as_block
 from tilestep.backends.cpu.elementwise import STORED
-from tilestep.backends.cpu.emit import Code, Int, Reg, Slot
+from tilestep.backends.cpu.emit import Code, Int, Local, Reg
 from tilestep.backends.cpu.nest import Cursor, Storage, packed, unpacked
 from tilestep.backends.cpu.tiles import STATEMENTS, VECTORS, Memo, Tiles, lowers
 from tilestep.ir.nodes import READS, Access, Op
+from tilestep.ir.types import dense_strides
 
 
 def _has_masks(tiles: Tiles, vector: Reg) -> bool:
-    target = tiles.target
-    return vector.lanes > 1 and (target.has("avx512bw") or (target.has("avx2") and vector.bits >= 32))
+    return vector.lanes > 1 and tiles.target.isa.has_masks(vector.bits)
 
 
 def _whole_or_part(tiles: Tiles, room: Reg, lanes: int) -> Iterator[bool]:
     """AVX-512's masks are free. AVX2's slow a copy down even with every lane set, so whole vectors go round them."""
-    return iter([False]) if lanes > 1 and tiles.target.has("avx512bw") else tiles.code.either(room >= lanes)
+    return iter([False]) if lanes > 1 and tiles.target.isa.has_free_masks else tiles.code.either(room >= lanes)
 
 
 def _copy_lanes(code: Code, source: Reg, destination: Reg, count: Reg, element: str) -> None:
@@ -35,7 +36,7 @@ def load_some(tiles: Tiles, address: Reg, element: str, lanes: int, room: Int | 
         return code.load(address, element, lanes)
     if isinstance(room, int):
         return code.widen(code.load(address, element, room), lanes) if room > 0 else zeros
-    result = Slot(code, zeros)
+    result = Local(code, zeros)
     for whole in _whole_or_part(tiles, room, lanes):
         if whole:
             result.set(code.load(address, element, lanes))
@@ -43,7 +44,7 @@ def load_some(tiles: Tiles, address: Reg, element: str, lanes: int, room: Int | 
             mask = code.first_lanes(room, lanes)
             result.set(code.call(f"llvm.masked.load.{zeros.suffix}.p0", element, address, mask, zeros, lanes=lanes))
         elif lanes > 1:
-            staged = Slot(code, zeros)
+            staged = Local(code, zeros)
             _copy_lanes(code, address, staged.address, room, element)
             result.set(staged.get())
     return result.get()
@@ -61,7 +62,7 @@ def store_some(tiles: Tiles, vector: Reg, address: Reg, room: Int | None) -> Non
         elif _has_masks(tiles, vector):
             code.call(f"llvm.masked.store.{vector.suffix}.p0", "void", vector, address, code.first_lanes(room, lanes))
         elif lanes > 1:
-            _copy_lanes(code, Slot(code, vector).address, address, room, vector.element)
+            _copy_lanes(code, Local(code, vector).address, address, room, vector.element)
 
 
 def check_bounds(tiles: Tiles, op: Op) -> None:
@@ -69,17 +70,18 @@ def check_bounds(tiles: Tiles, op: Op) -> None:
     code, access = tiles.code, Access.of(op)
     if not tiles.function.options.checked or op not in tiles.statuses:  # an expansion's own accesses are in bounds
         return
-    valid = [tiles.scalars[extent] for extent in access.valid]
-    outside = code.constant(False, "i1")
+    faults = []
     for index, step, size in zip(access.index, access.steps, tiles.storage[access.tensor].shape, strict=True):
-        if not index.shape:
+        reach = 1 if step is None else access.shape[step]
+        fits = isinstance(size, int) and index.constant is not None and 0 <= index.constant <= size - reach
+        if not index.shape and not fits:
             start = tiles.scalars[index]
-            outside |= code.compare("uge", start, size)
+            faults.append(code.compare("uge", start, size))
             if step is not None:
-                outside |= valid[step] > size - start
-    for extent in valid:
-        outside &= extent > 0
-    tiles.fail_if(outside, op)
+                faults.append(tiles.scalars[access.valid[step]] > size - start)
+    if faults:
+        touched = [tiles.scalars[extent] > 0 for extent in access.valid if not extent.constant]
+        tiles.fail_if(reduce(operator.and_, touched, reduce(operator.or_, faults)), op)
 
 
 def _locate(tiles: Tiles, op: Op, cursor: Cursor, memo: Memo) -> tuple[Reg, Int | None]:
@@ -96,10 +98,7 @@ def _locate(tiles: Tiles, op: Op, cursor: Cursor, memo: Memo) -> tuple[Reg, Int 
             outside = code.compare("uge", at, code.splat(code.integer(size), at.lanes))
             if room is not None:
                 outside = code.select(code.first_lanes(room, at.lanes), outside, False)
-            any_outside = (
-                code.call(f"llvm.vector.reduce.or.{outside.suffix}", "i1", outside) if at.lanes > 1 else outside
-            )
-            tiles.fail_if(any_outside, op)
+            tiles.fail_if(code.any(outside), op)
         if at.lanes > 1:
             spread.append(at * code.splat(code.integer(stride), lanes))
             first.append(0)
@@ -163,7 +162,7 @@ def _scatter_add(tiles: Tiles, op: Op) -> None:
         cursor, memo = Cursor(index, 1), Memo()
         address, _ = _locate(tiles, op, cursor, memo)
         value = tiles.evaluate(op.operands[-1], cursor, memo)
-        if access.tensor.made_by("scratch"):
+        if access.tensor.made_by("scratch") or not tiles.target.isa.has_threads:
             code.store(code.load(address, value.element) + value, address)
         else:
             code.value(f"atomicrmw {'f' * value.is_float}add {address}, {value} monotonic", value.element)
@@ -171,8 +170,9 @@ def _scatter_add(tiles: Tiles, op: Op) -> None:
 
 @lowers(STATEMENTS, "scratch")
 def _scratch(tiles: Tiles, op: Op) -> None:
-    dtype, shape, strides = op.result.type
-    tiles.storage[op.result] = Storage(tiles.reserve(math.prod(shape) * dtype.itemsize), dtype, shape, strides)
+    dtype, shape = op.result.dtype, op.result.shape
+    pointer = tiles.reserve(op.result.size * dtype.itemsize)
+    tiles.storage[op.result] = Storage(pointer, dtype, shape, dense_strides(shape))
 
 
 @lowers(VECTORS, "extent")

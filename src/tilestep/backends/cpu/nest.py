@@ -15,6 +15,7 @@ Bound: TypeAlias = "int | Value"
 Bounds: TypeAlias = "frozenset[Bound]"  # an extent: the least of these
 
 UNROLLED_VECTORS = 8  # a tile of at most this many lives in registers
+MOST_BOUNDS = 12
 
 
 def bounds_of(value: Value) -> Bounds:
@@ -22,7 +23,7 @@ def bounds_of(value: Value) -> Bounds:
     pending, seen = [value], {value}
     bounds: set[Bound] = set()
     while pending:
-        if op := (value := pending.pop()).made_by("minimum"):
+        if (op := (value := pending.pop()).made_by("minimum")) and len(seen) < 2 * MOST_BOUNDS:
             pending += [operand for operand in op.operands if operand not in seen]
             seen.update(op.operands)
         else:

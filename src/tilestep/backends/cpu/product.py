@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tilestep.backends.cpu.elementwise import ELEMENT, convert
-from tilestep.backends.cpu.emit import Code, Int, Reg, Slot
+from tilestep.backends.cpu.emit import Code, Int, Local, Reg
 from tilestep.backends.cpu.fusion import moves_last_axis
 from tilestep.backends.cpu.memory import prefetch
 from tilestep.backends.cpu.nest import (
@@ -18,9 +18,9 @@ from tilestep.backends.cpu.nest import (
     power_of_two_below,
     static_part,
 )
+from tilestep.backends.cpu.packed_product import multiply_add, pieces
 from tilestep.backends.cpu.target import Target
 from tilestep.backends.cpu.tiles import DRIVERS, Sink, Tiles, lowers
-from tilestep.backends.cpu.words import multiply_add, pieces
 from tilestep.ir.nodes import Op
 
 _LATENCY = 4  # cycles of a multiply-add: each pipe needs as many independent sums
@@ -36,11 +36,10 @@ class Blocking(NamedTuple):
 
 
 def blocking(target: Target, rows: int, vectors: int, pieces: int) -> Blocking:
-    """The register block with the fewest cycles for a product of this size. See `words.pieces`."""
+    """The register block with the fewest cycles for a product of this size. See `packed_product.pieces`."""
 
     def height(across: int) -> int:
-        spare = 1 if target.x86 else 4  # NEON multiplies by a lane, and keeps several of those in flight
-        operands = across * pieces + 2 * pieces if pieces else across + spare
+        operands = across * pieces + 2 * pieces if pieces else across + target.isa.spare_registers
         room = max(1, (target.registers - operands) // across)
         return min(rows, _MAX_HEIGHT_OF_NARROW.get(across, _MAX_HEIGHT), room)
 
@@ -62,16 +61,16 @@ class _Product:
         self.rows, self.columns = rows | region[0], columns | region[1]
         self.b_load: Any = self.b.made_by("load") if self.b in tiles.fusion.deferred else None
         self.dtype = op.result.dtype
-        self.chains = _LATENCY * (2 if tiles.target.x86 else 4)
+        self.chains = _LATENCY * tiles.target.isa.multiply_add_pipes
         self.lanes = min(tiles.target.vector_bytes // self.dtype.itemsize, tiles.nests.unit)
 
-    def zeros(self, lanes: int) -> Slot:
-        return Slot(self.code, self.code.constant(0, ELEMENT[self.dtype], lanes))
+    def zeros(self, lanes: int) -> Local:
+        return Local(self.code, self.code.constant(0, ELEMENT[self.dtype], lanes))
 
     def widened(self, vector: Reg) -> Reg:
         return convert(self.code, self.tiles.target, vector, self.b.dtype, self.a.dtype)
 
-    def accumulate(self, total: Slot, a: Reg, b: Reg) -> None:
+    def accumulate(self, total: Local, a: Reg, b: Reg) -> None:
         if parts := self.op.attrs.get("parts"):
             total.set(multiply_add(self.code, self.tiles.target, total.get(), a, b, *parts))
         else:
@@ -87,7 +86,7 @@ class _Product:
         code, size, stop = self.code, static_part(self.columns), self.nests.least(self.columns)
         lanes = self.lanes = min(self.lanes, power_of_two_above(size))
         target, parts = self.tiles.target, self.op.attrs.get("parts")
-        spread = pieces(target, parts[1]) if parts else 0
+        spread = pieces(target, parts[0]) if parts else 0
         height, vectors = blocking(target, static_part(self.rows), -(-size // lanes), spread)
         width = vectors * lanes
         if isinstance(stop, int):
@@ -144,9 +143,7 @@ class _Product:
         if static_part(self.rows) < _ROWS_WORTH_PACKING:
             return False
         load = self.b_load
-        pitch = (
-            load.operands[0].type.strides[load.attrs["steps"].index(0)] if load and 0 in load.attrs["steps"] else None
-        )
+        pitch = load.operands[0].strides[load.attrs["steps"].index(0)] if load and 0 in load.attrs["steps"] else None
         pitch = self.b.shape[1] if self.b in self.tiles.storage else pitch
         return pitch is None or pitch > 2 * width
 
@@ -163,7 +160,7 @@ class _Product:
                 for top in code.steps(taller * (short + 1), rows, short):
                     yield top, short
             return
-        done = Slot(code, 0)
+        done = Local(code, 0)
         with code.loop(blocks, 0, -1) as remaining:
             top, after = done.get(), code.label()
             left = rows - top
@@ -181,13 +178,13 @@ class _Product:
         )
         totals = [[[self.zeros(lanes) for _ in columns] for _ in rows] for _ in range(chains)]
 
-        def step(k: Int, chain: list[list[Slot]]) -> None:
+        def step(k: Int, chain: list[list[Local]]) -> None:
             at = Index(k, self.depth)
             vectors = [right(at, i) for i in range(len(columns))]
-            for row, slots in zip(rows, chain, strict=True):
+            for row, sums in zip(rows, chain, strict=True):
                 scalar = code.splat(self.tiles.evaluate(self.a, Cursor((row, at), 1), {}), lanes)
-                for slot, vector in zip(slots, vectors, strict=True):
-                    self.accumulate(slot, scalar, vector)
+                for total, vector in zip(sums, vectors, strict=True):
+                    self.accumulate(total, scalar, vector)
 
         whole = depth // chains * chains
         for k in code.steps(0, whole, chains, unroll=12 if len(rows) == 1 else 1):
@@ -233,9 +230,9 @@ class _Product:
                     for i in range(height):
                         self.accumulate(totals[i][j], a[i], b)
             column = Index(left, self.columns if exact else frozenset([padded(size, count)]))
-            for i, slots in enumerate(totals):
+            for i, sums in enumerate(totals):
                 with code.when(code.integer(filled) > i):
-                    self.finish(Index(i, self.rows), column, _sum_each(code, [slot.get() for slot in slots]))
+                    self.finish(Index(i, self.rows), column, _sum_each(code, [total.get() for total in sums]))
 
     def masked(self, vector: Reg, room: Int | None) -> Reg:
         inside = vector if room is None else self.code.select(self.code.first_lanes(room, vector.lanes), vector, 0)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 
 from tilestep.backends.cpu.elementwise import ARITHMETIC, literal
-from tilestep.backends.cpu.emit import Code, Reg, Slot
+from tilestep.backends.cpu.emit import Code, Local, Reg
 from tilestep.backends.cpu.nest import Bounds, Cursor, Index, padded, power_of_two_above, static_part
 from tilestep.backends.cpu.tiles import STATEMENTS, Tiles, lowers
 from tilestep.ir.nodes import Op
@@ -39,12 +39,12 @@ def _reduce(tiles: Tiles, op: Op) -> None:
     width = min(tiles.width(x.dtype), power_of_two_above(x.shape[-1]))
     for cursor in _columns(tiles, region, axis, width):
         if axis < len(region) - 1:
-            total = Slot(code, code.splat(nothing, cursor.lanes))
+            total = Local(code, code.splat(nothing, cursor.lanes))
             for index in tiles.nests.along(bounds, unroll=4):
                 total.set(combine(total.get(), tiles.evaluate(x, cursor.moved(axis, index), {})))
             result.write(cursor, total.get())
             continue
-        total = Slot(code, code.splat(nothing, width))
+        total = Local(code, code.splat(nothing, width))
         for index, lanes in tiles.nests.chunks(bounds, width):
             vector = tiles.evaluate(x, Cursor((*cursor.index[:-1], index), lanes), {})
             room = tiles.nests.room(Cursor((index,), lanes), [bounds])
@@ -60,7 +60,7 @@ def _cumsum(tiles: Tiles, op: Op) -> None:
     result = tiles.storage[op.result] = tiles.new_tile(x.dtype, x.shape)
     region, zero = tiles.region(x), literal(code, x.dtype.type(0))
     for cursor in _columns(tiles, region, axis, tiles.width(x.dtype)):
-        total = Slot(code, code.splat(zero, cursor.lanes))
+        total = Local(code, code.splat(zero, cursor.lanes))
         if axis < len(region) - 1:
             for index in tiles.nests.along(region[axis]):
                 total.set(total.get() + tiles.evaluate(x, cursor.moved(axis, index), {}))

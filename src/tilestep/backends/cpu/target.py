@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
-from functools import cache, cached_property
+from dataclasses import dataclass, field, replace
+from functools import cache
 
 import llvmlite.binding as llvm
+from numpy._core._multiarray_umath import __cpu_features__
+
+from tilestep.backends.cpu.instruction_sets import BY_ARCHITECTURE, InstructionSet
 
 _AVX2 = "+sse4.1,+avx,+avx2,+fma,+f16c,+bmi,+bmi2"
 _AVX512 = _AVX2 + ",+avx512f,+avx512bw,+avx512dq,+avx512vl"
@@ -19,62 +22,66 @@ NAMED = {
     "neon": ("aarch64", "generic", "+neon"),
     "neon-dot": ("aarch64", "neoverse-n1", "+neon,+dotprod"),
 }
+_OWN_SYSTEMS = {
+    "neon32": ("armv7-unknown-linux-gnueabihf", "cortex-a7", "+neon,+vfp4"),
+    "cortex-m": ("thumbv7em-none-eabihf", "cortex-m4", "+vfp4d16sp"),
+    "wasm": ("wasm32-unknown-unknown", "generic", "+simd128,+bulk-memory,+sign-ext,+nontrapping-fptoint"),
+}
+CPUS = (*NAMED, *_OWN_SYSTEMS)
 
 
 @dataclass(frozen=True)
 class Target:
+    """A CPU. Schedules are chosen from `vector_bytes` and `registers`; `isa` describes its instructions."""
+
     triple: str
     cpu: str
     features: str
     vector_bytes: int
     registers: int
+    isa: InstructionSet = field(compare=False, repr=False)
 
     @staticmethod
     def of(triple: str, cpu: str, features: str) -> Target:
-        has = features.split(",")
-        if not triple.startswith("x86_64"):
-            return Target(triple, cpu, features, 16, 32)
-        if "+avx512bw" in has and "+avx512vl" in has:
-            return Target(triple, cpu, features, 64, 32)
-        return Target(triple, cpu, features, 32 if "+avx2" in has else 16, 16)
+        enabled = frozenset(feature[1:] for feature in features.split(",") if feature.startswith("+"))
+        isa = BY_ARCHITECTURE[triple.partition("-")[0]](enabled)
+        return Target(triple, cpu, features, isa.vector_bytes, isa.registers, isa)
 
     @staticmethod
     def named(name: str, system: str | None = None) -> Target:
-        """One of `NAMED`. `system` is the rest of an LLVM triple, such as "apple-darwin"; by default, the host's."""
+        """One of `CPUS`. `system` is the rest of an LLVM triple, such as "apple-darwin"; by default, the host's."""
+        if name in _OWN_SYSTEMS:
+            triple = _OWN_SYSTEMS[name][0]
+            if system and system not in triple:
+                raise ValueError(f"code for {name} is made for {triple} alone, not for {system}")
+            return Target.of(*_OWN_SYSTEMS[name])
         if name not in NAMED:
-            raise ValueError(f"unknown CPU {name!r}; there are {', '.join(NAMED)}")
+            raise ValueError(f"unknown CPU {name!r}; there are {', '.join(CPUS)}")
         architecture, cpu, features = NAMED[name]
         return Target.of(f"{architecture}-{system or llvm.get_process_triple().partition('-')[2]}", cpu, features)
 
     @property
     def x86(self) -> bool:
-        return self.triple.startswith("x86_64")
+        return self.isa.name == "x86_64"
 
     @property
     def lanes(self) -> int:
         """32-bit elements in a vector register."""
         return self.vector_bytes // 4
 
-    @property
-    def native_bytes(self) -> int:
-        """The widest integer instructions that it has, whatever width TILESTEP_CPU schedules for."""
-        return 64 if self.has("avx512bw") else 32 if self.has("avx2") else 16
-
-    @cached_property
-    def _enabled(self) -> frozenset[str]:
-        return frozenset(feature[1:] for feature in self.features.split(",") if feature.startswith("+"))
-
     def has(self, feature: str) -> bool:
-        return feature in self._enabled
+        return feature in self.isa.features
 
 
 @cache
 def host() -> Target:
     """This machine. TILESTEP_CPU names another whose vector width and register count to schedule for."""
-    own = Target.of(llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
+    # LLVM does not look for Arm's dot product, and NumPy does.
+    features = llvm.get_host_cpu_features().flatten() + ",+dotprod" * __cpu_features__.get("ASIMDDP", False)
+    own = Target.of(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
     if not (name := os.environ.get("TILESTEP_CPU")):
         return own
     other = Target.named(name)
-    if other.x86 == own.x86 and other._enabled <= own._enabled:
+    if other.isa.name == own.isa.name and other.isa.features <= own.isa.features:
         return other
-    return Target(own.triple, own.cpu, own.features, other.vector_bytes, other.registers)
+    return replace(own, vector_bytes=other.vector_bytes, registers=other.registers)

@@ -6,10 +6,20 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
-from tilestep.backends.cpu.elementwise import ARITHMETIC, ELEMENT, convert, literal
-from tilestep.backends.cpu.emit import Code, Int, Reg, Slot
+from tilestep.backends.cpu.elementwise import ARITHMETIC, ELEMENT, convert, literal, rounded
+from tilestep.backends.cpu.emit import Code, Int, Local, Reg
 from tilestep.backends.cpu.fusion import Fusion, only_unit_axes_change
-from tilestep.backends.cpu.nest import Bounds, Cursor, Index, Nests, Storage, bounds_of, padded, static_part
+from tilestep.backends.cpu.nest import (
+    MOST_BOUNDS,
+    Bounds,
+    Cursor,
+    Index,
+    Nests,
+    Storage,
+    bounds_of,
+    padded,
+    static_part,
+)
 from tilestep.backends.cpu.target import Target
 from tilestep.ir import types as t
 from tilestep.ir.nodes import READS, Access, Function, Op, Value
@@ -17,9 +27,6 @@ from tilestep.ir.table import OPS
 
 _STACK_TILE_BYTES = 2048
 _STACK_BYTES = 48 * 1024  # threads may have small stacks; the rest goes to the worker's arena
-# LLVM reasons from every earlier check at each later one, in quadratic time, so checks past these are made opaque.
-_CHECKS_IN_VIEW = 48
-_MOST_BOUNDS = 12
 
 Memo = dict[tuple[Value, Cursor], Reg]
 Sink = Callable[[Cursor, Memo], None]
@@ -46,9 +53,10 @@ class Tiles:
         self.storage: dict[Value, Storage] = {}
         self.nests = Nests(code, target.lanes, self.scalars)
         self.statuses: dict[Op, int] = {}  # what the kernel returns when each fallible operation fails
-        self.status = Slot(code, code.constant(0, "i32"))
-        self.budget = Slot(code, 0)  # of work, until the next look for Ctrl-C
+        self.status = Local(code, code.constant(0, "i32"))
+        self.budget = Local(code, 0)  # of work, until the next look for Ctrl-C
         self.exit = code.label()
+        self.parts: list[range] = []  # lines that become functions of their own
         self.arena_bytes = 0
         self._arena, self._arena_top, self._stack_bytes = arena, 0, 0
         self._regions: dict[Value, tuple[Bounds, ...]] = {}
@@ -59,9 +67,6 @@ class Tiles:
             self.code.jump(self.exit)
 
     def fail_if(self, condition: Reg, op: Op) -> None:
-        if self.statuses[op] > _CHECKS_IN_VIEW and self.function.options.checked:
-            flag = self.code.cast("zext", condition, "i32")
-            condition = self.code.value(f'call i32 asm "", "=r,0"({flag}) nounwind memory(none)', "i32").differs(0)
         self.leave_if(condition, self.statuses[op])
 
     def reserve(self, size: int) -> Reg:
@@ -116,7 +121,7 @@ class Tiles:
                     if operand.shape[axis] == value.shape[axis] > 1:
                         region[axis] |= bounds
         # A region may always be overstated, and a long list of bounds costs more than it saves.
-        self._regions[value] = tuple(b if len(b) <= _MOST_BOUNDS else frozenset([static_part(b)]) for b in region)
+        self._regions[value] = tuple(b if len(b) <= MOST_BOUNDS else frozenset([static_part(b)]) for b in region)
 
     def key(self, value: Value, cursor: Cursor) -> tuple[Value, Cursor]:
         """The cursor as `value` sees it: axes that it is broadcast along stay at 0, which is below any bound."""
@@ -164,6 +169,11 @@ DRIVERS: dict[str, Callable[[Tiles, Op, Sequence[Bounds], Sink], None]] = {}
 def _arithmetic(tiles: Tiles, op: Op, cursor: Cursor, memo: Memo) -> Reg:
     operands = [tiles.evaluate(value, cursor, memo) for value in op.operands]
     return ARITHMETIC[op.name](tiles.code, op.operands[-1].dtype, *operands)
+
+
+@lowers(VECTORS, "floor", "rint")
+def _round(tiles: Tiles, op: Op, cursor: Cursor, memo: Memo) -> Reg:
+    return rounded(tiles.code, tiles.target, op.name, tiles.evaluate(op.operands[0], cursor, memo))
 
 
 @lowers(VECTORS, "convert")
@@ -223,7 +233,7 @@ def _transpose(tiles: Tiles, op: Op, cursor: Cursor, memo: Memo) -> Reg:
 @lowers(VECTORS, "reshape")
 def _reshape(tiles: Tiles, op: Op, cursor: Cursor, memo: Memo) -> Reg:
     code, (source,), shape = tiles.code, op.operands, op.result.shape
-    if source.type.size == 1:
+    if source.size == 1:
         return tiles.evaluate(source, Cursor((Index(0),) * len(source.shape), 1), memo)
     if only_unit_axes_change(op):
         long = iter([i for i, n in zip(cursor.index, shape, strict=True) if n > 1])
@@ -242,7 +252,7 @@ def _reshape(tiles: Tiles, op: Op, cursor: Cursor, memo: Memo) -> Reg:
     for lane in range(0, cursor.lanes, piece):
         at = flat + lane
         if not cursor.index[-1].lies_below(shape[-1], cursor.lanes):
-            at = code.minimum(at, source.type.size - piece)
+            at = code.minimum(at, source.size - piece)
         position = zip(t.dense_strides(source.shape), source.shape, strict=True)
         within = tuple(Index(at // stride % size, frozenset([size])) for stride, size in position)
         parts.append(tiles.evaluate(source, Cursor(within, piece), memo))

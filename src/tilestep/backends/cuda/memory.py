@@ -15,7 +15,7 @@ ALIGNMENT = 16  # bytes: the widest access
 
 
 def _size(e: Emitter, tensor: Value, role: str, axis: int) -> str:
-    known = (tensor.type.shape if role == "extent" else tensor.type.strides)[axis]
+    known = (tensor.type.shape if role == "extent" else tensor.strides)[axis]
     role = "width" if role == "extent" and axis == len(tensor.shape) - 1 else role
     return e.word(role, tensor.block.args.index(tensor), axis) if known is None else e.constant(known, t.int64)
 
@@ -46,7 +46,7 @@ def _in_bounds(e: Emitter, access: Access, inside: str | None) -> str | None:
 def _pointers(e: Emitter, access: Access) -> str:
     scalars, tiles = [e[access.tensor]], list[str]()
     for axis, (index, step) in enumerate(zip(access.index, access.steps, strict=True)):
-        scale = "" if access.tensor.type.strides[axis] == 1 else f" * {_size(e, access.tensor, 'stride', axis)}"
+        scale = "" if access.tensor.strides[axis] == 1 else f" * {_size(e, access.tensor, 'stride', axis)}"
         if index.constant != 0:
             (tiles if index.shape else scalars).append(e[index] + scale)
         if step is not None and access.shape[step] > 1:

@@ -107,7 +107,7 @@ class _Worker:
                 f"{op.name} of {name} in worker {self.positions[self.number]} {hazard}", op.where
             ) from None
         if access.stored is None:
-            tile = poison(op.result.type)
+            tile = poison(TileType(op.result.dtype, access.shape))
             tile[inside] = array[tuple(index)]
             return tile
         stored = self.values[access.stored][inside]

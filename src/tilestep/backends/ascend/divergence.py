@@ -49,7 +49,7 @@ def keep_barriers_in_step(kernel: Kernel) -> None:
             )
 
 
-def keep_sides_in_step(kernel: Kernel) -> None:
+def keep_cores_in_step(kernel: Kernel) -> None:
     own = _dependents(kernel, "GetValue")
     fault = Scalar("var", kernel.fault.dtype, value="own_fault")
     for statement, cause in own.items():

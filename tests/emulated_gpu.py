@@ -45,8 +45,11 @@ class _Mended(interpreter.InterpreterBuilder):
             return interpreter.TensorHandle(source.data.astype(t.bfloat16).view(np.uint16), tl.bfloat16)
         return super().cast_impl(self._widened(source), type)
 
-    def create_dot(self, a, b, *rest):
-        return super().create_dot(self._widened(a), self._widened(b), *rest)
+    def create_dot(self, a, b, total, precision, *rest):
+        """It multiplies all of float32's bits, where a tensor core ignores the low 13."""
+        if precision.name == "TF32":
+            a, b = (interpreter.TensorHandle((x.data.view(np.int32) & -8192).view(np.float32), x.dtype) for x in (a, b))
+        return super().create_dot(self._widened(a), self._widened(b), total, precision, *rest)
 
     def _widened(self, x):
         wide = x.dtype.scalar == tl.bfloat16

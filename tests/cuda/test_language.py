@@ -12,7 +12,7 @@ from tilestep.backends.cuda.target import H100
 from tilestep.backends.expansions import EXPANSIONS
 from tilestep.ir import types as t
 from tilestep.ir.table import MARKS, OPS
-from tilestep.runtime.cuda import CudaPlan, synchronize
+from tilestep.runtime.cuda import CudaPlan, CudaProgram, synchronize
 
 
 def test_every_row_has_a_lowering():
@@ -85,6 +85,25 @@ def test_expanded_rows_and_a_loop_that_ends_when_told(gpu):
     with ts.interpreted():
         grow(x, expected)
     np.testing.assert_allclose(array_of(found), expected, atol=1e-6)
+
+
+def test_tf32_does_not_shrink_the_state_of_an_orthogonal_recurrence(gpu):
+    @ts.kernel
+    def recur(h, w):
+        state = ts.var(h[...])
+        for _ in ts.range(300):
+            state.set(state @ w[...])
+        h[...] = state
+
+    rng = np.random.default_rng(0)
+    h, w = (np.float32(np.linalg.qr(rng.standard_normal((64, 64)))[0]) for _ in range(2))
+    h[0, 0] = np.uint32(0x7FFFFFFF).view(np.float32)  # a GPU's own NaN, whose bits would carry into the sign
+    program = CudaProgram(gpu=gpu.device.gpu._replace(tf32=True))
+    program.launch(recur, 1, program.input_like("h", h), program.input_like("w", w))
+    CudaPlan(program, gpu.device).run([state := gpu(h), gpu(w)])
+    norms = np.linalg.norm(array_of(state), axis=1)
+    assert np.isnan(norms[0])
+    assert 1e-4 < abs(norms[1:] - 1).max() < 0.02  # truncation leaves 0.81
 
 
 def test_a_range_through_zero_is_divided_as_in_numpy(gpu):

@@ -33,7 +33,9 @@ def test_the_driver_is_asked_for_the_right_launches(tmp_path):
 
 
 def test_the_cpu_paths_import_nothing_for_the_gpu():
-    found = "any('cuda' in name or '.gpu' in name or name in ('torch', 'triton') for name in sys.modules)"
+    """But for the record that describes one."""
+    names = "set(sys.modules) - {'tilestep.backends.cuda', 'tilestep.backends.cuda.target'}"
+    found = f"any('cuda' in name or '.gpu' in name or name in ('torch', 'triton') for name in {names})"
     subprocess.run([sys.executable, "-c", f"import sys, tilestep; sys.exit({found})"], check=True)
 
 

@@ -107,6 +107,12 @@ def _reduce(e: Emitter, op: Op, x: str, valid: str) -> str:
     return f"tl.where({any_nan} != 0, {e.constant(math.nan, dtype)}, {reduced(x, combine, axis)})"
 
 
+def _rounded_to_tf32(e: Emitter, x: str) -> str:
+    """A tensor core drops the low 13 bits, which would shrink a recurrent state a little at every step."""
+    nearest = f"({x}.to(tl.int32, bitcast=True) + 0x1000).to(tl.float32, bitcast=True)"
+    return e.let(f"tl.where(tl.abs({x}) < {e.constant(math.inf, t.float32)}, {nearest}, {x})")
+
+
 def _dot(e: Emitter, op: Op, *names: str) -> str:
     (a, b, _, depth, _), dtype = op.operands, op.result.dtype
     native = t.is_float(dtype) and padded(a.shape)[1] >= LEAST_DEPTH
@@ -121,6 +127,8 @@ def _dot(e: Emitter, op: Op, *names: str) -> str:
         # Summed over the middle axis, Triton would make a dot of this, at a precision of its own choosing.
         return f"tl.reduce({left}[:, None, :] * tl.permute({right}, (1, 0))[None, :, :], 2, {_COMBINE['add']})"
     precision = "tf32" if e.gpu.tf32 and dtype == t.float32 else "ieee"
+    if precision == "tf32":
+        left, right = _rounded_to_tf32(e, left), _rounded_to_tf32(e, right)
     return f"tl.dot({left}, {right}, input_precision={precision!r}, out_dtype={spelled(dtype)})"
 
 

@@ -6,7 +6,6 @@ import torch
 from torch.nn import functional
 
 import tilestep as ts
-from tilestep.ir.table import OPS
 
 UNARY = ["erf", "sin", "cos", "log1p", "expm1", "arctan"]
 CASES = {name: (lambda a, b, n=name: getattr(ts, n)(a), lambda a, b, n=name: getattr(torch, n)(a)) for name in UNARY}
@@ -65,5 +64,5 @@ def test_a_formula_can_be_read_and_evaluated():
     formula = ts.Formula(lambda: {"y": ts.tanh(ts.sample([2, 3])).sum(1, keepdims=True)})
     assert [op.name for op in formula.operations if op.is_elementwise] == ["tanh"]
     x = np.ones((2, 3), np.float32)
-    found = formula.evaluate({name: row.meaning for name, row in OPS.items()}, x)
+    found = formula(x)
     np.testing.assert_array_equal(found["y"], np.tanh(x).sum(1, keepdims=True))

@@ -9,7 +9,9 @@ import pytest
 from language.programs import assert_same
 
 import tilestep as ts
+from tilestep.backends.cpu.interface import run_time_numbers
 from tilestep.ir import types as t
+from tilestep.ir.symbols import Record
 
 BINARY = {
     **{name: (getattr(operator, name),) * 2 for name in ("add", "sub", "mul", "truediv", "floordiv", "mod")},
@@ -201,6 +203,39 @@ def test_lanes_outside_the_valid_region_count_for_nothing(backend, shape):
     expected.append(np.pad(y, ((0, 24 - rows), (0, 40 - columns)), constant_values=7))
     for found, wanted in zip(outputs, expected, strict=True):
         assert_same(found, np.asarray(wanted))
+
+
+def test_long_sums_keep_their_accuracy():
+    @ts.kernel
+    def add_up(a, b, product, total):
+        right = b[ts.span(0, 20_000), :]
+        product[...], total[...] = a[:, ts.span(0, 20_000)] @ right, right.sum(0)
+
+    rng = np.random.default_rng(0)
+    a, b = rng.random((12, 19_001), np.float32), rng.random((19_001, 32), np.float32)
+    product, total = np.empty((12, 32), np.float32), np.empty(32, np.float32)
+    add_up(a, b, product, total)
+    np.testing.assert_allclose(product, a @ b.astype(float), 1e-6)  # one running sum is off by 5e-6
+    np.testing.assert_allclose(total, b.sum(0, float), 1e-6)
+
+
+def test_static_kernels_take_only_symbols_at_run_time():
+    @ts.kernel(static=True)
+    def double(x, out):
+        for row in ts.range(x.shape[0]):
+            out[row, :] = 2 * x[row, :]
+
+    def function(rows):
+        program = ts.Program()
+        program.launch(double, 1, program.input("x", (rows, 5), "f4"), program.output("y", (rows, 5), "f4"))
+        return program.launches[0].function
+
+    free = function(Record([3]).roots[0])
+    assert function(Record([9]).roots[0]) is free is not function(3)
+    assert run_time_numbers(free.body.args[0].type, (3, 5), (5, 1)) == [3]
+    x, out = np.arange(60.0).reshape(6, 10)[::-2, ::2], np.empty((3, 5))
+    double(x, out)
+    assert_same(out, 2 * x)
 
 
 def test_joins_and_batched_products(backend):

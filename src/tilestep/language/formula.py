@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tilestep.ir.nodes import Op, Value
+from tilestep.ir.table import OPS
 from tilestep.ir.types import TileType, as_dtype
 from tilestep.language.nests import leaves, rebuilt
 from tilestep.language.tile import Tile, as_shape
@@ -25,6 +26,10 @@ class Formula:
             self.result = function()
         self.inputs: list[Value] = trace.builder.block.args
         self.operations: list[Op] = trace.builder.block.ops
+
+    def __call__(self, *inputs: Any) -> Any:
+        """The result, computed by NumPy."""
+        return self.evaluate({name: row.meaning for name, row in OPS.items() if row.meaning}, *inputs)
 
     def evaluate(self, meanings: Mapping[str, Callable[..., Any]], *inputs: Any) -> Any:
         """The result, a nest of tiles, with `meanings[name](*operands, **attrs)` in place of each operation."""

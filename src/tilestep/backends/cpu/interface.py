@@ -26,7 +26,8 @@ class Context(IntEnum):
 
 def run_time_numbers(type: TensorType, shape: Sequence[int], strides: Sequence[int]) -> list[int]:
     """The words after a tensor's address: those sizes, then strides in elements, that its type leaves open."""
-    return [*shape, *strides]
+    numbers = zip((*shape, *strides), (*type.shape, *type.strides), strict=True)
+    return [number for number, known in numbers if known is None]
 
 
 def fallible(function: Function) -> list[Op]:

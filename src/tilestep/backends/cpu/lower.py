@@ -37,6 +37,7 @@ def lower(function: Function, target: Target, module: Module, name: str, linkage
     statuses = {op: status for status, op in enumerate(fallible(function), 1)}
     function = simplify(function, {**EXPANSIONS, "dot": _widen_left})
     traits = f'"min-legal-vector-width"="{8 * target.vector_bytes}" "prefer-vector-width"="{8 * target.vector_bytes}"'
+    traits += f' "target-cpu"="{target.cpu}" "target-features"="{target.features}"'  # a module may hold several
     code = module.function(name, "i32", ["ptr noalias readonly", "ptr"], linkage, traits + " noinline")
     code.is_aligned = target.isa.needs_alignment
     arguments, context = code.params
@@ -63,7 +64,7 @@ def _unpack(tiles: Tiles, arguments: Reg) -> None:
     words = (code.offset(arguments, i) for i in range(1 << 20))
 
     def numbers(known: tuple[int | None, ...]) -> list[Int]:
-        return [code.load(word) if number is None else number for number, word in zip(known, words, strict=False)]
+        return [code.load(next(words)) if number is None else number for number in known]
 
     for arg in tiles.function.body.args:
         if isinstance(arg.type, t.TensorType):

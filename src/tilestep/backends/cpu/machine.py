@@ -1,4 +1,4 @@
-"""From LLVM IR to machine code, and from machine code into this process. Callers hold `LOCK`."""
+"""From LLVM IR to machine code. Callers hold `LOCK`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from tilestep.backends.cpu.target import Target, host
+from tilestep.backends.cpu.target import Target
 
 LOCK = threading.RLock()
 if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of a compile
@@ -61,16 +61,3 @@ def assembly(text: str, target: Target) -> str:
     machine = _machine(target, False)
     machine.set_asm_verbosity(True)  # marks loops, spills and reloads
     return machine.emit_assembly(_optimised(text, target, machine))
-
-
-@cache
-def _engine() -> Any:
-    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(host(), True))
-
-
-def load(code: bytes, *symbols: str) -> list[int]:
-    """Maps an object file for good, and gives the addresses of its symbols."""
-    engine = _engine()
-    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-    engine.finalize_object()
-    return [engine.get_function_address(symbol) for symbol in symbols]

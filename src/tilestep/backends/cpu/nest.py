@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from tilestep.backends.cpu.elementwise import STORED
-from tilestep.backends.cpu.emit import Code, Int, Reg
+from tilestep.backends.cpu.emit import Code, Int, Local, Reg
 from tilestep.ir import types as t
 from tilestep.ir.nodes import Value
 
@@ -16,6 +16,7 @@ Bounds: TypeAlias = "frozenset[Bound]"  # an extent: the least of these
 
 UNROLLED_VECTORS = 8  # a tile of at most this many lives in registers
 MOST_BOUNDS = 12
+_TERMS_IN_BLOCK = 256
 
 
 def bounds_of(value: Value) -> Bounds:
@@ -140,6 +141,24 @@ class Nests:
     def along(self, bounds: Bounds, unroll: int = 1) -> Iterator[Index]:
         for at in self.code.steps(0, self.least(bounds), unroll=unroll):
             yield Index(at, bounds)
+
+    def summed_in_blocks(self, sums: list[Local], stop: Int, longest: int, step: int = 1) -> Iterator[tuple[Int, Int]]:
+        """Cuts the range up to `stop` into blocks, after each of which `sums` start again from zero.
+
+        The rounding error of one long sum of floats grows with its length.
+        """
+        size = _TERMS_IN_BLOCK * step
+        if longest <= 4 * size or not sums[0].sample.is_float:
+            yield 0, stop
+            return
+        totals = [Local(self.code, each.sample.like(0)) for each in sums]
+        for start in self.code.steps(0, stop, size):
+            yield start, self.code.minimum(start + size, stop)
+            for total, each in zip(totals, sums, strict=True):
+                total.set(total.get() + each.get())
+                each.set(0)
+        for total, each in zip(totals, sums, strict=True):
+            each.set(total.get())
 
     def rows(self, region: Sequence[Bounds], unroll: int = 1) -> Iterator[tuple[Index, ...]]:
         if not region:

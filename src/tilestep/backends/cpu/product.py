@@ -187,9 +187,11 @@ class _Product:
                     self.accumulate(total, scalar, vector)
 
         whole = depth // chains * chains
-        for k in code.steps(0, whole, chains, unroll=12 if len(rows) == 1 else 1):
-            for i, chain in enumerate(totals):
-                step(k + i, chain)
+        every_sum = [total for chain in totals for sums in chain for total in sums]
+        for start, stop in self.nests.summed_in_blocks(every_sum, whole, static_part(self.depth), chains):
+            for k in code.steps(start, stop, chains, unroll=12 if len(rows) == 1 else 1):
+                for i, chain in enumerate(totals):
+                    step(k + i, chain)
         if chains > 1:
             for k in code.steps(whole, depth, unroll=chains):
                 step(k, totals[0])

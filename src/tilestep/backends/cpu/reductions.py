@@ -40,8 +40,10 @@ def _reduce(tiles: Tiles, op: Op) -> None:
     for cursor in _columns(tiles, region, axis, width):
         if axis < len(region) - 1:
             total = Local(code, code.splat(nothing, cursor.lanes))
-            for index in tiles.nests.along(bounds, unroll=4):
-                total.set(combine(total.get(), tiles.evaluate(x, cursor.moved(axis, index), {})))
+            terms = static_part(bounds) if op.attrs["combine"] == "add" else 0
+            for start, stop in tiles.nests.summed_in_blocks([total], tiles.nests.least(bounds), terms):
+                for at in code.steps(start, stop, unroll=4):
+                    total.set(combine(total.get(), tiles.evaluate(x, cursor.moved(axis, Index(at, bounds)), {})))
             result.write(cursor, total.get())
             continue
         total = Local(code, code.splat(nothing, width))

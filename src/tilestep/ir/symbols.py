@@ -11,8 +11,9 @@ import math
 import numbers
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+T = TypeVar("T")
 Number = int | float
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "eq", "ne", "lt", "le", "gt", "ge")
 OPERATIONS: dict[str, Callable[[Any, Any], Number]] = {
@@ -56,14 +57,27 @@ class Record:
         self._values: list[Number] = [*values]  # a slot for each root, constant and step
         self._slots: dict[Hashable, int] = {}
         self._steps: list[Step] = []
+        self._binding: set[int] = set()  # the guards that are more than advice
+        self._advising = 0
         self.replay = Replay(self._values, self._steps)
         self.roots: list[Any] = [Symbol(self, slot, value) for slot, value in enumerate(values)]
 
-    def replay_of(self, wanted: Iterable[int]) -> Replay:
-        """With only the guards, and the steps that lead to them or to the `wanted` slots."""
-        needed, steps = set(wanted), []
+    def replay_of(self, numbers: Iterable[Any]) -> Replay:
+        """With only the guards, and the arithmetic that gives them and these numbers."""
+        return self._leading_to([*_slots(numbers), *(step.result for step in self._steps if step.is_guard)])
+
+    def formula(self, numbers: Iterable[Any]) -> Replay:
+        """With only the arithmetic that gives these numbers."""
+        return self._leading_to(_slots(numbers))
+
+    def conditions(self) -> Replay:
+        """With only the guards that the result depends on for being right, and not just for being fast."""
+        return self._leading_to(self._binding)
+
+    def _leading_to(self, slots: Iterable[int]) -> Replay:
+        needed, steps = set(slots), []
         for step in reversed(self._steps):
-            if step.is_guard or step.result in needed:
+            if step.result in needed:
                 needed.update((step.a, step.b))
                 steps.append(step)
         return Replay(self._values, steps[::-1])
@@ -73,6 +87,8 @@ class Record:
         if (slot := self._slots.get(key)) is None:
             slot = self._add(key, OPERATIONS[operation](self._values[key[1]], self._values[key[2]]))
             self._steps.append(Step(*key, slot, is_guard))
+        if is_guard and not self._advising:
+            self._binding.add(slot)
         return self._values[slot] if is_guard else Symbol(self, slot, self._values[slot])
 
     def _slot_of(self, number: Any) -> int:
@@ -85,6 +101,10 @@ class Record:
         self._slots[key] = len(self._values)
         self._values.append(value)
         return self._slots[key]
+
+
+def _slots(numbers: Iterable[Any]) -> list[int]:
+    return [number.slot for number in numbers if type(number) is Symbol]
 
 
 def _operator(operation: str, swapped: bool = False, is_guard: bool = False) -> Callable[[Symbol, Any], Any]:
@@ -171,6 +191,19 @@ def minimum(a: Any, b: Any) -> Any:
 
 def maximum(a: Any, b: Any) -> Any:
     return _either("max", a, b)
+
+
+def advice(choose: Callable[..., T], *numbers: Any) -> T:
+    """`choose(*numbers)`, for a choice that is right for any values, and only faster for these.
+
+    A planner builds again when the choice would change. Exported code does not, and so holds one schedule.
+    """
+    record = next((number.record for number in numbers if type(number) is Symbol), None) or Record([])
+    record._advising += 1
+    try:
+        return choose(*numbers)
+    finally:
+        record._advising -= 1
 
 
 def as_size(number: Any) -> int:

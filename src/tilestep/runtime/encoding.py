@@ -90,7 +90,7 @@ def encode(program: Program, hosted: bool, record: Record | None = None) -> Temp
     sizes = Gaps(places, [table[place].slot for place in places])
     return Template(
         np.array([0 if type(word) is Symbol else word for word in table], np.int64),
-        (record or Record([])).replay_of(sizes.sources),
+        (record or Record([])).replay_of(table),
         sizes,
         list(writer.kernels),
         writer.kernel_gaps,

@@ -33,9 +33,18 @@ class _Block:
     high: int = 0
 
 
-def place(program: Program, arenas: Mapping[int, int] | None = None, alignment: int = ALIGNMENT) -> Placement:
-    """`arenas` gives the bytes that launches need while they run, by their numbers."""
-    temporaries, private = _blocks(program.steps, arenas or {})
+def place(
+    program: Program,
+    arenas: Mapping[int, int] | None = None,
+    alignment: int = ALIGNMENT,
+    copies: Mapping[Allocation, int] | None = None,
+) -> Placement:
+    """`arenas` gives the bytes that launches need while they run, by their numbers.
+
+    `copies` gives the bytes of any inputs that are copied to the workspace before the first launch.
+    """
+    temporaries = {allocation: _Block(nbytes, 0, 0) for allocation, nbytes in (copies or {}).items()}
+    private = _find_lifetimes(program.steps, temporaries, arenas or {})
     blocks = [*temporaries.values(), *private.values()]
     for block in blocks:
         block.nbytes = (block.nbytes + (alignment - 1)) // alignment * alignment
@@ -54,10 +63,10 @@ def place(program: Program, arenas: Mapping[int, int] | None = None, alignment: 
     return Placement(starts, {number: block.start for number, block in private.items()}, nbytes)
 
 
-def _blocks(
-    steps: list[Launch | Jump], arenas: Mapping[int, int]
-) -> tuple[dict[Allocation, _Block], dict[int, _Block]]:
-    temporaries: dict[Allocation, _Block] = {}
+def _find_lifetimes(
+    steps: list[Launch | Jump], temporaries: dict[Allocation, _Block], arenas: Mapping[int, int]
+) -> dict[int, _Block]:
+    """Adds to `temporaries`, and gives the arenas' blocks."""
     private, numbers, now = {}, count(), 0
     for position, step in enumerate(steps):
         if isinstance(step, Jump) or not step.alongside:  # the launches of a group run at one time
@@ -65,11 +74,13 @@ def _blocks(
         if isinstance(step, Launch) and (number := next(numbers)) in arenas:
             private[number] = _Block(arenas[number], now, now)
         for arg in [step.flag] if isinstance(step, Jump) else step.args:
-            if type(arg) is Buffer and (allocation := arg.allocation).kind == "temporary":
-                if allocation not in temporaries:
-                    temporaries[allocation] = _Block(allocation.nbytes, now, now)
-                temporaries[allocation].last = now
-    loops: list[list[range]] = [[] for _ in steps]  # around each step, the outermost first
+            if type(arg) is not Buffer:
+                continue
+            if block := temporaries.get(allocation := arg.allocation):
+                block.last = now
+            elif allocation.kind == "temporary" and not allocation.steady:
+                temporaries[allocation] = _Block(allocation.nbytes, now, now)
+    loops: list[list[range]] = [[] for _ in range(len(steps) + 1)]  # around each step, the outermost first
     for position, step in reversed(list(enumerate(steps))):
         if isinstance(step, Jump) and step.target < position:
             for inside in (loop := range(step.target, position + 1)):
@@ -79,7 +90,7 @@ def _blocks(
         for loop in loops[block.first] + loops[block.last]:
             if allocation.made_at <= loop.start or block.last not in loop:
                 block.first, block.last = min(block.first, loop.start), max(block.last, loop.stop - 1)
-    return temporaries, private
+    return private
 
 
 class _Heap:

@@ -57,6 +57,7 @@ class Allocation:
     array: Array | None = None  # a constant's contents
     nbytes: int = 0  # of a temporary
     made_at: int = 0  # the steps that the program had when a temporary was made
+    steady: bool = False  # it is the same for many runs, so work on it alone is done once: an export's weights
     start: int = 0
 
 
@@ -315,6 +316,9 @@ class Program:
         for position in written:
             if flat[position].allocation.kind == "constant":
                 raise ValueError(f"{function.name} writes to {function.body.args[position].name}, which is a constant")
+        if any(type(arg) is Buffer and arg.allocation.steady for arg in flat):
+            _pass_steadiness_on(flat, written)
+        for position in written:
             flat[position].allocation.written = True
         gang = math.prod(sizes[:barrier_axes])
         if gang > MAX_THREADS:
@@ -363,6 +367,13 @@ class Program:
     def _land(self, jump: int) -> None:
         self.jumps[jump] = self.jumps[jump]._replace(target=self._position)
         self._is_group_empty, self._last_branch = True, (0, -1)
+
+
+def _pass_steadiness_on(args: list[Any], written: list[int]) -> None:
+    """This only guides schedules; an export works out for itself what may be done once."""
+    read = [arg.allocation for i, arg in enumerate(args) if type(arg) is Buffer and i not in written]
+    for allocation in (args[position].allocation for position in written):
+        allocation.steady = allocation.kind == "temporary" and all(a.steady or a.kind == "constant" for a in read)
 
 
 def _buffer(allocation: Allocation, shape: Sequence[int], dtype: Any, strides: Sequence[int] | None = None) -> Buffer:

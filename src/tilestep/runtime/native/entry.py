@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tilestep.backends.cpu.emit import Module, Reg, Slot
+from tilestep.backends.cpu.emit import Local, Module, Reg
 from tilestep.backends.cpu.interface import INTERRUPTED
 from tilestep.backends.cpu.target import Target
 from tilestep.runtime.native.fields import Fields
@@ -102,14 +102,14 @@ class _Entry:
         return result
 
     def is_given(self, i: Reg) -> Reg:
-        found = Slot(self.code, self.code.constant(False, "i1"))
+        found = Local(self.code, self.code.constant(False, "i1"))
         with self.code.when(i < self.given):
             found.set((i < self.inputs) | self.args[i].differs(self.symbol("tilestep_None")))
         return found.get()
 
     @contextmanager
     def each_array(self) -> Iterator[tuple[Reg, Fields]]:
-        cursor = Slot(self.code, int(Table.SIZE))
+        cursor = Local(self.code, int(Table.SIZE))
         with self.code.loop(0, self.arrays) as i:
             spec = self.table.at(cursor.get())
             cursor.set(cursor.get() + spec[Array.RANK] * 2 + int(Array.SIZE))
@@ -119,7 +119,7 @@ class _Entry:
         return self.code.resize(self.code.load(array.at(field).pointer, "i32"), "i64")
 
     def check_arrays(self) -> None:
-        code, writes = self.code, Slot(self.code, 0)
+        code, writes = self.code, Local(self.code, 0)
         with self.each_array() as (i, spec):
             self.lows[i] = self.highs[i] = 0
             with code.when(self.is_given(i)):
@@ -210,7 +210,7 @@ class _Entry:
     def workspace(self, outputs: Reg) -> Iterator[None]:
         """The caller's, or a block that starts with its size. One block is kept, as fresh pages are slow to touch."""
         code, size = self.code, self.table[Table.WORKSPACE_BYTES]
-        block, start = Slot(code, 0), Slot(code, self.lows[self.arrays])
+        block, start = Local(code, 0), Local(code, self.lows[self.arrays])
         with code.when(start.get().equals(0) & (size > 0)):
             enough = code.label()
             block.set(self.team.update("xchg", Team.SPARE, 0))

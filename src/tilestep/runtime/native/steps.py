@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import ExitStack
 
-from tilestep.backends.cpu.emit import Code, Module, Slot
+from tilestep.backends.cpu.emit import Code, Local, Module
 from tilestep.backends.cpu.interface import Context
 from tilestep.runtime.native.fields import Fields
 from tilestep.runtime.native.layout import STATUS_BITS, WORKSPACE_BASE, Step, Table, Times
@@ -19,7 +19,7 @@ def define_steps(module: Module, team: TeamCode) -> None:
     job, table, bases = map(Fields, code.params)
     arguments, context, times = job.follow(Job.ARGUMENTS), team.context(code, job, 0), table.follow(Table.TIMES)
     is_timed, end = times.word.differs(0), table[Table.END]
-    cursor, until_poll = Slot(code, table[Table.FIRST_STEP]), Slot(code, _STEPS_BETWEEN_POLLS)
+    cursor, until_poll = Local(code, table[Table.FIRST_STEP]), Local(code, _STEPS_BETWEEN_POLLS)
     with code.when(is_timed, rare=True):
         times[Times.LATEST] = team.now(code)
     with code.forever() as done:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from enum import IntEnum
 
-from tilestep.backends.cpu.emit import Code, Int, Module, Reg, Slot
+from tilestep.backends.cpu.emit import Code, Int, Local, Module, Reg
 from tilestep.backends.cpu.interface import INTERRUPTED, Context
 from tilestep.backends.cpu.target import Target
 from tilestep.runtime.native.fields import Fields
@@ -75,7 +75,7 @@ class TeamCode:
 
     def now(self, code: Code) -> Reg:
         """Nanoseconds, roughly: it only steers waiting."""
-        if self.target.x86:
+        if self.target.isa.name == "x86_64":
             return code.call("llvm.readcyclecounter", "i64") // 3
         ticks, rate = (
             code.value(f'call i64 asm sideeffect "mrs $0, {r}", "=r"()', "i64") for r in ("cntvct_el0", "cntfrq_el0")
@@ -83,7 +83,7 @@ class TeamCode:
         return nanoseconds(ticks, rate)
 
     def _pause(self, code: Code) -> None:
-        if self.target.x86:
+        if self.target.isa.name == "x86_64":
             code.call("llvm.x86.sse2.pause", "void")
         else:
             code.call("llvm.aarch64.isb", "void", code.constant(15, "i32"))
@@ -169,9 +169,9 @@ class TeamCode:
         total, team = grid[0] * grid[1] * grid[2], job.follow(Job.TEAM)
         claims, batch = gang.equals(1) & (threads > 1), code.maximum(total // (threads * 16), 1)
         worker, end, helped = (
-            Slot(code, code.select(claims, 0, thread)),
-            Slot(code, code.select(claims, 0, total)),
-            Slot(code, 0),
+            Local(code, code.select(claims, 0, thread)),
+            Local(code, code.select(claims, 0, total)),
+            Local(code, 0),
         )
         with code.forever() as done:
             with code.forever() as found:
@@ -216,7 +216,7 @@ class TeamCode:
         """The life of a thread of the team."""
         code = self._function("tilestep_serve", "void", "ptr", "i64")
         team, thread = Fields(code.params[0]), code.params[1]
-        seat, idle_since = _seat(team, thread), Slot(code, self.now(code))
+        seat, idle_since = _seat(team, thread), Local(code, self.now(code))
         with code.forever():
             with code.loop(0, 8):
                 self._pause(code)

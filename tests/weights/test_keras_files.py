@@ -1,6 +1,5 @@
 """Stacks from files that Keras wrote, judged by Keras."""
 
-import json
 import os
 import pickle
 
@@ -13,7 +12,7 @@ import tilestep as ts
 os.environ["KERAS_BACKEND"] = "torch"
 keras = pytest.importorskip("keras")
 layers = keras.layers
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*does not support masking")
 
 X = np.random.default_rng(0).standard_normal((2, 5, 3), np.float32)
 SEQUENCES = {"return_sequences": True}
@@ -35,8 +34,8 @@ def saved(model, folder, suffix):
     return path
 
 
-def assert_agrees(stack, model):
-    np.testing.assert_allclose(stack(X)[0], model(X).detach(), rtol=0, atol=2e-6)
+def assert_agrees(stack, model, x=X):
+    np.testing.assert_allclose(stack(x)[0], model(x).detach(), rtol=0, atol=2e-6)
 
 
 @pytest.mark.parametrize("suffix", ["keras", "h5", "weights.h5"])
@@ -117,19 +116,96 @@ def test_refusals(tmp_path, suffix, make, message):
         ts.LSTM.load(saved(sequential(make()), tmp_path, suffix))
 
 
-def test_keras_2_names_and_hard_sigmoid(tmp_path):
-    def older(x):
-        return keras.ops.clip(0.2 * x + 0.5, 0, 1)
+@pytest.mark.parametrize("suffix", ["keras", "h5", "weights.h5"])
+@pytest.mark.parametrize("wrap", [lambda layer: layer, layers.Bidirectional])
+def test_stacked_cells(tmp_path, suffix, wrap):
+    model = sequential(wrap(layers.RNN([layers.LSTMCell(4, name=name) for name in "za"], **SEQUENCES)))
+    assert_agrees(ts.LSTM.load(saved(model, tmp_path, suffix)), model)
 
-    model = sequential(layers.LSTM(4, recurrent_activation=older, **SEQUENCES))
-    entry = {"class_name": "LSTM", "config": {"name": "lstm_1", "recurrent_activation": "hard_sigmoid"}}
-    with h5py.File(tmp_path / "old.h5", "w") as file:
-        file.attrs["keras_version"] = np.bytes_("2.2.4")
-        file.attrs["model_config"] = np.bytes_(json.dumps({"class_name": "Sequential", "config": [entry]}))
-        for name, array in zip(("kernel", "recurrent_kernel", "bias"), model.get_weights(), strict=True):
-            file[f"model_weights/lstm_1/lstm_1/{name}:0"] = array
-            file[f"optimizer_weights/Adam/lstm_1/{name}/m:0"] = array
-    assert_agrees(ts.LSTM.load(tmp_path / "old.h5"), model)
+
+@pytest.mark.parametrize("suffix", ["keras", "h5"])
+def test_stacked_cells_among_other_layers(tmp_path, suffix):
+    def stacked(*cells, **options):
+        return layers.RNN(list(cells), **SEQUENCES, **options)
+
+    model = sequential(stacked(layers.LSTMCell(4), layers.LSTMCell(4)), layers.LSTM(4, **SEQUENCES))
+    assert_agrees(ts.LSTM.load(saved(model, tmp_path, suffix)), model)
+    for cells, message in [
+        ((layers.LSTMCell(4), layers.LSTMCell(5)), "several.*'r/0' .*'r/1'"),
+        ((layers.LSTMCell(4), layers.LSTMCell(4, activation="relu")), "several.*'r/0' .*'r/1'"),
+        ((layers.LSTMCell(4), layers.GRUCell(4), layers.LSTMCell(4)), "several kinds"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            ts.LSTM.load(saved(sequential(stacked(*cells, name="r")), tmp_path, suffix))
+
+
+PADDED = np.where(np.array([[0, 0, 1, 1, 0], [1, 0, 0, 1, 1]], bool)[..., None], X, np.float32(-1))
+
+
+@pytest.mark.parametrize("suffix", ["keras", "h5"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: [layers.Dropout(0.5), layers.LSTM(4, **SEQUENCES)],
+        lambda: [layers.LSTM(4, zero_output_for_mask=True, **SEQUENCES)],
+        lambda: [layers.Bidirectional(layers.LSTM(4, **SEQUENCES))],
+        lambda: [keras.Sequential([keras.Input((None, 3)), layers.LSTM(4, **SEQUENCES)])],
+    ],
+)
+def test_masking(tmp_path, suffix, make):
+    model = sequential(layers.Masking(-1.0), *make())
+    stack = ts.LSTM.load(saved(model, tmp_path, suffix))
+    assert stack.left_out == ()
+    assert_agrees(pickle.loads(pickle.dumps(stack)), model, PADDED)
+    np.testing.assert_allclose(stack(PADDED[1])[0], stack(PADDED)[0][1], rtol=0, atol=1e-6)
+
+
+def test_layers_are_stacked_only_if_keras_masks_them_all(tmp_path):
+    model = sequential(layers.Masking(-1.0), layers.LSTM(4, **SEQUENCES), layers.LSTM(4, **SEQUENCES))
+    path = saved(model, tmp_path, "keras")
+    if model.layers[1].supports_masking:
+        assert_agrees(ts.LSTM.load(path), model, PADDED)
+    else:
+        with pytest.raises(ValueError, match="several"):
+            ts.LSTM.load(path)
+        first, second = (ts.LSTM.load(path, layer.name) for layer in model.layers[1:])
+        assert_agrees(lambda x: second(first(x)[0]), model, PADDED)
+
+
+def test_a_file_of_weights_alone_does_not_hide_its_masking(tmp_path):
+    model = sequential(layers.Masking(-1.0), layers.LSTM(4, **SEQUENCES))
+    with pytest.raises(ValueError, match=r"Masking.*pass mask_value"):
+        ts.LSTM.load(saved(model, tmp_path, "weights.h5"))
+    assert_agrees(ts.LSTM.load(saved(model, tmp_path, "weights.h5"), mask_value=-1), model, PADDED)
+
+
+@pytest.mark.parametrize("suffix", ["keras", "h5", "weights.h5"])
+def test_the_layers_left_out_are_named(tmp_path, suffix):
+    model = sequential(
+        layers.Dense(3, name="dense"), layers.LSTM(4), layers.Dropout(0.5), layers.Dense(2, name="dense_1")
+    )
+    assert ts.LSTM.load(saved(model, tmp_path, suffix)).left_out == ("dense", "dense_1")
+
+
+class NormalisedCell(layers.LSTMCell):
+    def build(self, shape):
+        super().build(shape)
+        self.norm = layers.LayerNormalization()
+        self.norm.build((None, self.units))
+
+
+def test_a_cell_with_more_weights_is_refused_without_a_configuration(tmp_path):
+    with pytest.raises(ValueError, match="weights are not those of Keras's"):
+        ts.LSTM.load(saved(sequential(layers.RNN(NormalisedCell(4))), tmp_path, "weights.h5"))
+
+
+def test_a_weight_that_was_never_written(tmp_path):
+    path = saved(sequential(layers.LSTM(4)), tmp_path, "weights.h5")
+    with h5py.File(path, "r+") as file:
+        del file["layers/lstm/cell/vars/1"]
+        file.create_dataset("layers/lstm/cell/vars/1", (70_000, 280_000), "f4")
+    with pytest.raises(ValueError, match="never written"):
+        ts.LSTM.load(path)
 
 
 @pytest.mark.parametrize("suffix", ["keras", "h5"])

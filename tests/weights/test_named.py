@@ -44,6 +44,7 @@ def test_formats(tmp_path, suffix, kind):
     for stack in (getattr(ts, kind).load(path), ts.weights.load(str(path))):
         assert type(stack) is getattr(ts, kind) and not stack.batch_first
         assert_holds(stack, weights, "module.encoder.rnn.")
+        assert sorted(stack.left_out) == ["module.head.bias", "module.head.weight"]
 
 
 @pytest.mark.parametrize("suffix", ["safetensors", "pt"])
@@ -61,6 +62,14 @@ def test_nested_dictionaries_and_lists():
     checkpoint = {"step": 3, 0: None, "note": "text", "models": [{"net": {"rnn": weights}}], "weight_decay": 0.1}
     checkpoint["itself"] = checkpoint
     assert_holds(ts.LSTM.from_weights(checkpoint), weights)
+
+
+def test_dictionaries_that_share_a_child(tmp_path):
+    weights, shared = weights_of("GRU", 3, 4), {"rate": 0.1}
+    for _ in range(40):
+        shared = {"left": shared, "right": shared}
+    torch.save({"settings": shared, "model": weights, "best": weights}, tmp_path / "model.pt")
+    assert_holds(ts.GRU.load(tmp_path / "model.pt", "best"), weights)
 
 
 def test_choice_among_candidates():
@@ -136,12 +145,15 @@ class Touches(MakesFolder):
         return open, (self.path, "w")
 
 
-def test_objects_beside_the_weights_are_skipped_and_never_run(tmp_path):
+@pytest.mark.parametrize("suffix", ["pt", "ckpt"])
+def test_objects_beside_the_weights_are_skipped_and_never_run(tmp_path, suffix):
     weights, allowed = weights_of("GRU", 3, 4), set(torch.serialization.get_safe_globals())
-    settings = AttributeDict(args=argparse.Namespace(rate=0.1), folder=tmp_path, kind=torch.nn.ReLU, act=torch.nn.ELU())
+    settings = AttributeDict(args=argparse.Namespace(rate=0.1), folder=tmp_path)
+    if suffix == "pt":  # in the older format, PyTorch's reader cannot pass a module
+        settings.update(kind=torch.nn.ReLU, act=torch.nn.ELU())
     extras = {"best": np.float64(0.5), "rng": np.random.get_state(), "seen": collections.defaultdict(list, a=[1])}
     extras |= {"hyper_parameters": settings, "callback": Touches(tmp_path / "ran")}
-    torch.save(extras | {"state_dict": weights}, tmp_path / "model.ckpt")
+    SAVE[suffix](extras | {"state_dict": weights}, tmp_path / "model.ckpt")
     assert_holds(ts.GRU.load(tmp_path / "model.ckpt"), weights, "")
     assert not (tmp_path / "ran").exists() and set(torch.serialization.get_safe_globals()) == allowed
 
@@ -205,6 +217,7 @@ def test_truncated_files(tmp_path, suffix):
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (b"<!DOCTYPE html>", "web page"),
         (b"\x93NUMPY\x01\x00", "one array"),
+        (b"\x1c\0\0\0TFL3", "TensorFlow Lite"),
         (b"hello", "is not a safetensors"),
     ],
 )

@@ -59,6 +59,8 @@ def assert_agrees(path, stack=None):
         ("GRU", {"linear_before_reset": 1}),
         ("GRU", {}),
         ("RNN", {"activations": ["Relu"] * 2}),
+        ("LSTM", {"activations": ["HardSigmoid", "Tanh", "Relu"] * 2, "activation_alpha": [0.25] * 2, "clip": 0.5}),
+        ("LSTM", {"input_forget": 1}),
     ],
 )
 def test_nodes(save, op_type, attributes):
@@ -67,11 +69,17 @@ def test_nodes(save, op_type, attributes):
 
 @pytest.mark.parametrize(
     "attributes",
-    [{"clip": 1.0}, {"input_forget": 1}, {"direction": "reverse"}, {"activations": ["Relu", "Tanh", "Tanh"]}],
+    [{"direction": "reverse"}, {"activations": ["Relu", "Tanh"], "directions": 2}],
 )
 def test_no_attribute_is_ignored(save, attributes):
     with pytest.raises(ValueError, match=f"({next(iter(attributes))}|in reverse).*InferenceSession"):
-        ts.LSTM.load(save(recurrent("LSTM", "x", "y", **attributes)))
+        ts.RNN.load(save(recurrent("RNN", "x", "y", **attributes)))
+
+
+def test_the_weights_left_out_are_named(save):
+    *weights, node = recurrent("RNN", "x", "y")
+    node.input.extend(["", "learned"])
+    assert ts.RNN.load(save([*weights, constant("learned", X[:1]), node])).left_out == ("learned",)
 
 
 def test_layout_sets_batch_first(save):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import re
+import sys
 import zipfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -21,12 +23,18 @@ from tilestep.runtime.arrays import Array
 
 Arrays = dict[str, Array]
 DEFAULT_STEPS = 100
+_NUMBERS = re.compile(r"[-+.,eE0-9]*[0-9]")
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, required: bool) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", nargs=None if required else "?", help="an ONNX model, or a file of saved weights")
-    add("inputs", metavar="INPUT", nargs="*", help="FILE.npz, NAME=FILE.npy, or FILE.npy for the next input in order")
+    add(
+        "inputs",
+        metavar="INPUT",
+        nargs="*",
+        help="FILE.npz, NAME=FILE.npy, NAME=NUMBER, or FILE.npy for the next input",
+    )
     add(
         "--random",
         action="append",
@@ -50,7 +58,7 @@ def output_file(path: str | None, args: argparse.Namespace) -> AbstractContextMa
     if not path:
         return nullcontext()
     for source in [args.model, *(_named_file(text)[1] for text in args.inputs)]:
-        if Path(path).exists() and Path(path).samefile(source):
+        if Path(path).exists() and Path(source).exists() and Path(path).samefile(source):
             raise ValueError(f"the output {path} is {'the model itself' if source == args.model else 'an input'}")
     return replacing(path)
 
@@ -117,14 +125,23 @@ class StackModel:
 
 def open_model(args: argparse.Namespace) -> OnnxModel | StackModel:
     """An ONNX file is run whole, unless --prefix or --option asks for a stack out of it."""
-    from tilestep.weights.formats import is_onnx
+    from tilestep.weights.formats import ONNX, format_of
 
     if args.threads:
         ts.set_num_threads(args.threads)
-    if is_onnx(Path(args.model)) and not args.prefix and not args.option:
+    if format_of(Path(args.model)) is ONNX and not args.prefix and not args.option:
         return OnnxModel(args.model, ts.get_num_threads(), take_all=args.take_all, precision=args.precision)
     options = {"precision": args.precision} | dict(args.option)
-    return StackModel(weights.load(args.model, args.prefix, **options))
+    return StackModel(load_stack(args, options))
+
+
+def load_stack(args: argparse.Namespace, options: dict[str, Any]) -> ts.Stack:
+    """Says what else the file holds."""
+    stack = weights.load(args.model, args.prefix, **options)
+    if names := stack.left_out:
+        listed = ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
+        print(f"Only the recurrent layers are taken from {args.model}. Left out: {listed}", file=sys.stderr)
+    return stack
 
 
 @contextmanager
@@ -142,23 +159,29 @@ def feed_for(inputs: dict[str, Input], args: argparse.Namespace, invent: bool) -
     """With `invent`, an input that is not given is random, if its shape is known."""
     rng, feed, unnamed = np.random.default_rng(0), {}, []
 
-    def add(name: str, array: Array) -> None:
+    def wanted(name: str) -> Input:
         if name not in inputs:
             raise ValueError(f"the model has no input {name!r}; it takes {', '.join(inputs)}")
+        return inputs[name]
+
+    def add(name: str, array: Array) -> None:
         if name in feed:
             raise ValueError(f"the input {name!r} is given twice")
         # A .npy file cannot hold bfloat16.
-        feed[name] = array.astype(ts.bfloat16) if inputs[name].dtype == ts.bfloat16 else array
+        feed[name] = array.astype(ts.bfloat16) if wanted(name).dtype == ts.bfloat16 else array
 
     def add_random(name: str, shape: tuple[int, ...]) -> None:
-        dtype = inputs[name].dtype if name in inputs else ts.float32
+        dtype = wanted(name).dtype
         if dtype.kind not in "fV":
-            raise ValueError(f"the input {name!r} holds {dtype}, where random numbers would mean nothing; give a file")
+            raise ValueError(
+                f"the input {name!r} holds {dtype}, where random numbers would mean nothing; give a file or a value"
+            )
         add(name, np.asarray(rng.standard_normal(shape)).astype(dtype))
 
     for text in args.inputs:
         name, path = _named_file(text)
-        loaded = _load(path)
+        is_numbers = name and _NUMBERS.fullmatch(path) and not Path(path).exists()
+        loaded = _numbers(name, path, wanted(name)) if is_numbers else _load(path)
         if isinstance(loaded, dict):
             if name:
                 raise ValueError(f"{path} names its own arrays; leave out '{name}='")
@@ -175,13 +198,25 @@ def feed_for(inputs: dict[str, Input], args: argparse.Namespace, invent: bool) -
         raise ValueError(f"there are more files than inputs; the model takes {', '.join(inputs)}")
     for name, array in zip(free, unnamed, strict=False):
         add(name, array)
-    for name, wanted in inputs.items():
-        if wanted.required and name not in feed:
-            if not invent or wanted.example is None:
-                shape = ",".join(map(str, wanted.shape))
-                raise ValueError(f"the input {name!r} is missing; give {name}=FILE.npy, or --random {name}={shape}")
-            add_random(name, wanted.example)
+    for name, (dtype, shape, required, example) in inputs.items():
+        if required and name not in feed:
+            if not invent or example is None:
+                other = f"--random {name}={','.join(map(str, shape))}" if dtype.kind in "fV" else f"{name}=NUMBER"
+                raise ValueError(f"the input {name!r} is missing; give {name}=FILE.npy, or {other}")
+            add_random(name, example)
     return feed
+
+
+def _numbers(name: str, text: str, wanted: Input) -> Array:
+    """One number fills an input of a fixed shape. Several lie along the last axis."""
+    dtype, parts = np.dtype(wanted.dtype), text.split(",")
+    try:
+        values = np.array([float(part) if dtype.kind in "fV" else int(part) for part in parts], dtype)
+    except (ValueError, OverflowError):
+        raise ValueError(f"the input {name!r} holds {dtype}, which {text} is not") from None
+    if len(parts) == 1 and wanted.example is not None:
+        return np.full(wanted.example, values[0])
+    return values.reshape(*[1] * (len(wanted.shape) - 1), -1)
 
 
 def _load(path: str) -> Array | Arrays:

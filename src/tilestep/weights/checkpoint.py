@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import io
 import pickle
+import pickletools
 import re
 import threading
 import zipfile
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from pathlib import Path
 from typing import Any
 
 from tilestep.weights import named
-from tilestep.weights.found import Found
+from tilestep.weights.candidates import Contents
 
 _LOCK = threading.Lock()  # PyTorch has one list of allowed names for the whole process
 
@@ -37,38 +39,59 @@ class _Dictionary:
         return OrderedDict()
 
 
-def read(torch: Any, path: Path) -> list[Found]:
-    skipped: list[str] = []
+def read(path: Path) -> Contents:
+    import torch
+
     try:
         with _LOCK, path.open("rb") as file:  # given a path, torch.load goes by its suffix
-            if zipfile.is_zipfile(path):
+            is_archive = file.peek(2).startswith(b"PK")
+            if is_archive:
                 _check_sums(path)
-                skipped = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
-            blanks = [(_Dictionary if name.lower().endswith("dict") else PickledObject, name) for name in skipped]
+            skipped = sorted(
+                torch.serialization.get_unsafe_globals_in_checkpoint(path if is_archive else _zipped(path))
+            )
+            blanks: list[Any] = [
+                (_Dictionary if name.lower().endswith("dict") else PickledObject, name) for name in skipped
+            ]
             with torch.serialization.safe_globals(blanks):
-                contents = torch.load(file, map_location="cpu", weights_only=True)
+                saved = torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         wanted = re.search(r"GLOBAL (\S+)", str(error))
         cause = f"it asks to run {wanted[1]}" if wanted else "it holds more than tensors and plain data"
-        if not wanted or not zipfile.is_zipfile(path):
+        if not wanted or not is_archive:
             cause += ", or has a pickle_protocol other than 2, or is truncated or damaged"
         raise _refusal(path, cause) from None
     try:
-        found = named.in_mapping(contents)
+        contents = named.in_mapping(saved)
     except TypeError:
         if not skipped:
             raise
-        found = []
-    if skipped and not found:
+        contents = Contents([], [])
+    if skipped and not contents.candidates:
         listed = ", ".join(skipped[:5]) + " and more" * (len(skipped) > 5)
         raise _refusal(path, f"it has no recurrent weights that can be read without running {listed}")
-    return found
+    return contents
 
 
 def _refusal(path: Path, cause: str) -> Refused:
     return Refused(
         f"{path} was not loaded: {cause}. Pickled code is never run; save the model's state_dict() by itself"
     )
+
+
+def _zipped(path: Path) -> io.BytesIO:
+    """The pickle of a checkpoint from before PyTorch 1.6, in an archive: PyTorch lists the names in no other."""
+    with path.open("rb") as file:
+        for _ in range(4):  # a magic number, a protocol and the writer's type sizes come first
+            start = file.tell()
+            deque(pickletools.genops(file), maxlen=0)
+        size = file.tell() - start
+        file.seek(start)
+        with zipfile.ZipFile(archive := io.BytesIO(), "w") as members:
+            members.writestr("archive/data.pkl", file.read(size))
+            members.writestr("archive/version", "3")
+    archive.seek(0)
+    return archive
 
 
 def _check_sums(path: Path) -> None:

@@ -1,161 +1,192 @@
-"""Keras's recurrent layers, in the HDF5 layouts of `.h5`, `.weights.h5` and `.keras` files."""
+"""Keras's recurrent layers, from `.h5`, `.weights.h5` and `.keras` files."""
 
 from __future__ import annotations
 
+import io
+import json
 import re
-from collections import Counter
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import zipfile
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
 
-import ml_dtypes
+import h5py
 import numpy as np
 
 from tilestep.ops.recurrent import ACTIVATIONS, torch_name
 from tilestep.runtime.arrays import Array
-from tilestep.weights.found import KINDS, Found
-from tilestep.weights.onnx import reordered
+from tilestep.weights.candidates import KINDS, Candidate, Contents
+from tilestep.weights.gates import reordered
+from tilestep.weights.keras_config import SUMMED, Config, Layer, Names, layers_of
+from tilestep.weights.keras_hdf5 import Store, StoredCell
 
-Parts = tuple[str, ...]
-_CLASSES = {"LSTM": "lstm", "GRU": "gru", "SimpleRNN": "simple_rnn", "RNN": "rnn", "Bidirectional": "bidirectional"}
-_IDLE_AT_INFERENCE = ("Dropout", "SpatialDropout1D", "GaussianDropout", "GaussianNoise", "AlphaDropout", "Identity")
+_CLASSES = ("LSTM", "GRU", "SimpleRNN", "CuDNNLSTM", "CuDNNGRU")
 _DEFAULTS = {"activation": "tanh", "recurrent_activation": "sigmoid"}
-_SUMMED = {"sum": 1.0, "ave": 0.5}
-_OLD_NAMES = ("kernel", "recurrent_kernel", "bias")
 
 
-class _Layer(NamedTuple):
-    """An entry of the model's configuration."""
-
-    names: Parts  # of the models around it, and its own. The older layout goes by these
-    keys: Parts  # the newer one goes by class, and by number within the class
-    class_name: str
-    config: dict[str, Any]
-    follows: Parts | None
-
-
-def read(file: Any, config: dict[str, Any] | None, version: str | bytes | None) -> list[Found]:
-    layers = [] if config is None else list(_configured(config, (), ()))
-    major = (version.decode() if isinstance(version, bytes) else version or "3").partition(".")[0]
-    found = []
-    for (path, by_class), directions in _stored(file).items():
-        matches = [layer for layer in layers if (layer.keys == path if by_class else _within(layer.names, path))]
-        layer = max(matches, key=lambda layer: len(layer.names), default=None)
-        name = "/".join(layer.names if layer else dict.fromkeys(path))
-        one = _converted(name, [directions[d] for d in sorted(directions)])
-        if layer:
-            _configure(one, layer, int(major))
-        elif layers:
-            one.refusal = "it is part of a custom layer, whose settings the file does not record"
-        found.append((layers.index(layer) if layer else len(layers), one))
-    return [one for _, one in sorted(found, key=lambda pair: pair[0])]
+def read(path: Path) -> Contents:
+    if h5py.is_hdf5(path):
+        with h5py.File(path, "r") as file:
+            version = file.attrs.get("keras_version", "3")
+            config = json.loads(file.attrs.get("model_config", "null"))
+            return _contents(Store(file), config, version.decode() if isinstance(version, bytes) else version)
+    with zipfile.ZipFile(path) as archive, h5py.File(io.BytesIO(archive.read("model.weights.h5")), "r") as file:
+        config, metadata = (json.loads(archive.read(name)) for name in ("config.json", "metadata.json"))
+        return _contents(Store(file), config, metadata["keras_version"])
 
 
-def _within(names: Parts, path: Parts) -> bool:
-    """The older layout repeats some names, and puts the model's own among them."""
-    rest = iter(path)
-    return names[0] == path[0] and all(name in rest for name in names)
+def _contents(store: Store, config: Config | None, version: str) -> Contents:
+    layers = list(layers_of(config)) if config else []
+    stored: defaultdict[Names, list[StoredCell]] = defaultdict(list)
+    for cell in store.cells():
+        stored[cell.layer].append(cell)
+    placed: list[tuple[int, Candidate]] = []
+    for path, cells in stored.items():
+        position = _position(store, path, layers)
+        name = "/".join(dict.fromkeys(path)) if position is None else layers[position].name
+        candidates = _candidates(name, cells)
+        for depth, candidate in enumerate(candidates):
+            candidate.parts = {name}
+            if position is not None:
+                _configure(candidate, layers[position], depth, version)
+            elif layers:
+                candidate.refusal = "it is part of a custom layer, whose settings the file does not record"
+            else:
+                _assume_defaults(candidate, store, version, _is_cudnn(cells[0]))
+                candidate.parts |= {path[0]}
+            placed.append((len(layers) if position is None else position, candidate))
+    parts = [layer.name for layer in layers] or list(dict.fromkeys(folder[0] for folder in store.datasets if folder))
+    return Contents([candidate for _, candidate in sorted(placed, key=lambda pair: pair[0])], parts)
 
 
-def _stored(file: Any) -> dict[tuple[Parts, bool], dict[int, list[Array]]]:
-    """The kernel, recurrent kernel and any bias of each direction of each layer."""
-    paths: list[str] = []
-    file.visit(paths.append)
-    stored: dict[tuple[Parts, bool], dict[int, list[Array]]] = {}
-    for path in paths:
-        folder, _, leaf = path.rpartition("/")
-        parts = re.split(r"[/\\]", folder)
-        by_class = parts[-2:] == ["cell", "vars"] and leaf == "1"
-        if by_class:
-            parts, names = [part for part in parts[:-2] if part != "layers"], sorted(file[folder])
-        elif leaf.partition(":")[0] == "recurrent_kernel" and parts[0] != "optimizer_weights":
-            parts = parts[parts[0] == "model_weights" :]
-            parts = parts[:-1] if len(parts) > 2 and "cell" in parts[-1] else parts
-            names = [name for old in _OLD_NAMES for name in file[folder] if name.partition(":")[0] == old]
-            names += [name for name in file[folder] if name not in names]
-        else:
-            continue
-        side = re.match("(forward|backward)_", parts[-1]) if len(parts) > 1 and parts[-1] not in parts[:-1] else None
-        if file[path].ndim == 2:  # a convolutional LSTM has more axes
-            layer = stored.setdefault((tuple(parts[:-1] if side else parts), by_class), {})
-            layer[bool(side and side[1] == "backward")] = [_array(file[folder][name]) for name in names]
-    return stored
+def _position(store: Store, path: Names, layers: Sequence[Layer]) -> int | None:
+    """Of the layer whose weights lie at `path`."""
+    if store.by_class:
+        keys = store.keys(path)
+        return next((position for position, layer in enumerate(layers) if layer.keys == keys), None)
+
+    def within(names: Names) -> bool:
+        rest = iter(path)  # it repeats some names, and has the model's own among them
+        return names[0] == path[0] and all(name in rest for name in names)
+
+    matches = [position for position, layer in enumerate(layers) if within(layer.names)]
+    return max(matches, key=lambda position: len(layers[position].names), default=None)
 
 
-def _array(dataset: Any) -> Array:
-    array = np.asarray(dataset)
-    return array.view(ml_dtypes.bfloat16) if dataset.attrs.get("dtype") == "bfloat16" else array
+def _candidates(name: str, cells: Sequence[StoredCell]) -> list[Candidate]:
+    """One for each of the layer's stacked cells; most layers have one."""
+    directions = [side for backward in (False, True) if (side := [c for c in cells if c.backward == backward])]
+    kinds = {KINDS.get(c.weights[1].shape[1] / len(c.weights[1])) for c in cells}
+    if len(kinds) > 1 or len(directions[0]) != len(directions[-1]):
+        return [Candidate(name, None, refusal="its cells are of several kinds")]
+    (kind,), candidates = kinds, list[Candidate]()
+    for depth, sides in enumerate(zip(*directions, strict=True)):
+        candidate = Candidate(f"{name}/{depth}" if directions[0][1:] else name, kind, batch_first=True)
+        candidate.follows = candidates[-1].name if depth else None
+        for d, cell in enumerate(sides):
+            parts = _converted(candidate, cell)
+            if parts and depth and len(sides) == 2:  # each direction reads only its own half of the layer below
+                below = parts["w_ih"].shape[1]
+                parts["w_ih"] = np.pad(parts["w_ih"], [(0, 0), (below * d, below * (1 - d))])
+            candidate.weights |= {torch_name(part, 0, d): array for part, array in parts.items()}
+        candidates.append(candidate)
+    return candidates
 
 
-def _converted(name: str, directions: list[list[Array]]) -> Found:
-    hidden, columns = directions[0][1].shape
-    found = Found(name, KINDS.get(columns // hidden) if columns % hidden == 0 else None, batch_first=True)
-    for d, (kernel, recurrent, *bias) in enumerate(directions):
-        shapes = [array.shape for array in bias]
-        if not found.kind or shapes not in ([], [(columns,)], [(2, 3 * hidden)]):
-            found.refusal = "its weights are not those of Keras's LSTM, GRU or SimpleRNN"
-            break
-        biases = list(np.atleast_2d(bias[0])) if bias else []
-        parts = {"w_ih": kernel.T, "w_hh": recurrent.T} | dict(zip(("b_ih", "b_hh"), biases, strict=False))
-        if len(biases) == 1:
-            parts["b_hh"] = np.zeros_like(parts["b_ih"])
-        if found.kind == "GRU":
-            parts = {part: reordered(array, (1, 0, 2)) for part, array in parts.items()}
-            found.options["reset_after"] = len(biases) == 2 if bias else None
-        found.weights |= {torch_name(part, 0, d): array for part, array in parts.items()}
-    return found
+def _is_cudnn(cell: StoredCell) -> bool:
+    return [bias.shape for bias in cell.weights[2:]] == [(2 * cell.weights[1].shape[1],)]
 
 
-def _configured(model: dict[str, Any], names: Parts, keys: Parts) -> Iterator[_Layer]:
-    config = model["config"]
-    entries = config if isinstance(config, list) else config.get("layers", [])
-    counts: Counter[str] = Counter()
-    carried: dict[str | None, Parts | None] = {}  # the layer whose sequence each layer hands on
-    previous = None
-    for entry in entries:
-        class_name, own = entry["class_name"], entry["config"]
-        name = own.get("name", "")
-        key = _CLASSES.get(class_name, re.sub(r"(?<=[a-z])(?=[A-Z])", "_", class_name).lower())
-        place = (*names, name), (*keys, f"{key}_{counts[key]}" if counts[key] else key)
-        counts[key] += 1
-        follows = carried.get(_source(entry) if "inbound_nodes" in entry else previous)
-        if "layers" in own:
-            yield from _configured(entry, *place)
-        else:
-            yield _Layer(*place, class_name, own, follows)
-        joinable = own.get("merge_mode", "concat") in ("concat", *_SUMMED)
-        carried[name], previous = follows if class_name in _IDLE_AT_INFERENCE else place[0] if joinable else None, name
+def _converted(candidate: Candidate, cell: StoredCell) -> dict[str, Array]:
+    kernel, recurrent, *bias = cell.weights
+    hidden, columns = recurrent.shape
+    shapes = [array.shape for array in bias]
+    if not (candidate.kind and cell.is_plain and (_is_cudnn(cell) or shapes in ([], [(columns,)], [(2, 3 * hidden)]))):
+        candidate.refusal = "its weights are not those of Keras's LSTM, GRU or SimpleRNN"
+        return {}
+    parts = {"w_ih": kernel.T, "w_hh": recurrent.T}
+    if _is_cudnn(cell):  # each gate's block holds cuDNN's [hidden, inputs] matrix
+        for part, matrix in (("w_ih", kernel), ("w_hh", recurrent)):
+            parts[part] = np.concatenate([block.reshape(hidden, -1) for block in np.hsplit(matrix, columns // hidden)])
+    biases = list(bias[0].reshape(-1, columns)) if bias else []
+    if biases:
+        parts |= {"b_ih": biases[0], "b_hh": biases[1] if len(biases) == 2 else np.zeros_like(biases[0])}
+    if candidate.kind != "GRU":
+        return parts
+    candidate.options["reset_after"] = len(biases) == 2
+    return {part: reordered(array, (1, 0, 2)) for part, array in parts.items()}
 
 
-def _source(entry: dict[str, Any]) -> str | None:
-    """The layer whose first output is this one's first input, if it is called once."""
-    if len(entry["inbound_nodes"]) != 1:
-        return None
-    (node,) = entry["inbound_nodes"]
-    first = next(iter(node["args"] if isinstance(node, dict) else node), None)
-    history = first.get("config", {}).get("keras_history") if isinstance(first, dict) else first
-    return history[0] if isinstance(history, list) and history[1:3] == [0, 0] else None
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)))
 
 
-def _configure(found: Found, layer: _Layer, major: int) -> None:
-    sides: list[dict[str, Any]] = [{"class_name": layer.class_name, "config": layer.config}]
+def _assume_defaults(candidate: Candidate, store: Store, version: str, is_cudnn: bool) -> None:
+    """For a file of weights alone, those of the Keras that wrote it."""
+    if candidate.kind == "GRU" and "bias_ih_l0" not in candidate.weights:
+        candidate.unrecorded["reset_after"] = "does not say which form this GRU without biases has"
+    if any(re.fullmatch(r"masking(_\d+)?", group[-1]) for group in store.groups):
+        candidate.unrecorded["mask_value"] = "has a Masking layer, but not its value or its place (None leaves it out)"
+    candidate.zero_output_for_mask = False if _repeats_in_both_directions(version) else None
+    if candidate.kind == "RNN" or is_cudnn:
+        return
+    if version == "2.2.4-tf":
+        candidate.unrecorded["recurrent_activation"] = (
+            "is from TensorFlow 1, whose gates are 'keras2_hard_sigmoid', or from 2.0 or 2.1, whose gates are 'sigmoid'"
+        )
+    elif _release(version) < (2, 3):
+        candidate.options["recurrent_activation"] = "keras2_hard_sigmoid"
+
+
+def _repeats_in_both_directions(version: str) -> bool:
+    """Whether `Bidirectional` repeats the previous output at a masked step. In TensorFlow's Keras it gives zeros."""
+    return _release(version) < (2, 4) and version not in ("2.2.4-tf", "2.3.0-tf")
+
+
+def _loses_mask(layer: Layer, version: str) -> bool:
+    """From Keras 3.16, a recurrent layer does not hand its mask on, whereas a stack masks every layer."""
+    return _release(version) >= (3, 16) and layer.source is not None and layer.source.class_name == "Masking"
+
+
+def _configure(candidate: Candidate, layer: Layer, depth: int, version: str) -> None:
+    sides: list[Config] = [{"class_name": layer.class_name, "config": layer.config}]
+    candidate.zero_output_for_mask = bool(layer.config.get("zero_output_for_mask"))
     if layer.class_name == "Bidirectional":
         sides = [layer.config[key] for key in ("layer", "backward_layer") if layer.config.get(key)]
-        found.summed = _SUMMED.get(layer.config.get("merge_mode", "concat"))
-    found.follows = "/".join(layer.follows) if layer.follows else None
-    found.batch_first = not sides[0]["config"].get("time_major")
-    cells = [side["config"]["cell"] if side["class_name"] == "RNN" else side for side in sides]
+        candidate.zero_output_for_mask = not _repeats_in_both_directions(version)
+    candidate.batch_first = not sides[0]["config"].get("time_major")
+    stacks = [_cells(side) for side in sides]
+    if depth + 1 == len(stacks[0]):
+        candidate.summed = SUMMED.get(layer.config.get("merge_mode", "concat"))
+    if not depth and layer.source and layer.source.class_name == "Masking":
+        candidate.mask_value = float(layer.source.config["mask_value"])
+        candidate.parts.add(layer.source.name)
+    elif not depth and layer.source and not _loses_mask(layer.source, version):
+        below = len(_cells({"class_name": layer.source.class_name, "config": layer.source.config}))
+        candidate.follows = layer.source.name + (f"/{below - 1}" if below > 1 else "")
+
+    cells = [stack[min(depth, len(stack) - 1)] for stack in stacks]
     settings = [{key: cell["config"].get(key, default) for key, default in _DEFAULTS.items()} for cell in cells]
-    if found.kind == "GRU":
-        found.options["reset_after"] = bool(cells[0]["config"].get("reset_after"))
-    if strangers := [cell for cell in cells if cell["class_name"].removesuffix("Cell") not in _CLASSES]:
-        found.refusal = f"it is a {strangers[0]['class_name']}, not Keras's LSTM, GRU or SimpleRNN"
+    reset_after = [bool(cell["config"].get("reset_after", cell["class_name"] == "CuDNNGRU")) for cell in cells]
+    if candidate.kind == "GRU":
+        candidate.options["reset_after"] = reset_after[0]
+    classes = [cell["class_name"] for stack in stacks for cell in stack]
+    if strangers := [name for name in classes if name.removesuffix("Cell") not in _CLASSES]:
+        candidate.refusal = f"it is a {strangers[0]}, not Keras's LSTM, GRU or SimpleRNN"
     elif sides[0]["config"].get("go_backwards"):
-        found.refusal = "it sets go_backwards"
-    elif settings[0] != settings[-1] or cells[0]["config"].get("reset_after") != cells[-1]["config"].get("reset_after"):
-        found.refusal = "its two directions have different cells"
+        candidate.refusal = "it sets go_backwards"
+    elif settings[0] != settings[-1] or reset_after[0] != reset_after[-1]:
+        candidate.refusal = "its two directions have different cells"
     for key, value in settings[0].items():
         if not isinstance(value, str) or value not in ACTIVATIONS:
-            found.refusal = f"its {key} is {value!r}; expected one of {', '.join(ACTIVATIONS)}"
+            candidate.refusal = f"its {key} is {value!r}; expected one of {', '.join(ACTIVATIONS)}"
         elif value != _DEFAULTS[key]:
-            value = "keras2_hard_sigmoid" if value == "hard_sigmoid" and major < 3 else value
-            found.options["nonlinearity" if found.kind == "RNN" else key] = value
+            value = "keras2_hard_sigmoid" if value == "hard_sigmoid" and _release(version) < (3,) else value
+            candidate.options["nonlinearity" if candidate.kind == "RNN" else key] = value
+
+
+def _cells(entry: Config) -> list[Config]:
+    """The entries of a layer's cells, in one direction. A layer such as `LSTM` stands for its own cell."""
+    if inner := {"Bidirectional": "layer", "RNN": "cell"}.get(entry["class_name"]):
+        return _cells(entry["config"][inner])
+    return entry["config"]["cells"] if entry["class_name"] == "StackedRNNCells" else [entry]

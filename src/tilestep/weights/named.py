@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
 
 from tilestep.ops.recurrent import TORCH_NAMES
 from tilestep.runtime.arrays import Array, as_array
-from tilestep.weights.found import KINDS, NUMBERED, Found
+from tilestep.weights.candidates import KINDS, NUMBERED, Candidate, Contents
 
 MAX_NESTING = 64
+MAX_ALIASES = 16  # of one dictionary. Following all of them could take time exponential in the file's size
 _ANCHOR = re.compile(r"(.*?)(?:weight_[ih]h_l\d+(?:_reverse)?|(weight|(?<![a-zA-Z])w)_ih)", re.DOTALL)
 # What parametrisations, weight_norm and pruning save in a weight's place.
 _INGREDIENT = re.compile(
@@ -21,34 +22,39 @@ _INGREDIENT = re.compile(
 )
 
 
-def in_mapping(weights: Any) -> list[Found]:
-    flat = dict(_flattened(weights, "", ()))
-    return among(flat, flat.__getitem__)
+def in_mapping(weights: object) -> Contents:
+    flat = dict(_flattened(weights, "", (), defaultdict(list)))
+    candidates, keys = among(flat, flat.__getitem__)
+    return Contents(candidates, [key for key in keys if hasattr(flat[key], "shape")])
 
 
-def _flattened(tree: Any, path: str, parents: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
+def _flattened(
+    tree: object, path: str, parents: tuple[int, ...], visits: defaultdict[int, list[object]]
+) -> Iterator[tuple[str, object]]:
     if len(parents) > MAX_NESTING:
         raise ValueError(f"the weights are nested more than {MAX_NESTING} deep")
+    if id(tree) in parents or len(visits.get(id(tree), ())) == MAX_ALIASES:
+        return
     if isinstance(tree, Mapping):
-        branches: Iterable[tuple[Any, Any]] = tree.items()
+        branches: Iterable[tuple[object, object]] = tree.items()
     elif isinstance(tree, list | tuple) and any(isinstance(item, Mapping) for item in tree):
         branches = enumerate(tree)
     else:
         yield path[:-1], tree
         return
-    if id(tree) not in parents:
-        for key, branch in branches:
-            yield from _flattened(branch, f"{path}{key}.", (*parents, id(tree)))
+    visits[id(tree)].append(tree)  # which also keeps its id from being used again
+    for key, branch in branches:
+        yield from _flattened(branch, f"{path}{key}.", (*parents, id(tree)), visits)
 
 
-def among(keys: Iterable[str], read: Callable[[str], Any]) -> list[Found]:
+def among(keys: Iterable[str], read: Callable[[str], object]) -> Contents:
     """Only the recurrent weights are read."""
     keys = list(keys)
     anchors = [match for match in map(_ANCHOR.fullmatch, keys) if match]
-    groups = {anchor[1]: Found(anchor[1], None) for anchor in anchors}
+    groups = {anchor[1]: Candidate(anchor[1], None) for anchor in anchors}
     numbered = {anchor[1] for anchor in anchors if not anchor[2]}
     for match in filter(None, map(_INGREDIENT.fullmatch, keys)):
-        groups.setdefault(match[1], Found(match[1], None)).refusal = (
+        groups.setdefault(match[1], Candidate(match[1], None)).refusal = (
             f"it has {match[0]!r} in place of a weight; before saving, call PyTorch's "
             "remove_parametrizations, remove_weight_norm or prune.remove"
         )
@@ -59,7 +65,8 @@ def among(keys: Iterable[str], read: Callable[[str], Any]) -> list[Found]:
             continue
         if (value := read(key)) is not None:
             groups[prefix].weights[name] = as_array(value, key)
-    return [replace(found, kind=_kind(found.weights)) for found in groups.values()]
+            groups[prefix].parts.add(key)
+    return Contents([replace(group, kind=_kind(group.weights)) for group in groups.values()], keys)
 
 
 def _stack_name(name: str, numbered: bool) -> str | None:

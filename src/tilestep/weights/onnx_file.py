@@ -13,8 +13,8 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_h
 
 from tilestep.ops.recurrent import torch_name
 from tilestep.runtime.arrays import Array
-from tilestep.weights.found import Found
-from tilestep.weights.onnx_node import OP_TYPES, USUAL_ACTIVATIONS, WEIGHTS, RecurrentNode
+from tilestep.weights.candidates import Candidate, Contents
+from tilestep.weights.onnx_node import OP_TYPES, WEIGHTS, RecurrentNode
 
 Scope = Mapping[str, NodeProto | TensorProto | None]  # what makes each value; None for an input
 _USE_SESSION = "; tilestep.onnx.InferenceSession runs it"
@@ -24,7 +24,7 @@ class _NotConstant(Exception):
     pass
 
 
-def read(path: Path) -> list[Found]:
+def read(path: Path) -> Contents:
     model = onnx.load(path, format="protobuf")
     if not model.opset_import or not model.HasField("graph"):
         raise ValueError("it has no graph, or no operator set")
@@ -32,11 +32,16 @@ def read(path: Path) -> list[Found]:
         from onnx.inliner import inline_local_functions
 
         model = inline_local_functions(model)
-    return list(_Reader(model).graph(model.graph, ChainMap()))
+    reader = _Reader(model)
+    return Contents(list(reader.graph(model.graph, ChainMap())), reader.weights)
 
 
 def _is(maker: NodeProto | TensorProto | None, *op_types: str) -> TypeGuard[NodeProto]:
     return isinstance(maker, NodeProto) and maker.op_type in op_types and maker.domain in ("", "ai.onnx")
+
+
+def _is_weight(tensor: TensorProto) -> bool:
+    return bool(tensor.dims) and tensor.data_type not in (TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL)
 
 
 class _Reader:
@@ -46,15 +51,19 @@ class _Reader:
         self.opset = self.opsets.get("") or self.opsets.get("ai.onnx", 0)
         self.by_output: dict[str, tuple[str, RecurrentNode]] = {}  # each recurrent node and its name, by its Y
         self.names: set[str] = set()
+        self.weights: list[str] = []  # every constant but scalars, sizes and indices
 
-    def graph(self, graph: GraphProto, outer: ChainMap[str, NodeProto | TensorProto | None]) -> Iterator[Found]:
+    def graph(self, graph: GraphProto, outer: ChainMap[str, NodeProto | TensorProto | None]) -> Iterator[Candidate]:
         scope = outer.new_child(dict.fromkeys(value.name for value in graph.input))
         scope.update({tensor.name: tensor for tensor in graph.initializer})
+        self.weights += [tensor.name for tensor in graph.initializer if _is_weight(tensor)]
         for node in graph.node:
+            if _is(node, "Constant") and _is_weight(node.attribute[0].t):
+                self.weights += node.output
             if _is(node, *OP_TYPES):
                 yield self.candidate(node, scope)
             elif node.op_type == "DynamicQuantizeLSTM":
-                yield Found(self.name(node), "LSTM", refusal="its weights are quantised; load the float model")
+                yield Candidate(self.name(node), "LSTM", refusal="its weights are quantised; load the float model")
             for attribute in node.attribute:
                 if attribute.HasField("g"):
                     yield from self.graph(attribute.g, scope)
@@ -66,34 +75,32 @@ class _Reader:
         self.names.add(name)
         return name
 
-    def candidate(self, proto: NodeProto, scope: Scope) -> Found:
-        found = Found(self.name(proto), proto.op_type)
+    def candidate(self, proto: NodeProto, scope: Scope) -> Candidate:
+        candidate = Candidate(self.name(proto), proto.op_type)
         try:
             node = RecurrentNode.read(proto, self.opset)
-            operands = {role: self.constant(node.inputs[role], scope) for role in WEIGHTS if role in node.inputs}
+            names = {role: node.inputs[role] for role in WEIGHTS if role in node.inputs}
+            operands = {role: self.constant(name, scope, candidate.parts) for role, name in names.items()}
             directions = node.weights(operands)
         except _NotConstant as error:
-            found.refusal = f"its weights depend on {error.args[0]!r}, known only at run time{_USE_SESSION}"
-            return found
+            candidate.refusal = f"its weights depend on {error.args[0]!r}, known only at run time{_USE_SESSION}"
+            return candidate
         except ValueError as error:
-            found.refusal = str(error)
-            return found
+            candidate.refusal = str(error)
+            return candidate
         for d, parts in enumerate(directions):
-            found.weights |= {torch_name(part, 0, d): array for part, array in parts.items()}
-        found.batch_first, found.follows = node.batch_first, self.source(node, scope)
-        self.by_output[node.outputs[0]] = found.name, node
-        if set(node.activations) == {(("relu",),)}:
-            found.options = {"nonlinearity": "relu"}
-        elif set(node.activations) != {USUAL_ACTIVATIONS[node.op_type]}:
-            found.refusal = f"it has activations {[name for name, *_ in sum(node.activations, ())]}{_USE_SESSION}"
+            candidate.weights |= {torch_name(part, 0, d): array for part, array in parts.items()}
+        candidate.batch_first, candidate.follows = node.batch_first, self.source(node, scope)
+        self.by_output[node.outputs[0]] = candidate.name, node
+        candidate.options = dict(node.cells[0].options)
+        if node.cells[0] is not node.cells[-1]:
+            candidate.refusal = f"its two directions have different activations{_USE_SESSION}"
         if node.reverse:
-            found.refusal = f"it runs in reverse only{_USE_SESSION}"
-        if node.clip or node.input_forget:
-            found.refusal = f"it sets {'clip' if node.clip else 'input_forget'}{_USE_SESSION}"
-        return found
+            candidate.refusal = f"it runs in reverse only{_USE_SESSION}"
+        return candidate
 
-    def constant(self, name: str, scope: Scope) -> Array:
-        """Exporters often slice and join weights with other nodes."""
+    def constant(self, name: str, scope: Scope, used: set[str]) -> Array:
+        """Exporters often slice and join weights with other nodes. `used` gains the names of the values read."""
         nodes: list[NodeProto] = []
         tensors: list[TensorProto] = []
         pending: list[str | NodeProto] = [name]
@@ -106,6 +113,7 @@ class _Reader:
             maker = scope.get(value)
             if maker is None or _is(maker, "If", "Loop", "Scan"):
                 raise _NotConstant(value)
+            used.add(value)
             if id(maker) not in seen:
                 seen.add(id(maker))
                 if isinstance(maker, TensorProto):
@@ -141,7 +149,7 @@ class _Reader:
 
     def keeps_steps_and_rows(self, reshape: NodeProto, axes: str, scope: Scope) -> bool:
         try:
-            wanted = self.constant(reshape.input[1], scope)
+            wanted = self.constant(reshape.input[1], scope, set())
         except _NotConstant:  # exporters work it out from the shape that it has
             return True
         if len(wanted) != 3:

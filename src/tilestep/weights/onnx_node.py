@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 import numpy as np
 
 from tilestep.ir.types import FLOATS, DType, Shape
-from tilestep.ops.recurrent import MAX_FEATURES
-from tilestep.weights.onnx import Concatenate, Tensor, reordered, reset_before
+from tilestep.ops.recurrent import ACTIVATIONS, MAX_FEATURES, Cell, onnx_cell
+from tilestep.weights.gates import Concatenate, Tensor, reordered, reset_before
 
 if TYPE_CHECKING:
     from onnx import NodeProto
@@ -19,22 +19,10 @@ INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
 WEIGHTS = ("W", "R", "B", "P")
 STATES = ("initial_h", "initial_c")
 
-Activation = tuple[str, *tuple[float, ...]]  # ONNX's name in lower case, then alpha and beta if it takes them
-USUAL_ACTIVATIONS: dict[str, tuple[Activation, ...]] = {
-    "RNN": (("tanh",),),
-    "GRU": (("sigmoid",), ("tanh",)),
-    "LSTM": (("sigmoid",), ("tanh",), ("tanh",)),
-}
-OP_TYPES = tuple(USUAL_ACTIVATIONS)
-# Of alpha and beta. Affine and ScaledTanh are not ONNX operators, so their defaults are ONNX Runtime's.
-_DEFAULTS = dict.fromkeys(["relu", "tanh", "sigmoid", "softsign", "softplus"], ()) | {
-    "affine": (0.0, 0.0),
-    "scaledtanh": (0.0, 0.0),
-    "hardsigmoid": (0.2, 0.5),
-    "leakyrelu": (0.01,),
-    "thresholdedrelu": (1.0,),
-    "elu": (1.0,),
-}
+Activation = tuple[Any, ...]  # ONNX's name in lower case, then alpha and beta if it takes them
+_ACTIVATION_COUNTS = {"RNN": 1, "GRU": 2, "LSTM": 3}
+OP_TYPES = tuple(_ACTIVATION_COUNTS)
+_ONNX_ACTIVATIONS = ACTIVATIONS.keys() - {"linear", "hard_sigmoid", "keras2_hard_sigmoid"}
 _DIRECTIONS = {b"forward": 1, b"reverse": 1, b"bidirectional": 2}
 # Where PyTorch's gates stand among ONNX's, which are iofc and zrh; and i, f and o among the peepholes' iof.
 _GATES = {"LSTM": (0, 2, 3, 1), "GRU": (1, 0, 2), "RNN": (0,)}
@@ -64,10 +52,7 @@ class RecurrentNode:
     reverse: bool  # its one direction runs backwards
     batch_first: bool
     hidden: int | None  # None leaves it to R
-    activations: tuple[tuple[Activation, ...], ...]  # for each direction
-    clip: float | None
-    input_forget: bool
-    linear_before_reset: bool
+    cells: tuple[Cell, ...]  # one for each direction
     beyond_onnx_runtime: str | None  # an attribute that ONNX Runtime refuses, or computes otherwise than ONNX defines
 
     @classmethod
@@ -88,13 +73,11 @@ class RecurrentNode:
         direction, layout = attributes.get("direction", b"forward"), attributes.get("layout", 0)
         if direction not in _DIRECTIONS or layout not in (0, 1):
             raise ValueError(f"direction {direction.decode(errors='replace')!r} with layout {layout} has no meaning")
-        clip = attributes.get("clip")
-        if clip is not None and not clip > 0:
-            raise ValueError(f"clip is {clip}, which is not positive")
         hidden = attributes.get("hidden_size")
         if hidden is not None and not 0 < hidden <= MAX_FEATURES:
             raise ValueError(f"hidden_size is {hidden}; tilestep runs 1 to {MAX_FEATURES:,}")
         activations = _activations(node.op_type, attributes, _DIRECTIONS[direction])
+        options = {key: attributes[key] for key in ("clip", "input_forget", "linear_before_reset") if key in attributes}
         return cls(
             op_type=node.op_type,
             inputs=inputs,
@@ -103,10 +86,7 @@ class RecurrentNode:
             reverse=direction == b"reverse",
             batch_first=layout == 1,
             hidden=hidden,
-            activations=activations,
-            clip=clip,
-            input_forget=bool(attributes.get("input_forget")),
-            linear_before_reset=bool(attributes.get("linear_before_reset")),
+            cells=tuple(onnx_cell(node.op_type, own, peepholes="P" in inputs, **options) for own in activations),
             beyond_onnx_runtime=_beyond_onnx_runtime(attributes, opset, activations),
         )
 
@@ -154,7 +134,7 @@ class RecurrentNode:
             if "B" in operands:
                 parts |= {"b_ih": operands["B"][d, :rows], "b_hh": operands["B"][d, rows:]}
             parts = {name: reordered(part, order, concatenate) for name, part in parts.items()}
-            if self.op_type == "GRU" and not self.linear_before_reset:
+            if "weight_hn" in self.cells[d].params:
                 parts = reset_before(parts, concatenate)
             if "P" in operands:
                 parts["peepholes"] = reordered(operands["P"][d], _PEEPHOLES, concatenate).reshape((3, hidden))
@@ -172,18 +152,18 @@ def _expect(operands: Mapping[str, Shaped], shapes: Mapping[str, Shape], dtype: 
 
 def _activations(op_type: str, attributes: Mapping[str, Any], directions: int) -> tuple[tuple[Activation, ...], ...]:
     """Each function takes the next alpha and beta, if it has any use for them."""
-    count = len(USUAL_ACTIVATIONS[op_type])
+    count = _ACTIVATION_COUNTS[op_type]
     names = [name.decode(errors="replace").lower() for name in attributes.get("activations", ())]
     if not names:
-        return (USUAL_ACTIVATIONS[op_type],) * directions
+        return ((),) * directions
     if op_type == "RNN" and len(names) == 2:  # the operator's own default lists two, even for one direction
         names = names[:directions]
     if len(names) != count * directions:
         raise ValueError(f"it lists {len(names)} activations; expected {count * directions}")
-    if unknown := [name for name in names if name not in _DEFAULTS]:
+    if unknown := [name for name in names if name not in _ONNX_ACTIVATIONS]:
         raise ValueError(f"ONNX defines no activation called {unknown[0]!r}")
     given = [iter(attributes.get(key, ())) for key in ("activation_alpha", "activation_beta")]
-    every = [(name, *map(next, given, _DEFAULTS[name])) for name in names]
+    every = [(name, *map(next, given, ACTIVATIONS[name].defaults)) for name in names]
     return tuple(tuple(every[first : first + count]) for first in range(0, len(every), count))
 
 

@@ -1,11 +1,12 @@
 """`tilestep run`, `bench MODEL`, `explain` and `info`."""
 
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from onnx_models import assert_close, only, operands, reference, single
+from onnx_models import assert_close, make_node, model, only, operands, reference, single
 
 import tilestep as ts
 from tilestep.bench.problem import Problem
@@ -50,8 +51,23 @@ def test_run_an_onnx_model(tilestep, inputs):
     assert_close([np.load("out.npy")], reference(MODEL, FEED)[:1])
 
 
-def test_run_saved_weights(tilestep):
-    tilestep("run weights.npz own.npy lengths=lengths.npy -o out.npz")
+def test_a_number_is_an_input(tilestep):
+    nodes = [make_node("Cast", ["sr"], ["rate"], to=1), make_node("Mul", ["x", "rate"], ["y"])]
+    feed = {"x": np.ones((1, 2), np.float32), "sr": np.array(1)}
+    Path("rate.onnx").write_bytes(model(nodes, feed, ["y"]).SerializeToString())
+    tilestep("run rate.onnx x=0.5 sr=16000 -o out.npy")
+    assert np.load("out.npy").tolist() == [[8000, 8000]]
+
+
+def test_the_rest_of_a_file_of_weights_is_named(capsys):
+    np.savez("more.npz", **PROBLEM.weights, head=np.ones(3))
+    assert main(["run", "more.npz", "own.npy"]) == 0
+    assert "Left out: head" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("lengths", ["lengths.npy", ",".join(map(str, PROBLEM.lengths))])
+def test_run_saved_weights(tilestep, lengths):
+    tilestep(f"run weights.npz own.npy lengths={lengths} -o out.npz")
     with np.load("out.npz") as saved:
         assert_close([saved[name].astype(float) for name in "yhc"], PROBLEM.expected())
 
@@ -73,6 +89,10 @@ def test_run_saved_weights(tilestep):
         ("model.onnx objects.npy", "objects.npy is not a whole"),
         ("weights.npz wide.npy", "float64"),
         ("weights.npz x.npy --random lengths=3", "give a file"),
+        ("weights.npz x.npy lengths=1.5", "holds int64, which 1.5 is not"),
+        ("weights.npz x.npy lengths=99999999999999999999", "holds int64"),
+        ("weights.npz --random x=1000000,1000000,4", "too large"),
+        ("weights.npz --random x=99999999999999999999,1,4", "dimension"),
     ],
 )
 def test_a_mistake_is_named_and_the_old_output_stays(capsys, arguments, message):
@@ -93,12 +113,27 @@ def test_a_mistake_is_named_and_the_old_output_stays(capsys, arguments, message)
         ("bench model.onnx feed.npz --sweep 2", "for the suites"),
         ("bench --precision int8", "needs a MODEL"),
         ("explain model.onnx --steps 3", "does not go with"),
+        ("explain --hidden-size 70000", "at most 65,536"),
+        ("explain --steps 1000000000000", "too large"),
+        ("explain --batch 99999999999999999999", "at most"),
+        ("bench --threads 5000", "at most 1,024"),
     ],
 )
 def test_arguments_that_are_refused(capsys, command, message):
-    with pytest.raises(SystemExit):
+    with pytest.raises(SystemExit, match="2"):
         main(command.split())
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("module", "command", "extra"),
+    [("onnxruntime", "run model.onnx feed.npz", "onnx"), ("matplotlib.backend_bases", "bench --plot a.png", "bench")],
+)
+def test_a_missing_extra_is_named(monkeypatch, capsys, module, command, extra):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(SystemExit, match="2"):
+        main(command.split())
+    assert f"install tilestep's '{extra}' extra" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("arguments", ["model.onnx feed.npz", "weights.npz --option batch_first=True"])

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from tilestep.version import __version__
 
 COMMANDS = ("demo", "run", "bench", "explain", "export", "info")
+_EXTRAS = {"onnx": "onnx", "onnxruntime": "onnx", "torch": "torch", "matplotlib": "bench", "huggingface_hub": "bench"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -25,7 +26,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     try:
         return args.run(args)
-    except (OSError, ValueError, ModuleNotFoundError) as error:
-        parser.exit(2, f"tilestep {args.command}: error: {error}\n")
+    except (OSError, ValueError, OverflowError, MemoryError, ModuleNotFoundError) as error:
+        parser.exit(2, f"tilestep {args.command}: error: {_explained(error)}\n")
     except KeyboardInterrupt:
         return 130
+
+
+def _explained(error: Exception) -> str:
+    if isinstance(error, MemoryError | OverflowError):
+        return f"the sizes are too large for this machine: {error}".removesuffix(": ")
+    if isinstance(error, ModuleNotFoundError) and "extra" not in str(error):
+        extra = _EXTRAS.get((error.name or "").partition(".")[0])
+        return f"{error}: install tilestep's {extra!r} extra" if extra else str(error)
+    return str(error)

@@ -3,13 +3,23 @@
 import argparse
 import ast
 import math
+import sys
+from collections.abc import Callable
 from typing import Any
 
+from tilestep.runtime.native.layout import MAX_THREADS
 
-def positive_int(text: str) -> int:
+
+def positive_int(text: str, most: int = sys.maxsize) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"expected a whole number above zero, got {text!r}")
+    if int(text) > most:
+        raise argparse.ArgumentTypeError(f"expected at most {most:,}, got {text!r}")
     return int(text)
+
+
+def up_to(most: int) -> Callable[[str], int]:
+    return lambda text: positive_int(text, most)
 
 
 def seconds(text: str) -> float:
@@ -55,4 +65,6 @@ def add_stack_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_threads_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--threads", type=positive_int, metavar="N", help="the most threads to use (default: all)")
+    parser.add_argument(
+        "--threads", type=up_to(MAX_THREADS), metavar="N", help="the most threads to use (default: all)"
+    )

@@ -8,7 +8,7 @@ from tilestep.bench import report, suites
 from tilestep.bench.interfaces import INTERFACES
 from tilestep.bench.rows import Settings
 from tilestep.cli import bench_model
-from tilestep.cli.arguments import names, positive_int, seconds
+from tilestep.cli.arguments import add_threads_argument, names, seconds, up_to
 from tilestep.cli.model import add_model_arguments, refuse_without_model
 from tilestep.files import replacing
 
@@ -24,9 +24,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help=f"any of {', '.join(suites.SUITES)} (default: %(default)s)",
     )
     add("--interface", choices=INTERFACES, default=Settings.interface, help="how to call us (default: %(default)s)")
-    add("--threads", type=positive_int, metavar="N", help="the most threads any contestant may use (default: all)")
+    add_threads_argument(parser)
     add("--only", type=names, default=(), metavar="NAME,...", help="run only the rows or classes with these names")
-    add("--sweep", type=positive_int, metavar="N", help="draw N fresh shapes per class instead of the named ones")
+    add("--sweep", type=up_to(10_000), metavar="N", help="draw N fresh shapes per class instead of the named ones")
     add("--seed", type=int, default=Settings.seed, metavar="S", help="seeds shapes and data (default: %(default)s)")
     add(
         "--budget",

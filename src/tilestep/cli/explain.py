@@ -1,11 +1,14 @@
 """Show the schedules chosen for a model, or for a stack of given sizes, and why."""
 
 import argparse
+import sys
+
+import numpy as np
 
 import tilestep as ts
 from tilestep.bench.problem import Problem
 from tilestep.bench.workloads import GATES, Recurrent
-from tilestep.cli.arguments import add_threads_argument, positive_int
+from tilestep.cli.arguments import add_threads_argument, up_to
 from tilestep.cli.model import (
     DEFAULT_STEPS,
     OnnxModel,
@@ -15,8 +18,16 @@ from tilestep.cli.model import (
     plain_errors,
     refuse_without_model,
 )
+from tilestep.ops.recurrent import MAX_FEATURES
 
-_SIZES = {"steps": DEFAULT_STEPS, "batch": 1, "input_size": 128, "hidden_size": 128, "layers": 1, "directions": 1}
+_SIZES = {  # each one's default, and its limit
+    "steps": (DEFAULT_STEPS, sys.maxsize),
+    "batch": (1, sys.maxsize),
+    "input_size": (128, MAX_FEATURES),
+    "hidden_size": (128, MAX_FEATURES),
+    "layers": (1, 1000),
+    "directions": (1, 2),
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -24,11 +35,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_threads_argument(parser)
     add = parser.add_argument_group("without a MODEL").add_argument
     add("--cell", choices=GATES, help="(default: lstm)")
-    for name, default in _SIZES.items():
-        choices = (1, 2) if name == "directions" else None
-        add(
-            f"--{name.replace('_', '-')}", type=positive_int, choices=choices, metavar="N", help=f"(default: {default})"
-        )
+    for name, (default, most) in _SIZES.items():
+        add(f"--{name.replace('_', '-')}", type=up_to(most), metavar="N", help=f"(default: {default})")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -54,6 +62,8 @@ def _of_sizes(args: argparse.Namespace) -> str:
     refuse_without_model(args)
     if args.threads:
         ts.set_num_threads(args.threads)
-    problem = Problem.draw(Recurrent("", "", args.cell or "lstm", *(getattr(args, k) or n for k, n in _SIZES.items())))
-    stack = ts.Stack.from_weights(problem.weights, precision=args.precision)
-    return f"{stack}\n\n{stack.plan(problem.x)}"
+    steps, batch, *sizes = (getattr(args, name) or default for name, (default, _) in _SIZES.items())
+    x = np.empty((steps, batch, sizes[0]), np.float32)  # never touched, so it takes no memory
+    weights = Problem.draw(Recurrent("", "", args.cell or "lstm", 1, 1, *sizes)).weights
+    stack = ts.Stack.from_weights(weights, precision=args.precision)
+    return f"{stack}\n\n{stack.plan(x)}"

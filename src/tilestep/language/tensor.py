@@ -154,7 +154,8 @@ class Tensor:
                 index.append(start)
                 steps.append(len(shape))
                 shape.append(item.size)
-                extents.append(clamped(self._extent(axis) - start if item.valid is None else item.valid, item.size))
+                first = item.start if type(item.start) is int else start
+                extents.append(clamped(self._extent(axis) - first if item.valid is None else item.valid, item.size))
                 continue
             index.append(self._position(item, axis))
             steps.append(None)

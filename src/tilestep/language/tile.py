@@ -471,6 +471,8 @@ def _scaled(extent: Value, factor: int) -> Value:
 
 def clamped(count: Any, size: int) -> Value | None:
     """`count` as the extent of an axis of `size`."""
+    if type(count) is int:
+        return None if count >= size else current().builder.constant(max(count, 0))
     extent = apply("minimum", apply("maximum", as_tile(count, t.int64), 0), size).value
     return None if extent.constant == size else extent
 

@@ -24,7 +24,7 @@ NAMED = {
 }
 _OWN_SYSTEMS = {
     "neon32": ("armv7-unknown-linux-gnueabihf", "cortex-a7", "+neon,+vfp4"),
-    "cortex-m": ("thumbv7em-none-eabihf", "cortex-m4", "+vfp4d16sp"),
+    "cortex-m": ("thumbv7em-unknown-none-eabihf", "cortex-m4", "+vfp4d16sp"),
     "wasm": ("wasm32-unknown-unknown", "generic", "+simd128,+bulk-memory,+sign-ext,+nontrapping-fptoint"),
 }
 CPUS = (*NAMED, *_OWN_SYSTEMS)

@@ -1,5 +1,6 @@
 """A plan that is replayed for new sizes, or read from the cache, is the one that building it afresh would give."""
 
+import math
 import weakref
 
 import numpy as np
@@ -8,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tilestep as ts
+from tilestep.ir import symbols
 from tilestep.ir.symbols import Record
 from tilestep.runtime import planner as planning
 from tilestep.runtime.planner import Planner
@@ -93,16 +95,17 @@ def test_an_owner_says_which_sizes_may_and_must_be_symbols():
     assert counted.symbols() == [[False, True], [False, True]]
 
 
-def test_alternating_shapes_stay_native(threads):
+def test_alternating_and_new_shapes_stay_native(threads):
     threads(2)
-    counted, arrays = Counted(), [matrix(n, 2) for n in range(1, 18)]
+    counted, arrays = Counted(), [matrix(n, 2) for n in range(1, 40)]
     assert counted.planner.recent["kind"](arrays[0], counted.gain) is None
-    for x in arrays:
+    for x in [*arrays[:2], matrix(3, 5).T, matrix(4, 6).T]:
         counted.check(x)
     entry = counted.planner.recent["kind"]
-    assert entry(arrays[0], counted.gain) is None
-    for x in arrays[1:]:
+    for x in [*arrays, *arrays, matrix(9, 7).T]:
         np.testing.assert_array_equal(entry(x, counted.gain)[0], 9 * x)
+    for x in [matrix(0, 2), matrix(3, 3), matrix(5), arrays[3].astype(np.float32), arrays[3].tolist(), None]:
+        assert entry(x, counted.gain) is None
     error = entry(arrays[5], -counted.gain)
     assert (type(error), str(error)) == (ValueError, "the gain is negative")
     assert error.__notes__ == ["This happened in a scaling."]
@@ -110,12 +113,51 @@ def test_alternating_shapes_stay_native(threads):
     assert entry(arrays[5], counted.gain) is None
 
 
+FORMS = [f"({{}} {sign} {{}})" for sign in ("+", "-", "*", "//", "%", "<", "==")] + [
+    "minimum({}, {})",
+    "maximum({}, {})",
+]
+formulas = st.recursive(
+    st.sampled_from(["a", "b", "3", "-7", "1000003", "floor(a * 0.37)", "floor(b / 3)", "a.bit_length()"]),
+    lambda inner: st.builds(str.format, st.sampled_from(FORMS), inner, inner),
+    max_leaves=6,
+)
+
+
+@ts.kernel
+def store(number, out):
+    out[0] = number
+
+
+@given(formulas, st.lists(st.tuples(st.integers(0, 50), st.integers(0, 1 << 40)), min_size=4, max_size=4))
+def test_native_replays_compute_what_python_does(formula, shapes):
+    def value(a, b):
+        return eval(formula, vars(math) | vars(symbols), {"a": a, "b": b}) + 0
+
+    def build(inputs):
+        program = ts.Program.taking(inputs)
+        program.launch(store, 1, value(*inputs["x"].shape), program.output("y", [1], ts.int64))
+        return program
+
+    planner = Planner(build, symbolic=lambda inputs: {"x": (0, 1)})
+    for shape in shapes:
+        x = np.broadcast_to(np.uint8(0), shape)
+        try:
+            expected = value(*shape)
+        except ZeroDivisionError:
+            expected = None
+        result = planner.recent[0](x)
+        assert result is None or expected is None or result[0].item() == expected
+        if expected is not None and abs(expected) < 1 << 63:
+            assert planner.plan({"x": Layout.of(x)}, kind=0)(x)[0].item() == expected
+
+
 def test_a_planner_keeps_a_bounded_amount(monkeypatch):
     monkeypatch.setattr(planning, "_PLAN_BYTES", 50_000)
     monkeypatch.setattr(planning, "_TEMPLATE_BYTES", 50_000)
     counted = Counted(varying=lambda inputs: {})
-    templates = [weakref.ref(counted.check(matrix(n, 2)).table.template) for n in range(1, 100)]
-    assert sum(template() is not None for template in templates) < 25
+    templates = [weakref.ref(counted.check(matrix(n, 2)).table.template) for n in range(1, 200)]
+    assert sum(template() is not None for template in templates) < 70
 
 
 STORED = """

@@ -17,19 +17,20 @@ from tilestep.runtime import memo, stored
 from tilestep.runtime.encoding import encode
 from tilestep.runtime.plan import Plan
 from tilestep.runtime.program import Layout, Program, is_dense
+from tilestep.runtime.recent import Recent, recipe_for
 from tilestep.runtime.system import caches
-from tilestep.runtime.template import Template
-from tilestep.runtime.threads import RUNTIME, get_num_threads
+from tilestep.runtime.template import Filled, Template
+from tilestep.runtime.threads import get_num_threads
 
 Build = Callable[..., Program]
 Axes = Callable[..., Mapping[str, int | Collection[int]]]
 
-_RECENT_PLANS, _KINDS = 16, 256
+_FEWEST_TEMPLATES = 16
 _PLAN_BYTES, _TEMPLATE_BYTES = 8 << 20, 32 << 20  # what a planner keeps, by the estimates below
 
 
-def _plan_bytes(plan: Plan) -> int:
-    return 2048 + (0 if plan.table is None else plan.table.nbytes)
+def _plan_bytes(planned: tuple[Plan, object]) -> int:
+    return 2048 + (0 if planned[0].table is None else planned[0].table.nbytes)
 
 
 def _template_bytes(template: Template) -> int:
@@ -40,6 +41,7 @@ class _Variant(NamedTuple):
     numbers: list[int]  # that it was built for
     symbols: list[int]  # the positions among them of those that may differ
     template: Template
+    recipe: Filled | None
     program_for: Callable[[Mapping[str, Layout], list[int]], Program]
 
     def roots(self, numbers: list[int]) -> list[int] | None:
@@ -57,28 +59,6 @@ class _Family:
     first: list[int]
     changed: set[int]  # positions among the numbers
     variants: list[_Variant] = field(default_factory=list)
-
-
-class _Recent(dict[Hashable, Callable[..., Any]]):
-    def __missing__(self, kind: Hashable) -> Callable[..., None]:
-        return _nothing_fits
-
-    def add(self, kind: Hashable, plan: Plan) -> None:
-        if (entry := self.get(kind)) is None:
-            if len(self) >= _KINDS:
-                self.clear()
-            entry = self[kind] = RUNTIME.first_that_fits([])
-        tables = entry.__self__  # type: ignore[attr-defined]
-        tables[:] = [plan.table, *[table for table in tables if table is not plan.table][: _RECENT_PLANS - 1]]
-
-    def clear(self) -> None:
-        for entry in list(self.values()):
-            entry.__self__.clear()  # type: ignore[attr-defined]  # a caller may have kept it
-        super().clear()
-
-
-def _nothing_fits(*arrays: Any) -> None:
-    return None
 
 
 class Planner:
@@ -99,17 +79,20 @@ class Planner:
         key: str | None = None,
     ) -> None:
         self.build, self.varying, self.hosted, self.symbolic, self.key = build, varying, hosted, symbolic, key
-        self.recent = _Recent()
-        """`recent[kind]` is like `Plan.entry`, but tries the latest plans of that kind in turn, natively."""
-        self._plans: memo.PlanCache[Plan] = memo.PlanCache(_PLAN_BYTES, _plan_bytes)
+        self.recent = Recent()
+        """`recent[kind]` is like `Plan.entry`, for any sizes that the latest plans of that kind hold for."""
+        self._plans: memo.PlanCache[tuple[Plan, Filled | None]] = memo.PlanCache(_PLAN_BYTES, _plan_bytes)
         self.clear()
         memo.register(self)
 
     def plan(self, inputs: Mapping[str, Layout], *details: Hashable, kind: Hashable = None) -> Plan:
-        """A `kind` adds the plan to `recent`. It must settle the details and the names of the inputs."""
-        plan = self._plans.get((details, *inputs.items()), lambda: self._new_plan(inputs, details))
+        """A `kind` lets `recent` serve later calls. It must settle the details and the names of the inputs.
+
+        `recent` takes the sizes of each input from the array in its position. It checks only what `build` does.
+        """
+        plan, recipe = self._plans.get((details, *inputs.items()), lambda: self._new_plan(inputs, details))
         if kind is not None and plan.table is not None:
-            self.recent.add(kind, plan)
+            self.recent.add(kind, plan.table, recipe)
         return plan
 
     def clear(self) -> None:
@@ -123,10 +106,10 @@ class Planner:
         """Plans hold addresses, so a copy starts empty."""
         return type(self), (self.build, self.varying, self.hosted, self.symbolic, self.key)
 
-    def _new_plan(self, given: Mapping[str, Layout], details: tuple[Hashable, ...]) -> Plan:
+    def _new_plan(self, given: Mapping[str, Layout], details: tuple[Hashable, ...]) -> tuple[Plan, Filled | None]:
         inputs = {name: Layout(*layout) for name, layout in given.items()}
         if memo.is_interpreting():
-            return Plan(self.build(inputs, *details), self.hosted)
+            return Plan(self.build(inputs, *details), self.hosted), None
         call = _Call(inputs)
         symbolic = call.positions(self.symbolic(inputs, *details)) if self.symbolic else set()
         free = symbolic | (call.positions(self.varying(inputs, *details), True) if self.varying else call.everywhere)
@@ -144,26 +127,32 @@ class Planner:
             slots = variant.template.replay(roots)
         assert slots is not None
         program_for = variant.program_for
-        return Plan.of(variant.template.table(slots), lambda: program_for(inputs, roots))
+        return Plan.of(variant.template.table(slots), lambda: program_for(inputs, roots)), variant.recipe
 
     def _new_variant(self, call: _Call, details: tuple[Hashable, ...], symbols: list[int]) -> _Variant:
         record, build = Record([call.numbers[position] for position in symbols]), self.build
         inputs = call.layouts(dict(zip(symbols, record.roots, strict=True)))
         name = self.key and repr((self.key, details, call.without(symbols), self.hosted, get_num_threads(), caches()))
-        if name and (template := stored.load(name, [root.value for root in record.roots])):
-            return _Variant(call.numbers, symbols, template, lambda inputs, _: build(inputs, *details))
+        values = [root.value for root in record.roots]
+
+        def variant(template: Template, program_for: Callable[..., Program]) -> _Variant:
+            recipe = None if self.hosted else recipe_for(template, call.roots(symbols))
+            return _Variant(call.numbers, symbols, template, recipe, program_for)
+
+        if name and (template := stored.load(name, values)):
+            return variant(template, lambda inputs, _: build(inputs, *details))
         program = build(inputs, *details)
         template = encode(program, self.hosted, record)
         if name:
-            stored.save(name, [root.value for root in record.roots], template)
-        return _Variant(call.numbers, symbols, template, lambda _, roots: program.at(record.replay(roots) or []))
+            stored.save(name, values, template)
+        return variant(template, lambda _, roots: program.at(record.replay(roots) or []))
 
     def _keep(self, key: Hashable, family: _Family, variant: _Variant) -> None:
         self._families[key] = family
         family.variants.append(variant)
         self._by_age.append((key, family, variant))
         self._bytes += _template_bytes(variant.template)
-        while self._bytes > _TEMPLATE_BYTES and len(self._by_age) > _RECENT_PLANS:
+        while self._bytes > _TEMPLATE_BYTES and len(self._by_age) > _FEWEST_TEMPLATES:
             key, family, oldest = self._by_age.popleft()
             self._bytes -= _template_bytes(oldest.template)
             family.variants = [other for other in family.variants if other is not oldest]
@@ -196,6 +185,14 @@ class _Call:
         """All that describes the call but the numbers at these positions."""
         forms = [(name, dtype, len(shape), len(self.spans[name])) for name, (dtype, shape, _) in self.inputs.items()]
         return *forms, *[None if position in positions else number for position, number in enumerate(self.numbers)]
+
+    def roots(self, positions: list[int]) -> list[tuple[int, int, bool, int]]:
+        """Where native code finds these numbers."""
+        places = []
+        for array, ((dtype, shape, _), span) in enumerate(zip(self.inputs.values(), self.spans.values(), strict=True)):
+            places += [(array, axis, False, 1) for axis in range(len(shape))]
+            places += [(array, axis, True, dtype.itemsize) for axis in range(len(span) - len(shape))]
+        return [places[position] for position in positions]
 
     def layouts(self, replacements: Mapping[int, int]) -> dict[str, Layout]:
         layouts = {}

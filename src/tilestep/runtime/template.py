@@ -45,7 +45,7 @@ class Launches(NamedTuple):
 
 
 class Filled(np.ndarray[Any, Any]):
-    """A table that is ready to run."""
+    """A table that is ready to run, or a recipe for one."""
 
     template: Template  # keeps alive what the addresses point to
 
@@ -64,7 +64,7 @@ class Template:
     notes: list[str]
 
     @cached_property
-    def _linked(self) -> Array:
+    def linked(self) -> Array:
         words = self.words.copy()
         kernels = [kernel.address if kernel else RUNTIME.bundle() for kernel in self.kernels]
         _fill(words, self.kernel_gaps, kernels)
@@ -82,7 +82,7 @@ class Template:
         return starts[:-1]
 
     def table(self, slots: Sequence[int]) -> Filled:
-        table = self._linked.view(Filled).copy()
+        table = self.linked.view(Filled).copy()
         table.template = self
         _fill(table, self.sizes, slots)
         return table

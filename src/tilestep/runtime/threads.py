@@ -22,7 +22,8 @@ from tilestep.runtime.native.layout import MAX_THREADS, Seat, Team
 _PYTHON_FUNCTIONS = """
     PyErr_CheckSignals PyErr_NoMemory PyEval_RestoreThread PyEval_SaveThread PyLong_AsVoidPtr PyLong_FromLongLong
     PyMem_RawFree PyMem_RawMalloc PyObject_CallOneArg PyThread_acquire_lock PyThread_release_lock PyTuple_New
-    PyList_GetItem PyList_Size PyTuple_SetItem Py_DecRef Py_IncRef
+    PyErr_Clear PyList_GetItem PyList_Insert PyList_SetSlice PyList_Size PyTuple_GetItem
+    PyTuple_SetItem Py_DecRef Py_IncRef
 """
 _NEW_FROM_DESCR = 94  # its place in NumPy's C API, which is fixed
 _METH_FASTCALL = 0x80
@@ -71,7 +72,7 @@ class _Runtime:
             llvm.add_symbol(name, address)
         key = cache.key(f"runtime {header}", (*cache.COMPILER, "runtime/native"))
         if not (entry := cache.read(key)):
-            from tilestep.runtime.native.entry import runtime_text
+            from tilestep.runtime.native.module import runtime_text
 
             cache.write(key, entry := cache.Entry(machine.object_code(runtime_text(host(), header // 8), host())))
         library = Library([entry.contents])
@@ -87,9 +88,9 @@ class _Runtime:
         self._load_once()
         return _new_function(self._entry, table, None)
 
-    def first_that_fits(self, tables: list[np.ndarray[Any, Any]]) -> Callable[..., Any]:
+    def first_that_fits(self, tables: list[Any], recipes: list[Any]) -> Callable[..., Any]:
         self._load_once()
-        return _new_function(self._first_that_fits, tables, None)
+        return _new_function(self._first_that_fits, (tables, recipes), None)
 
     def bundle(self) -> int:
         """The address of the kernel that runs several launches side by side."""

@@ -3,62 +3,48 @@
 `entry(table, *inputs[, *outputs[, workspace]])` checks each array against the plan's table, allocates the outputs
 that are missing or None, and runs the launches without the GIL. It returns the outputs as a tuple; None if an array
 does not fit, before anything has run; or, if a kernel failed, the exception that says why.
-
-`first_that_fits(tables, ...)` does that for each table of a list in turn, until one gives something other than None.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
-from tilestep.backends.cpu.emit import Local, Module, Reg
+from tilestep.backends.cpu.emit import Code, Local, Module, Reg
 from tilestep.backends.cpu.interface import INTERRUPTED
-from tilestep.backends.cpu.target import Target
 from tilestep.runtime.native.fields import Fields
 from tilestep.runtime.native.layout import ALIGNMENT, FIRST_ARRAY_BASE, WORKSPACE_BASE, Array, Table, Team
-from tilestep.runtime.native.steps import define_bundle, define_steps
-from tilestep.runtime.native.team import Job, TeamCode
+from tilestep.runtime.native.team import Job
 
 _LARGEST_SPARE = 64 << 20
 _WRITEABLE, _C_CONTIGUOUS = 0x400, 0x1
 
 
-def runtime_text(target: Target, object_words: int) -> str:
-    """`object_words` is the size of CPython's object header."""
-    module = Module()
-    define_steps(module, TeamCode(module, target))
-    define_bundle(module)
-    _Entry(module, object_words)
-    _first_that_fits(module)
-    return str(module)
+class ArrayFields(NamedTuple):
+    """The type pointer ends CPython's object header. The fields of NumPy's array follow, as its ABI fixes them."""
+
+    type: int
+    data: int
+    rank: int
+    shape: int
+    strides: int
+    base: int
+    dtype: int
+    flags: int
 
 
-def _first_that_fits(module: Module) -> None:
-    code = module.function("tilestep_first_that_fits", "i64", ["ptr", "ptr", "i64"])
-    tables, args, given = code.params
-    none = Fields(code.address_of("tilestep_None")).word
-    with code.loop(0, code.call("PyList_Size", "i64", tables)) as i:
-        # Another thread may change the list while a table runs, but not while one is refused.
-        table = code.call("PyList_GetItem", "i64", tables, i)
-        code.call("Py_IncRef", "void", table)
-        result = code.call("tilestep_entry", "i64", Fields(table).pointer, args, given)
-        code.call("Py_DecRef", "void", table)
-        with code.when(result.differs(none)):
-            code.give(result)
-        code.call("Py_DecRef", "void", none)
-    code.call("Py_IncRef", "void", none)
-    code.give(none)
+def symbol(code: Code, name: str) -> Reg:
+    """The address of one of Python's objects."""
+    code.module.declarations[name] = f'declare void @"{name}"()'
+    return Fields(code.address_of(name)).word
 
 
-class _Entry:
-    def __init__(self, module: Module, object_words: int) -> None:
+class Entry:
+    def __init__(self, module: Module, fields: ArrayFields) -> None:
         code = self.code = module.function("tilestep_entry", "i64", ["ptr", "ptr", "i64"], traits="noinline")
-        # The type pointer ends the header; then come the fields of NumPy's PyArrayObject, which its ABI fixes.
-        self.TYPE, self.DATA, self.RANK, self.SHAPE, self.STRIDES, _, self.DTYPE, self.FLAGS = range(
-            object_words - 1, object_words + 7
-        )
-        self.table = table = Fields(code.params[0]).follow(self.DATA)
+        self.fields = fields
+        self.table = table = Fields(code.params[0]).follow(self.fields.data)
         self.args, self.given = Fields(code.params[1]), code.params[2]
         self.team = table.follow(Table.TEAM)
         self.inputs = table[Table.INPUTS]
@@ -79,14 +65,10 @@ class _Entry:
             code.give(0)
         code.give(self.call_python(table[Table.EXPLAIN], outcome))
         code.place(self.misfit)
-        code.give(self.new_reference(self.symbol("tilestep_None")))
+        code.give(self.new_reference(symbol(self.code, "tilestep_None")))
 
     def words(self, count: Reg) -> Fields:
         return Fields(self.code.value(f"alloca i64, {count}, align 64", "ptr"))
-
-    def symbol(self, name: str) -> Reg:
-        self.code.module.declarations[name] = f'declare void @"{name}"()'
-        return Fields(self.code.address_of(name)).word
 
     def new_reference(self, item: Reg) -> Reg:
         self.code.call("Py_IncRef", "void", item)
@@ -104,7 +86,7 @@ class _Entry:
     def is_given(self, i: Reg) -> Reg:
         found = Local(self.code, self.code.constant(False, "i1"))
         with self.code.when(i < self.given):
-            found.set((i < self.inputs) | self.args[i].differs(self.symbol("tilestep_None")))
+            found.set((i < self.inputs) | self.args[i].differs(symbol(self.code, "tilestep_None")))
         return found.get()
 
     @contextmanager
@@ -115,22 +97,19 @@ class _Entry:
             cursor.set(cursor.get() + spec[Array.RANK] * 2 + int(Array.SIZE))
             yield i, spec
 
-    def small(self, array: Fields, field: int) -> Reg:
-        return self.code.resize(self.code.load(array.at(field).pointer, "i32"), "i64")
-
     def check_arrays(self) -> None:
         code, writes = self.code, Local(self.code, 0)
         with self.each_array() as (i, spec):
             self.lows[i] = self.highs[i] = 0
             with code.when(self.is_given(i)):
                 array, done = Fields(self.args[i]), code.label()
-                with code.when(array[self.TYPE].differs(self.symbol("tilestep_ndarray")), rare=True):
+                with code.when(array[self.fields.type].differs(symbol(self.code, "tilestep_ndarray")), rare=True):
                     code.jump_if(self.table[Table.HOSTED].equals(0), self.misfit)
-                    code.jump_if(array[self.TYPE].differs(self.symbol("tilestep_int")), self.misfit)
+                    code.jump_if(array[self.fields.type].differs(symbol(self.code, "tilestep_int")), self.misfit)
                     self.bases[i + FIRST_ARRAY_BASE] = code.call("PyLong_AsVoidPtr", "i64", array.word)
                     code.jump(done)
                 self.check_layout(array, spec)
-                first = self.bases[i + FIRST_ARRAY_BASE] = array[self.DATA]
+                first = self.bases[i + FIRST_ARRAY_BASE] = array[self.fields.data]
                 self.lows[i], self.highs[i] = first + spec[Array.LOW], first + spec[Array.HIGH]
                 writes.set(writes.get() | spec[Array.WRITTEN])
                 code.place(done)
@@ -145,29 +124,30 @@ class _Entry:
     def check_layout(self, array: Fields, spec: Fields) -> None:
         code, rank = self.code, spec[Array.RANK]
         code.jump_if(
-            array[self.DTYPE].differs(spec[Array.DTYPE]) | self.small(array, self.RANK).differs(rank), self.misfit
+            array[self.fields.dtype].differs(spec[Array.DTYPE]) | array.small(self.fields.rank).differs(rank),
+            self.misfit,
         )
         code.jump_if(
-            spec[Array.WRITTEN].differs(0) & (self.small(array, self.FLAGS) & _WRITEABLE).equals(0), self.misfit
+            spec[Array.WRITTEN].differs(0) & (array.small(self.fields.flags) & _WRITEABLE).equals(0), self.misfit
         )
         has_elements = spec[Array.HIGH] > spec[Array.LOW]
         with code.loop(0, rank) as axis:
             size, stride = spec[axis + int(Array.SIZE)], spec[rank + axis + int(Array.SIZE)]
-            wrong_stride = array.follow(self.STRIDES)[axis].differs(stride) & (size > 1) & has_elements
-            code.jump_if(array.follow(self.SHAPE)[axis].differs(size) | wrong_stride, self.misfit)
+            wrong_stride = array.follow(self.fields.strides)[axis].differs(stride) & (size > 1) & has_elements
+            code.jump_if(array.follow(self.fields.shape)[axis].differs(size) | wrong_stride, self.misfit)
 
     def check_workspace(self, array: Fields) -> None:
         """Enough bytes, in one dense row."""
         code, wanted = self.code, _WRITEABLE | _C_CONTIGUOUS
-        code.jump_if(array[self.TYPE].differs(self.symbol("tilestep_ndarray")), self.misfit)
-        code.jump_if(array[self.DTYPE].differs(self.symbol("tilestep_uint8")), self.misfit)
+        code.jump_if(array[self.fields.type].differs(symbol(self.code, "tilestep_ndarray")), self.misfit)
+        code.jump_if(array[self.fields.dtype].differs(symbol(self.code, "tilestep_uint8")), self.misfit)
         code.jump_if(
-            self.small(array, self.RANK).differs(1) | (self.small(array, self.FLAGS) & wanted).differs(wanted),
+            array.small(self.fields.rank).differs(1) | (array.small(self.fields.flags) & wanted).differs(wanted),
             self.misfit,
         )
-        code.jump_if(array.follow(self.SHAPE)[0] < self.table[Table.WORKSPACE_BYTES], self.misfit)
-        self.lows[self.arrays] = array[self.DATA]
-        self.highs[self.arrays] = array[self.DATA] + self.table[Table.WORKSPACE_BYTES]
+        code.jump_if(array.follow(self.fields.shape)[0] < self.table[Table.WORKSPACE_BYTES], self.misfit)
+        self.lows[self.arrays] = array[self.fields.data]
+        self.highs[self.arrays] = array[self.fields.data] + self.table[Table.WORKSPACE_BYTES]
 
     def refuse_overlap(self, i: Reg) -> None:
         code = self.code
@@ -195,9 +175,9 @@ class _Entry:
                 else:
                     dtype, rank = self.new_reference(spec[Array.DTYPE]), code.resize(spec[Array.RANK], "i32")
                     layout = (dtype, rank, spec.at(Array.SIZE).pointer, 0, 0, code.constant(0, "i32"), 0)
-                    array = code.call("PyArray_NewFromDescr", "i64", self.symbol("tilestep_ndarray"), *layout)
+                    array = code.call("PyArray_NewFromDescr", "i64", symbol(self.code, "tilestep_ndarray"), *layout)
                     self.give_up_if(array.equals(0), outputs)
-                    self.bases[i + FIRST_ARRAY_BASE] = Fields(array)[self.DATA]
+                    self.bases[i + FIRST_ARRAY_BASE] = Fields(array)[self.fields.data]
                 code.call("PyTuple_SetItem", "i32", outputs, i - self.inputs, array)
         return outputs
 

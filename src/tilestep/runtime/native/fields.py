@@ -25,6 +25,10 @@ class Fields:
     def __setitem__(self, field: Int, value: Int) -> None:
         self.code.store(value, self.at(field).pointer)
 
+    def small(self, field: Int) -> Reg:
+        """A C int."""
+        return self.code.resize(self.code.load(self.at(field).pointer, "i32"), "i64")
+
     def follow(self, field: Int) -> Fields:
         return Fields(self[field])
 

@@ -5,6 +5,7 @@ from enum import IntEnum, auto
 LINE = 16  # words that keep two threads' fields off one cache line, and off its prefetched neighbour
 MAX_THREADS = 1024
 ALIGNMENT = 128
+RECENT_TABLES = 16
 MOST_BUNDLED, STATUS_BITS = 128, 24  # the status of a bundle of launches says, above those bits, which one failed
 
 
@@ -93,6 +94,38 @@ class Times(_Record):
     """The sum for each launch follows, in the units of the team's clock."""
 
     LATEST = auto()
+    SIZE = auto()
+
+
+class Recipe(_Record):
+    """How to make a table for the sizes of a call's arrays. Its slots are roots, constants, and then results.
+
+    A `Root` for each root follows, then each constant as a double, an `Arithmetic` for each result, and for each gap
+    its place in the table and its slot.
+    """
+
+    ROOTS = auto()
+    GIVEN = auto()  # roots and constants
+    SLOTS = auto()
+    GAPS = auto()
+    WORDS = auto()  # of the table
+    TABLE = auto()  # the address of one with gaps
+    SIZE = auto()
+
+
+class Root(_Record):
+    ARRAY = auto()
+    AXIS = auto()
+    IS_STRIDE = auto()
+    UNIT = auto()  # that it is divided by
+    SIZE = auto()
+
+
+class Arithmetic(_Record):
+    OPERATION = auto()  # its position in `symbols.OPERATIONS`
+    A = auto()
+    B = auto()
+    EXPECTED = auto()  # of a guard; otherwise -1
     SIZE = auto()
 
 

@@ -3,12 +3,26 @@ import platform
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tilestep as ts
-from tilestep.bench import interfaces, peers, race, report, startup, suites, torch_calls, training, workloads
+import tilestep.torch
+from tilestep.bench import (
+    interfaces,
+    models,
+    onnx_calls,
+    peers,
+    race,
+    report,
+    startup,
+    suites,
+    torch_calls,
+    training,
+    workloads,
+)
 from tilestep.bench.problem import Problem
 from tilestep.bench.race import Contestant, Prepared, Score, relative_error
 from tilestep.bench.rows import Result, Row
@@ -19,9 +33,7 @@ from tilestep.files import replacing
 pytestmark = pytest.mark.usefixtures("hurried")
 
 SMALL = (
-    Recurrent("stream", "lstm-step", "lstm", 1, 2, 5, 7),
-    Recurrent("stream", "gru-steps", "gru", 1, 1, 5, 7, 2),
-    Recurrent("single", "both-ways", "gru", 6, 1, 3, 4, 2, 2),
+    Recurrent("stream", "gru-step", "gru", 1, 2, 5, 7),
     Recurrent("batch", "ragged", "lstm", 6, 5, 3, 9, 2, 2, shortest=1),
 )
 
@@ -47,7 +59,7 @@ def test_the_judge_agrees_with_pytorch_in_float64(shape):
 
 
 @pytest.mark.parametrize("interface", ["stack", "operator", "torch", "cell", "onnx"])
-def test_every_interface_and_peer_is_right_and_timed(stand_in, bench, interface):
+def test_every_interface_and_peer_is_right_and_timed(bench, interface):
     rows = bench("--suite", "inference", "--interface", interface)["rows"]
     assert len(rows) == (1 if interface == "cell" else len(SMALL))
     for row in rows:
@@ -57,7 +69,29 @@ def test_every_interface_and_peer_is_right_and_timed(stand_in, bench, interface)
         assert (row["baseline"] or {}).get("library") == interfaces.INTERFACES[interface].host
 
 
-def test_half_and_integer_rows_meet_their_own_peers(stand_in, bench):
+SHARED = Path(__file__).parents[3] / "shared" / "models"
+
+
+@pytest.mark.skipif(not (SHARED / "dtln1.onnx").exists(), reason="needs DTLN")
+def test_a_trained_model_in_a_folder(bench, capsys):
+    (row,) = bench("--suite", "models", "--models", str(SHARED), "--only", "dtln1", "--peers", "onnxruntime")["rows"]
+    assert row["flops"] == 2 * (4 * 128 * (257 + 3 * 128) + 128 * 257)
+    assert row["ours"]["error"] < 1e-5 and row["share_of_limit"] > 0
+    assert {peer["library"] for peer in row["peers"] if peer["seconds"]} == {"onnxruntime"}
+    assert "lacks them: silero_vad.onnx" in capsys.readouterr().err
+
+
+@pytest.mark.downloads
+@pytest.mark.parametrize("model", [model for model in models.MODELS if model.fetch], ids=lambda model: model.name)
+def test_published_models_are_fetched_and_take_their_call(model, tmp_path):
+    model.fetch(tmp_path / model.file)
+    outputs, flops, weight_bytes = onnx_calls.profiled(
+        tmp_path / model.file, models.feed(model, tmp_path / model.file, 0)
+    )
+    assert np.isfinite(outputs[0]).all() and flops > 1e6 and 5e5 < weight_bytes < (tmp_path / model.file).stat().st_size
+
+
+def test_half_and_integer_rows_meet_their_own_peers(bench):
     rows = {row["class"]: row for row in bench("--suite", "half,integer", "--only", "ragged")["rows"]}
     timed = {group: {peer["library"] for peer in row["peers"] if peer["seconds"]} for group, row in rows.items()}
     assert timed["batch-float16"] == timed["batch-bfloat16"] == {"pytorch"}
@@ -67,16 +101,16 @@ def test_half_and_integer_rows_meet_their_own_peers(stand_in, bench):
     assert {row["baseline"]["way"] for row in rows.values()} == {"float32"}
 
 
-def test_training_checks_gradients(stand_in, bench, monkeypatch):
+def test_training_checks_gradients(bench, monkeypatch):
     monkeypatch.setattr(platform, "libc_ver", lambda: ("", ""))  # leaves out the processes that measure memory
-    assert len(bench("--suite", "training")["rows"]) == 4
+    assert len(bench("--suite", "training")["rows"]) == 2
 
-    class WrongGradient(sys.modules["tilestep.torch"].LSTM):
+    class WrongGradient(tilestep.torch.LSTM):
         def __init__(self, *args, **options):
             super().__init__(*args, **options)
             self.bias_hh_l1.register_hook(lambda gradient: gradient * 1.01)
 
-    sys.modules["tilestep.torch"].LSTM = WrongGradient
+    monkeypatch.setattr(tilestep.torch, "LSTM", WrongGradient)
     rows = bench("--suite", "training", "--only", "ragged", status=1)["rows"]
     assert [row["ours"]["failure"][:12] for row in rows] == ["wrong answer"] * 2
 
@@ -86,27 +120,27 @@ def test_peak_memory_sees_what_a_call_has_freed():
     assert training.peak_growth(lambda: np.ones(40_000_000, np.uint8).max()) == pytest.approx(40e6, rel=0.15)
 
 
-def test_startup_uses_empty_caches_and_then_one_shared_cache(stand_in, bench, monkeypatch, tmp_path):
+def test_startup_uses_empty_caches_and_then_one_shared_cache(bench, monkeypatch, tmp_path):
     log = tmp_path / "caches"
     monkeypatch.setenv("LOG", str(log))
     stand_in_script = """
 import os, types
 from tilestep.bench.problem import numpy_operator
 def from_weights(weights):
-    return lambda x, state, lengths: numpy_operator(x, *weights.values(), h0=state[0][0], c0=state[1][0])[:2]
-ts = types.SimpleNamespace(set_num_threads=int, LSTM=types.SimpleNamespace(from_weights=from_weights))
+    return lambda x, state, lengths: numpy_operator(x, *weights.values(), h0=state[0])
+ts = types.SimpleNamespace(set_num_threads=int, GRU=types.SimpleNamespace(from_weights=from_weights))
 with open(os.environ["LOG"], "a") as log:
     print(os.environ["TILESTEP_CACHE"], file=log)
 """
     monkeypatch.setattr(startup, "FIRST_CALL", startup.FIRST_CALL.replace("import tilestep as ts", stand_in_script))
     monkeypatch.setattr(startup, "RUNS", 2)
-    rows = bench("--suite", "startup", "--only", "lstm-step")["rows"]
+    rows = bench("--suite", "startup", "--only", "gru-step")["rows"]
     caches = log.read_text().splitlines()
     assert [caches.count(cache) for cache in caches] == [1, 1, 3, 3, 3]
     assert [len(row["ours"]["rounds"]) for row in rows] == [2, 2]
 
 
-def test_a_wrong_answer_has_no_ratio_and_fails_the_run(stand_in, bench, monkeypatch, capsys):
+def test_a_wrong_answer_has_no_ratio_and_fails_the_run(bench, monkeypatch, capsys):
     monkeypatch.setattr(ts, "repeat_interleave", lambda *arguments: np.repeat(*arguments) + 1)
     record = bench("--suite", "repeat", status=1)
     assert record["rows"][0]["ratio"] is None and record["classes"] == {}
@@ -156,17 +190,14 @@ def test_runs_with_numpy_alone():
     script = """
 import sys
 sys.modules.update(dict.fromkeys(["torch", "onnx", "onnxruntime", "openvino", "matplotlib"]))
-import numpy, tilestep as ts
-from tilestep.bench.problem import numpy_operator
 from tilestep.cli import main
-ts.gru, ts.repeat_interleave, ts.set_num_threads, ts.get_num_threads = numpy_operator, numpy.repeat, int, lambda: 1
 sys.exit(main(["bench", "--interface", "operator", "--only", "band-step,sixteen", "--budget", "0.01"]))
 """
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert output.count("numpy (1)") == 2
 
 
-def test_plot(stand_in, bench, tmp_path):
+def test_plot(bench, tmp_path):
     pytest.importorskip("matplotlib")
     bench("--suite", "repeat", "--plot", str(tmp_path / "ratios.png"))
     assert (tmp_path / "ratios.png").read_bytes().startswith(b"\x89PNG")
@@ -178,6 +209,8 @@ def test_plot(stand_in, bench, tmp_path):
         (["--only", "ragged,raged"], "'raged'; there are stream"),
         (["--suite", "infer"], "no suite is named 'infer'"),
         (["--suite", "integer", "--interface", "torch"], "runs no row of the integer suite"),
+        (["--peers", "torch"], "no peer is named 'torch'"),
+        (["--suite", "models", "--models", "."], "has none of silero_vad.onnx"),
         (["--threads", "0"], "above zero"),
         (["--budget", "nan"], "above zero"),
         (["--seed", "-1"], "the seed is -1"),

@@ -120,8 +120,8 @@ def _measure(shape: Recurrent, train: bool, settings: Settings) -> Result:
     judge = _torch_loop(problem.astype(np.float64), train, settings.threads)
     with judge.setting():
         expected = judge.answer(judge.call())
-    ours, *rivals = contestants(problem, settings.threads)
-    scores = race([ours], rivals, expected, TOLERANCE, settings.budget, "pytorch")
+    ours, *others = contestants(problem, settings.threads)
+    scores = race([ours], settings.admitted(others), expected, TOLERANCE, settings.budget, "pytorch")
     passes, loop = 3 if train else 1, fastest(scores, "pytorch")
     limit = passes * limits.recurrent_time(problem, settings.threads)
     result = Result(scores[0], scores[1:], limit, passes * problem.flops, loop)

@@ -63,10 +63,8 @@ def _repeat(x: np.ndarray, repeats: int | np.ndarray, axis: int, threads: int) -
 
 
 def _onnx(problem: Problem, threads: int) -> Prepared:
-    options = onnx_calls.import_runtime("onnxruntime").SessionOptions()
-    options.intra_op_num_threads = threads
-    session = onnx_calls.import_runtime("tilestep.onnx").InferenceSession(onnx_calls.graph(problem), options)
-    return onnx_calls.run(problem, session)
+    session = onnx_calls.our_session(onnx_calls.graph(problem), threads)
+    return onnx_calls.run(session, onnx_calls.feed(problem), partial(onnx_calls.answer, problem))
 
 
 INTERFACES = {

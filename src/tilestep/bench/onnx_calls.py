@@ -1,11 +1,13 @@
-"""A problem as an ONNX graph of native LSTM or GRU nodes, and calls of it through each runtime."""
+"""A problem as an ONNX graph of native LSTM or GRU nodes, and calls of any ONNX model through each runtime."""
 
+import json
 import logging
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,11 @@ import numpy as np
 
 from tilestep.bench.problem import Problem
 from tilestep.bench.race import Prepared
+from tilestep.weights.gates import reordered
 
+Source = bytes | Path | str  # a model, or its file
+Feed = dict[str, np.ndarray]
+Answer = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]  # puts a graph's outputs in the judge's layout
 GATE_ORDER = {"lstm": [0, 3, 1, 2], "gru": [1, 0, 2]}  # ONNX's iofc and zrh, as positions in PyTorch's order
 
 
@@ -23,7 +29,7 @@ def import_runtime(name: str) -> Any:
     return import_module(name)
 
 
-def feed(problem: Problem) -> dict[str, np.ndarray]:
+def feed(problem: Problem) -> Feed:
     arrays = {"x": problem.x}
     if problem.lengths is not None:
         arrays["lengths"] = problem.lengths.astype(np.int32)
@@ -44,7 +50,7 @@ def _output_shapes(problem: Problem) -> dict[str, tuple[int, ...]]:
     return {f"y_{shape.layers - 1}": (shape.steps, *state), **states}
 
 
-def _answer(problem: Problem, outputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+def answer(problem: Problem, outputs: Sequence[np.ndarray]) -> list[np.ndarray]:
     shape, (y, *states) = problem.shape, outputs
     finals = [np.concatenate(states[start : start + shape.layers]) for start in range(0, len(states), shape.layers)]
     return [y.transpose(0, 2, 1, 3).reshape(shape.steps, shape.batch, -1), *finals]
@@ -59,9 +65,6 @@ def graph(problem: Problem) -> bytes:
     if shape.cell == "gru":
         attributes["linear_before_reset"] = 1
 
-    def reordered(parameter: np.ndarray) -> np.ndarray:
-        return parameter.reshape(len(order), -1)[order].reshape(parameter.shape)
-
     nodes, x = [], "x"
     constants = {"merged": np.array([shape.steps, shape.batch, -1], np.int64)} if shape.layers > 1 else {}
     for layer in range(shape.layers):
@@ -70,7 +73,7 @@ def graph(problem: Problem) -> bytes:
             if shape.directions > 1 and shape.batch > 1:
                 nodes.append(helper.make_node("Transpose", [y], [y := f"{y}_t"], perm=[0, 2, 1, 3]))
             nodes.append(helper.make_node("Reshape", [y, "merged"], [x]))
-        directions = [map(reordered, problem.layer(layer, direction)) for direction in range(shape.directions)]
+        directions = [[reordered(part, order) for part in problem.layer(layer, d)] for d in range(shape.directions)]
         w, r, b_w, b_r = map(np.stack, zip(*directions, strict=True))
         weights = {f"w_{layer}": w, f"r_{layer}": r, f"b_{layer}": np.concatenate([b_w, b_r], axis=1)}
         constants |= weights
@@ -104,36 +107,69 @@ def quantised_graph(problem: Problem) -> bytes:
         logging.disable(logging.NOTSET)
 
 
-def onnxruntime_session(model: bytes, threads: int) -> Any:
-    onnxruntime = import_runtime("onnxruntime")
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+def onnxruntime_session(model: Source, threads: int, module: str = "onnxruntime", **options: Any) -> Any:
+    """`module` names where the session's class comes from: ONNX Runtime, or our stand-in."""
+    settings = import_runtime("onnxruntime").SessionOptions()
+    settings.intra_op_num_threads, settings.log_severity_level = threads, 3
+    return import_module(module).InferenceSession(model, settings, providers=["CPUExecutionProvider"], **options)
 
 
-def run(problem: Problem, session: Any) -> Prepared:
-    return Prepared(partial(session.run, list(_output_shapes(problem)), feed(problem)), partial(_answer, problem))
+our_session = partial(onnxruntime_session, module="tilestep.onnx")
 
 
-def run_bound(problem: Problem, session: Any) -> Prepared:
+def run(session: Any, feed: Feed, answer: Answer = list) -> Prepared:
+    return Prepared(partial(session.run, [output.name for output in session.get_outputs()], feed), answer)
+
+
+def run_bound(session: Any, feed: Feed, answer: Answer = list) -> Prepared:
     """ONNX Runtime with inputs and outputs bound beforehand."""
-    binding, inputs = session.io_binding(), feed(problem)
-    outputs = {name: np.empty(size, np.float32) for name, size in _output_shapes(problem).items()}
-    for name, array in inputs.items():
+    binding, outputs = session.io_binding(), [np.empty_like(array) for array in session.run(None, feed)]
+    for name, array in feed.items():
         binding.bind_cpu_input(name, array)
-    for name, array in outputs.items():
-        binding.bind_output(name, "cpu", 0, np.float32, array.shape, array.ctypes.data)
-    return Prepared(partial(session.run_with_iobinding, binding), lambda _: _answer(problem, list(outputs.values())))
+    for output, array in zip(session.get_outputs(), outputs, strict=True):
+        binding.bind_output(output.name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+    return Prepared(partial(session.run_with_iobinding, binding), lambda _: answer(outputs))
 
 
-def openvino(problem: Problem, model: bytes, threads: int) -> Prepared:
-    """OpenVINO in float32, with the inputs already in its buffers and the outputs left there."""
+def openvino(model: Source, threads: int, feed: Feed, answer: Answer = list) -> Prepared:
+    """OpenVINO in float32 with fixed shapes, with the inputs already in its buffers and the outputs left there."""
     core = import_runtime("openvino").Core()
+    network = core.read_model(model)
+    network.reshape({name: list(array.shape) for name, array in feed.items()})
     options = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
-    request = core.compile_model(core.read_model(model), "CPU", options).create_infer_request()
-    for name, array in feed(problem).items():
+    request = core.compile_model(network, "CPU", options).create_infer_request()
+    for name, array in feed.items():
         request.get_tensor(name).data[...] = array
-    return Prepared(
-        partial(request.infer, share_outputs=True),
-        lambda outputs: _answer(problem, [outputs[name] for name in _output_shapes(problem)]),
-    )
+    return Prepared(partial(request.infer, share_outputs=True), lambda outputs: answer(outputs.to_tuple()))
+
+
+def profiled(path: Path, feed: Feed) -> tuple[list[np.ndarray], int, int]:
+    """The outputs, the floating-point operations of the products that ran, and the bytes of their weights."""
+    onnxruntime = import_runtime("onnxruntime")
+    settings = onnxruntime.SessionOptions()
+    settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    settings.add_session_config_entry("session.disable_prepacking", "1")  # or the profile would lack their shapes
+    with tempfile.TemporaryDirectory() as folder:
+        settings.enable_profiling, settings.profile_file_prefix = True, str(Path(folder, "profile"))
+        session = onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
+        outputs = session.run(None, feed)
+        events = [event["args"] for event in json.loads(Path(session.end_profiling()).read_text())]
+    flops = weight_bytes = 0
+    for node in events:
+        op_type = node.get("op_name", "").removeprefix("DynamicQuantize").removesuffix("Integer")
+        if op_type not in ("MatMul", "Gemm", "Conv", "ConvTranspose", "LSTM", "GRU", "RNN"):
+            continue
+        (x, w, *rest), (y, *_) = (
+            [shape for typed in node[key] for shape in typed.values()]
+            for key in ("input_type_shape", "output_type_shape")
+        )
+        weights = prod(w)
+        if op_type in ("LSTM", "GRU", "RNN"):
+            weights += prod(rest[0])
+            flops += 2 * prod(x[:2]) * weights
+        elif op_type in ("Conv", "ConvTranspose"):
+            flops += 2 * prod(y if op_type == "Conv" else x) * prod(w[1:])
+        else:
+            flops += 2 * prod(x) * y[-1]
+        weight_bytes += weights * (4 if "float" in node["input_type_shape"][1] else 1)
+    return outputs, flops, weight_bytes

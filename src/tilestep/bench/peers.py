@@ -10,6 +10,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from tilestep.bench import onnx_calls, torch_calls
+from tilestep.bench.onnx_calls import Answer, Feed, Source
 from tilestep.bench.problem import Problem, layer_by_layer, layerwise_answer, numpy_operator
 from tilestep.bench.race import Contestant, Prepared
 
@@ -54,21 +55,26 @@ def pytorch(problem: Problem) -> list[Way]:
     return ways
 
 
-def _onnxruntime(problem: Problem, graph: Callable[[], bytes]) -> list[Way]:
-    session = cache(lambda threads: onnx_calls.onnxruntime_session(graph(), threads))
+def onnx_model(model: Callable[[], Source], feed: Feed, answer: Answer = list) -> list[Way]:
+    """`model` is called only if one of the runtimes is installed. ONNX Runtime's two ways come first."""
+    model = cache(model)
+    session = cache(lambda threads: onnx_calls.onnxruntime_session(model(), threads))
     return [
-        ("onnxruntime", "", lambda threads: onnx_calls.run(problem, session(threads))),
-        ("onnxruntime", "bound", lambda threads: onnx_calls.run_bound(problem, session(threads))),
+        ("onnxruntime", "", lambda threads: onnx_calls.run(session(threads), feed, answer)),
+        ("onnxruntime", "bound", lambda threads: onnx_calls.run_bound(session(threads), feed, answer)),
+        ("openvino", "", lambda threads: onnx_calls.openvino(model(), threads, feed, answer)),
     ]
 
 
+def _as_onnx(problem: Problem, graph: Callable[[Problem], bytes]) -> list[Way]:
+    return onnx_model(partial(graph, problem), onnx_calls.feed(problem), partial(onnx_calls.answer, problem))
+
+
 def float32(problem: Problem) -> list[Way]:
-    graph = cache(partial(onnx_calls.graph, problem))
     numpy_call = layer_by_layer(problem, numpy_operator)
     return [
         *pytorch(problem),
-        *_onnxruntime(problem, graph),
-        ("openvino", "", lambda threads: onnx_calls.openvino(problem, graph(), threads)),
+        *_as_onnx(problem, onnx_calls.graph),
         ("numpy", "", lambda threads: Prepared(numpy_call, layerwise_answer, partial(blas_threads, threads))),
     ]
 
@@ -76,7 +82,7 @@ def float32(problem: Problem) -> list[Way]:
 def int8(problem: Problem) -> list[Way]:
     ways: list[Way] = [("pytorch", "", partial(torch_calls.quantised_layer, problem))]
     if problem.shape.cell == "lstm":  # ONNX Runtime has no quantised GRU
-        ways += _onnxruntime(problem, cache(partial(onnx_calls.quantised_graph, problem)))
+        ways += _as_onnx(problem, onnx_calls.quantised_graph)[:2]
     return ways
 
 

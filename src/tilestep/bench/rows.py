@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tilestep.bench.race import Score
+from tilestep.bench.race import Contestant, Score
 
 
 @dataclass(frozen=True)
@@ -13,10 +13,15 @@ class Settings:
     budget: float = 1.0  # seconds of timing per row
     sweep: int | None = None
     seed: int = 0
+    models: str | None = None  # the folder that holds the trained models
+    peers: Sequence[str] = ()  # the only libraries to compare with, if any
 
     def __post_init__(self) -> None:
         if self.seed < 0:
             raise ValueError(f"the seed is {self.seed}; expected zero or more")
+
+    def admitted(self, peers: Sequence[Contestant]) -> list[Contestant]:
+        return [peer for peer in peers if not self.peers or peer.library in self.peers]
 
 
 @dataclass(frozen=True)

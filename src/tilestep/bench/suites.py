@@ -8,6 +8,7 @@ import numpy as np
 from tilestep.bench import interfaces, limits, peers, workloads
 from tilestep.bench.custom import custom
 from tilestep.bench.interfaces import INTERFACES
+from tilestep.bench.models import models
 from tilestep.bench.problem import HALF_TYPES, TOLERANCES, Problem
 from tilestep.bench.race import race
 from tilestep.bench.rows import Result, Row, Settings, fastest
@@ -28,7 +29,7 @@ def _measure_inference(shape: Recurrent, precision: str, settings: Settings) -> 
     if precision != "float32":
         in_float32 = partial(interface.recurrent, problem.astype(np.float32), threads)
         ours.append(interfaces.contestant("float32", threads, in_float32))
-    rivals = peers.contestants(ways(problem), threads)
+    rivals = settings.admitted(peers.contestants(ways(problem), threads))
     scores = race(ours, rivals, problem.expected(), TOLERANCES[precision], settings.budget, interface.host)
     baseline = scores[1] if len(ours) > 1 else fastest(scores, interface.host) if interface.host else None
     return Result(scores[0], scores[len(ours) :], limits.recurrent_time(problem, threads), problem.flops, baseline)
@@ -58,7 +59,7 @@ def repeat(settings: Settings) -> Iterator[Row]:
         arguments = (*workload.draw(settings.seed), workload.axis)
         expected = np.repeat(*arguments)
         ours = interfaces.contestant("", threads, partial(prepare, *arguments, threads))
-        scores = race([ours], peers.repeat(*arguments, threads), [expected], 0.0, settings.budget)
+        scores = race([ours], settings.admitted(peers.repeat(*arguments, threads)), [expected], 0.0, settings.budget)
         return Result(scores[0], scores[1:], limits.fill_time(expected.nbytes))
 
     for workload in workloads.repeats(settings.sweep, settings.seed):
@@ -67,6 +68,7 @@ def repeat(settings: Settings) -> Iterator[Row]:
 
 SUITES: dict[str, Callable[[Settings], Iterable[Row]]] = {
     "inference": inference,
+    "models": models,
     "repeat": repeat,
     "training": training,
     "custom": custom,
@@ -80,6 +82,8 @@ def select(suites: Sequence[str], only: Sequence[str], settings: Settings) -> li
     """The rows of `suites` whose name or class is in `only`, or all of them if it is empty."""
     if unknown := [name for name in suites if name not in SUITES]:
         raise ValueError(f"no suite is named {unknown[0]!r}; choose from {', '.join(SUITES)}")
+    if unknown := [name for name in settings.peers if name not in peers.CELL_MODULES]:
+        raise ValueError(f"no peer is named {unknown[0]!r}; choose from {', '.join(peers.CELL_MODULES)}")
     host = INTERFACES[settings.interface].host
     if host and not peers.is_installed(host):
         raise ValueError(f"the {settings.interface} interface needs {' and '.join(peers.MODULES[host])} installed")

@@ -46,9 +46,8 @@ def _step_memory(contestants: Entrants, shape: Recurrent, settings: Settings, in
     """Runs in a fresh process, so that workspaces which a library keeps between calls count too."""
     # A two-step run loads the code and starts the threads first.
     short = replace(shape, steps=2, shortest=shape.shortest and 1)
-    warm_up, step = (
-        contestants(Problem.draw(each, settings.seed), settings.threads)[index].prepare() for each in (short, shape)
-    )
+    fields = [contestants(Problem.draw(each, settings.seed), settings.threads) for each in (short, shape)]
+    warm_up, step = ([ours, *settings.admitted(others)][index].prepare() for ours, *others in fields)
     with step.setting():
         warm_up.call()
         return peak_growth(step.call)
@@ -67,8 +66,8 @@ def _measure(shape: Recurrent, in_loop: bool, settings: Settings) -> Result:
     judge = torch_calls.training(problem.astype(np.float64), settings.threads, in_loop=in_loop)
     with judge.setting():
         expected = judge.answer(judge.call())
-    ours, *rivals = _contestants(problem, settings.threads, in_loop)
-    scores = race([ours], rivals, expected, TOLERANCE, settings.budget)
+    ours, *others = _contestants(problem, settings.threads, in_loop)
+    scores = race([ours], settings.admitted(others), expected, TOLERANCE, settings.budget)
     # Backward has two products for each one of forward.
     result = Result(scores[0], scores[1:], 3 * limits.recurrent_time(problem, settings.threads), 3 * problem.flops)
     if not in_loop:

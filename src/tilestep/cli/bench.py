@@ -26,6 +26,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--interface", choices=INTERFACES, default=Settings.interface, help="how to call us (default: %(default)s)")
     add_threads_argument(parser)
     add("--only", type=names, default=(), metavar="NAME,...", help="run only the rows or classes with these names")
+    add("--peers", type=names, default=(), metavar="NAME,...", help="compare with these libraries only")
+    add("--models", metavar="FOLDER", help="holds the models suite's files (default: fetch those that are published)")
     add("--sweep", type=up_to(10_000), metavar="N", help="draw N fresh shapes per class instead of the named ones")
     add("--seed", type=int, default=Settings.seed, metavar="S", help="seeds shapes and data (default: %(default)s)")
     add(
@@ -46,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
         return bench_model.run(args)
     refuse_without_model(args, "precision")
     threads = 1 if INTERFACES[args.interface].one_thread else args.threads or ts.get_num_threads()
-    settings = Settings(threads, args.interface, args.budget, args.sweep, args.seed)
+    settings = Settings(threads, args.interface, args.budget, args.sweep, args.seed, args.models, args.peers)
     rows = suites.select(args.suite, args.only, settings)
     if args.plot:
         report.check_plot_format(args.plot)

@@ -22,8 +22,10 @@ Field = tuple[Callable[[], Any], list[Contestant], list[np.ndarray]]  # our call
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.only or args.sweep or args.plot or args.interface != Settings.interface:
-        raise ValueError("--only, --sweep, --plot and --interface are for the suites, and do not go with a MODEL")
+    if args.only or args.models or args.sweep or args.plot or args.interface != Settings.interface:
+        raise ValueError(
+            "--only, --models, --sweep, --plot and --interface are for the suites, and do not go with a MODEL"
+        )
     with output_file(args.json, args) as json_path, plain_errors():
         model = open_model(args)
         feed, threads = feed_for(model.inputs, args, invent=True), ts.get_num_threads()
@@ -33,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
         ours = Contestant("tilestep", "", threads, lambda: Prepared(call, lambda _: outputs))
         types = [args.precision, *(array.dtype.name for array in feed.values())]
         tolerance = max(_TRAINED, *(10 * TOLERANCES.get(name, 0.0) for name in types))
-        scores = race([ours], rivals, expected, tolerance, args.budget)
+        scores = race([ours], Settings(threads, peers=args.peers).admitted(rivals), expected, tolerance, args.budget)
         if json_path:
             entries = [asdict(score) | {"seconds": score.seconds if score.rounds else None} for score in scores]
             json_path.write_text(json.dumps({"machine": report.machine(), "contestants": entries}, indent=1))
@@ -46,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
             str(score.threads),
             report.duration(score.seconds) if score.rounds else "",
             "" if score.error is None or not rivals else f"{score.error:.0e}",
-            score.failure or "",
+            (score.failure or "").partition("\n")[0],
         ]
         for score in scores
     ]
@@ -61,16 +63,13 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _against_onnx_runtime(model: OnnxModel, feed: Arrays, outputs: list[np.ndarray]) -> Field:
-    def prepare(threads: int) -> Prepared:
-        return Prepared(partial(onnx_calls.onnxruntime_session(model.path, threads).run, None, feed), list)  # type: ignore[arg-type]
-
-    call = partial(model.session.run, None, feed)
+    call, ways = partial(model.session.run, None, feed), peers.onnx_model(lambda: model.path, feed)
     try:
-        expected = prepare(1).call()
+        expected = onnx_calls.onnxruntime_session(model.path, 1).run(None, feed)
     except Exception as error:
         print(f"ONNX Runtime alone does not run this model: {error}")
         return call, [], outputs
-    return call, peers.contestants([("onnxruntime", "", prepare)], ts.get_num_threads()), expected
+    return call, peers.contestants(ways, ts.get_num_threads()), expected
 
 
 def _against_peers(model: StackModel, feed: Arrays, outputs: list[np.ndarray]) -> Field:

@@ -31,3 +31,10 @@ def outputs_and_gradients(module, *args, seed=0, **kwargs):
 
 def assert_same(theirs, ours, *args, **tolerances):
     torch.testing.assert_close(outputs_and_gradients(ours, *args), outputs_and_gradients(theirs, *args), **tolerances)
+
+
+class Doubled(nn.GRU):
+    """A user's subclass. A stored pickle names it."""
+
+    def forward(self, x):
+        return super().forward(x)[0] * 2, None

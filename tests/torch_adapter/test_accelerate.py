@@ -1,3 +1,4 @@
+import abc
 import copy
 import io
 import os
@@ -9,14 +10,9 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
-from torch_twins import assert_same
+from torch_twins import Doubled, assert_same, twins
 
 import tilestep.torch as tt
-
-
-class Doubled(nn.GRU):
-    def forward(self, x):
-        return super().forward(x)[0] * 2, None
 
 
 class Model(nn.Module):
@@ -63,7 +59,7 @@ def test_parametrisations_and_pruning(early, launches):
     for module in (theirs, ours):
         parametrize.remove_parametrizations(module, "weight_hh_l0")
     assert_same(theirs, ours, x)
-    assert type(ours) is tt.GRU and launches == ["forward", "backward"] * 2
+    assert type(ours) is nn.GRU and launches == ["forward", "backward"] * 2
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -127,11 +123,65 @@ def test_a_wrapper_with_the_name_of_a_recurrent_module_is_not_reported():
 @pytest.mark.parametrize("kind", ["RNN", "GRU", "LSTM", "RNNCell", "GRUCell", "LSTMCell"])
 def test_fx_records_one_call(kind, launches):
     theirs, x = nn.Sequential(getattr(nn, kind)(4, 8)), torch.randn(5, 4)
+    theirs[0].register_forward_pre_hook(lambda _, inputs: inputs[0] * 2)
     ours = tt.accelerate(copy.deepcopy(theirs))
     traced = torch.fx.symbolic_trace(ours)
     assert [node.op for node in traced.graph.nodes] == ["placeholder", "call_module", "output"]
     assert_same(theirs, traced, x)
     assert launches == ["forward", "backward"]
-    ours[0].register_forward_pre_hook(lambda _, inputs: inputs[0] * 2)
-    with pytest.raises(torch.fx.proxy.TraceError):
-        torch.fx.symbolic_trace(ours)
+
+
+def test_a_replica_runs_on_its_own_weights(launches):
+    (theirs, ours), x = twins("GRU", 4, 8), torch.randn(5, 3, 4)
+    replica = ours._replicate_for_data_parallel()
+    with torch.no_grad():
+        for name, weight in theirs.named_parameters():
+            setattr(replica, name, weight.neg_().clone())
+        torch.testing.assert_close(replica(x), theirs(x))
+        ours._flat_weights = list(theirs.parameters())  # as code for meta-learning does
+        torch.testing.assert_close(ours(x), theirs(x))
+    assert launches
+
+
+def test_a_subclass_of_a_drop_in_keeps_its_class(launches):
+    class Own(tt.GRU, abc.ABC):
+        pass
+
+    own = Own(4, 8)
+    own(torch.randn(5, 3, 4))
+    assert type(copy.deepcopy(own)) is Own and isinstance(own, tt.GRU) and launches == ["forward"]
+    assert isinstance(tt.GRU(4, 8), tt.GRU) and not isinstance(tt.GRU(4, 8), Own | tt.LSTM)
+    assert not isinstance(nn.GRU(4, 8), tt.GRU) and isinstance(nn.utils.skip_init(tt.GRUCell, 4, 8), tt.GRUCell)
+
+
+def test_install_reaches_modules_old_and_new(launches):
+    old, x = Model(), torch.randn(5, 3, 4)
+    expected, kept = old(x), tt.GRU(4, 8)
+    try:
+        tt.install()
+        stored = pickle.dumps(old)
+        torch.testing.assert_close([old(x), pickle.loads(stored)(x)], [expected] * 2)
+        assert launches == ["forward"] * 2 and tt.report(nn.LSTMCell(4, 8))[0].taken and b"tilestep" not in stored
+    finally:
+        tt.uninstall()
+    old(x), kept(x)
+    assert launches == ["forward"] * 3
+
+
+def test_torch_nn_is_untouched_until_asked_and_after_uninstall():
+    script = """if True:
+        import sys, torch
+        before = torch.nn.LSTM.forward
+        import tilestep.torch as tt
+        assert torch.nn.LSTM.forward is before and "torch._dynamo" not in sys.modules
+        tt.install(), tt.install(), tt.uninstall(), tt.uninstall()
+        assert torch.nn.LSTM.forward is before
+
+        x = torch.ones(2, 1, 4, device="meta")
+        ours, plain = tt.GRU(4, 8, device="meta"), torch.nn.GRU(4, 8, device="meta")
+        torch.compile(lambda x: x + ours.bias_ih_l0[0], fullgraph=True, backend="eager")(x)
+        print("ours is admitted")
+        torch.compile(lambda x: plain(x), fullgraph=True, backend="eager")(x)
+    """
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "ours is admitted" in result.stdout and "Attempted to wrap RNN" in result.stderr, result.stderr

@@ -29,7 +29,7 @@ def test_a_seed_gives_the_same_parameters(kind):
         torch.manual_seed(1)
         built.append(getattr(source, kind)(4, 8))
     theirs, ours = built
-    assert isinstance(ours, type(theirs)) and repr(ours) == repr(theirs)
+    assert type(ours) is type(theirs) and repr(ours) == repr(theirs)
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
 
 
@@ -211,7 +211,7 @@ def test_a_repeated_call_takes_a_shortcut_only_while_nothing_has_changed(launche
         after_a_plain_call(lambda module: setattr(module, "batch_first", True) or module(x))
         with Recorder():
             ours(x)
-    assert seen == ["tilestep.recurrence.default"]
+    assert "aten.addmm.default" in seen
 
 
 def test_a_tapes_memory_is_used_again_but_never_shared():

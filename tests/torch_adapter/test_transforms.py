@@ -1,8 +1,6 @@
 """Higher derivatives, vmap, the compiler and the exporters."""
 
 import io
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -97,20 +95,6 @@ def test_compile_of_packed_input(with_state):
         assert_same(theirs, compiled, x, torch.randn(1, 3, 8) if with_state else None)
 
 
-def test_dynamo_is_imported_late_and_still_refuses_pytorchs_own():
-    script = """if True:
-        import sys, torch, tilestep.torch as tt
-        assert "torch._dynamo" not in sys.modules
-        x = torch.ones(2, 1, 4, device="meta")
-        tt.GRU.forward = lambda self, x: x + self.bias_ih_l0[0]
-        torch.compile(tt.GRU(4, 8, device="meta"), fullgraph=True, backend="eager")(x)
-        plain = torch.nn.GRU(4, 8, device="meta")
-        torch.compile(lambda x: plain(x), fullgraph=True, backend="eager")(x)
-    """
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert "Attempted to wrap RNN" in result.stderr and "line 8" in result.stderr and "line 6" not in result.stderr
-
-
 def test_opcheck():
     weights = [p.detach().requires_grad_() for p in nn.GRU(4, 8).parameters()]
     tensors = [torch.randn(5, 3, 4, requires_grad=True), *weights]
@@ -151,8 +135,13 @@ def test_onnx_gets_standard_nodes(dynamo, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_torchscript_gets_pytorchs_own_code(launches):
-    (theirs, ours), x = twins("GRU", 4, 8), torch.randn(5, 3, 4)
-    for scripted in (torch.jit.trace(ours, x, check_trace=False), torch.jit.script(nn.Sequential(ours))):
+@pytest.mark.parametrize("kind", ["GRU", "LSTM", "LSTMCell"])
+def test_torchscript_gets_pytorchs_own_code(kind, launches):
+    (theirs, ours), x = twins(kind, 4, 8), torch.randn(3, 4)
+    model = nn.Sequential(ours)
+    for scripted in (
+        torch.jit.trace(ours, x, check_trace=False),
+        *map(torch.jit.script, [model, nn.Sequential(theirs)]),
+    ):
         torch.testing.assert_close(scripted(x * 2), theirs(x * 2))
-    assert not launches
+    assert not launches and tt.report(model)[0].taken

@@ -1,21 +1,24 @@
 """Drop-in replacements for PyTorch's recurrent modules and `repeat_interleave`, and a module for any cell."""
 
+from tilestep.torch.acceleration import Acceleration, accelerate, install, report, uninstall
 from tilestep.torch.gpu import force_gpu_kernels
 from tilestep.torch.modules import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from tilestep.torch.recurrent import Recurrent
 from tilestep.torch.repeat import repeat_interleave
-from tilestep.torch.swap import accelerate, report
 
 __all__ = [
     "GRU",
     "LSTM",
     "RNN",
+    "Acceleration",
     "GRUCell",
     "LSTMCell",
     "RNNCell",
     "Recurrent",
     "accelerate",
     "force_gpu_kernels",
+    "install",
     "repeat_interleave",
     "report",
+    "uninstall",
 ]

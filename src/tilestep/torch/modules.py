@@ -1,246 +1,67 @@
-"""Subclasses of PyTorch's recurrent modules that change only `forward`, and keep no state of their own.
-
-What is not a call that they can run, a wrong one included, goes to PyTorch's `forward`: the errors are then its own.
-"""
+"""The drop-ins. Each makes its namesake in `torch.nn`, accelerated, so that tools which know that class know it too."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+import functools
+from abc import ABCMeta
 from typing import Any
 
-import torch
-from torch import Tensor, fx, nn
-from torch.nn.utils.rnn import PackedSequence
+from torch import nn
 
-from tilestep.ops.recurrent import MAX_FEATURES, Form, Operation, Results, add_layer
-from tilestep.runtime.program import Program
-from tilestep.torch import dynamo, gpu, programs
-from tilestep.torch.cells import CELLS, OF_MODE, PROJECTED_LSTM
-from tilestep.torch.layer import Options, run_layer
-from tilestep.torch.routes import DIRECT, FLOATS, FOREIGN, autocast_type, cast, needs_gradient, route_of
-from tilestep.torch.stack import Stacking, run_stack
+from tilestep.torch.acceleration import is_accelerated, mark
 
-_STATES = ("h0", "c0")
-_STEP_WEIGHTS = {"weight_ih": "w_ih", "weight_hh": "w_hh", "bias_ih": "b_ih", "bias_hh": "b_hh"}
+_ORIGINAL_OF: dict[type, type] = {}
 
 
-def current_weights(module: nn.Module, names: Iterable[str]) -> dict[str, Any]:
-    """A parametrisation or pruning puts an attribute in a parameter's place."""
-    parameters = module._parameters
-    return {name: parameters[name] if name in parameters else getattr(module, name) for name in names}
+class _DropIn(ABCMeta):  # which is the metaclass that users' own subclasses most often bring
+    def __instancecheck__(cls, instance: Any) -> bool:
+        if cls in _ORIGINAL_OF:
+            return isinstance(instance, _ORIGINAL_OF[cls]) and is_accelerated(instance)
+        return super().__instancecheck__(instance)
 
 
-def _initial(hx: Any, cell: str) -> Sequence[Any] | None:
-    if hx is None:
-        return ()
-    if len(CELLS[cell].states) == 1:
-        return (hx,)
-    return hx if isinstance(hx, (tuple, list)) and len(hx) == 2 else None
+def _drop_in(kind: Any) -> Any:
+    """A module becomes an accelerated original once it is built or unpickled. A user's subclass keeps its class."""
+
+    def then_accelerated(name: str) -> Any:
+        @functools.wraps(getattr(kind, name))
+        def method(self: nn.Module, *args: Any, **kwargs: Any) -> None:
+            getattr(super(kind, self), name)(*args, **kwargs)
+            self.__class__ = _ORIGINAL_OF.get(type(self), type(self))
+            mark(self)
+
+        return method
+
+    _ORIGINAL_OF[kind] = kind.__base__
+    kind.__init__, kind.__setstate__ = then_accelerated("__init__"), then_accelerated("__setstate__")
+    return kind
 
 
-def _agreed(tensors: list[Any], states: int, keeps_state_type: bool) -> list[Tensor] | None:
-    """x, the states and the weights in one float type, as autocast would have them; or None."""
-    if not all([isinstance(tensor, Tensor) for tensor in tensors]):
-        return None
-    x = tensors[0]
-    if x.is_cuda and not gpu.forced:  # cuDNN's, and there is no need to cast anything for it
-        return None
-    if (dtype := autocast_type(x)) is not None:
-        # Where a new state is a blend with the old one, PyTorch's CPU code does not narrow it.
-        carried = tensors[states].dtype
-        tensors = cast(tensors, torch.promote_types(dtype, carried) if keeps_state_type and x.is_cpu else dtype)
-    types = {tensor.dtype for tensor in tensors}
-    return tensors if len(types) == 1 and tensors[0].dtype in FLOATS else None
+@_drop_in
+class RNN(nn.RNN, metaclass=_DropIn):
+    """`torch.nn.RNN` on tilestep's kernels."""
 
 
-def _run_sequence(module: Any, input: Any, hx: Any) -> Any:
-    """What `module.forward` returns, or None to leave the call to PyTorch."""
-    cell, packed = PROJECTED_LSTM if module.proj_size else OF_MODE[module.mode], isinstance(input, PackedSequence)
-    if (states := _initial(hx, cell)) is None:
-        return None
-    weights = current_weights(module, module._flat_weights_names)
-    tensors = [input.data if packed else input, *states, *weights.values()]
-    dropout = module.dropout if module.training and module.num_layers > 1 else 0.0
-    call = cell, len(states), len(weights), module.bias, module.bidirectional, module.batch_first, module.input_size
-    shortcut = None if packed or dropout else programs.shortcut_for(*call, module.hidden_size)
-    results: Any = programs.run_again(shortcut, tensors)
-    if results is None:
-        results = _checked_sequence(module, cell, input if packed else None, tensors, list(weights), dropout, shortcut)
-    if results is None:
-        return _as_fx_leaf(module, input, hx)
-    y, *final = results
-    if packed:
-        y, final = repacked(y, input), [reordered(state, input.unsorted_indices) for state in final]
-    return y, final[0] if len(final) == 1 else tuple(final)
+@_drop_in
+class GRU(nn.GRU, metaclass=_DropIn):
+    """`torch.nn.GRU` on tilestep's kernels."""
 
 
-def _checked_sequence(
-    module: Any, cell: str, packed: Any, found: list[Any], names: list[str], dropout: float, shortcut: Hashable | None
-) -> Sequence[Tensor] | None:
-    count = len(found) - len(names) - 1
-    tensors = _agreed(found, count, cell == "gru")
-    if tensors is None or (route := route_of(tensors)) == FOREIGN:
-        return None
-    x, states, directions = tensors[0], tensors[1 : 1 + count], 2 if module.bidirectional else 1
-    shape, hidden, given = x.shape, module.hidden_size, {"x": x}
-    if len(shape) not in ((2, 3) if packed is None else (2,)) or shape[-1] != module.input_size:
-        return None
-    batch_first = module.batch_first and len(shape) == 3
-    if not shape[1 if batch_first else 0] or max(hidden * directions, module.input_size) > MAX_FEATURES:
-        return None
-    if packed is not None:
-        given["batch_sizes"] = packed.batch_sizes
-    if states:
-        batch = (sequences_in(packed, states[0]),) if packed is not None else shape[:1] if batch_first else shape[1:-1]
-        for name, state, width in zip(_STATES, states, (module.proj_size or hidden, hidden), strict=False):
-            if state.shape != (module.num_layers * directions, *batch, width):
-                if packed is not None:  # PyTorch's LSTM would not look
-                    module.check_forward_args(x, states if count > 1 else state, packed.batch_sizes)
-                return None
-            given[name] = state if packed is None else reordered(state, packed.sorted_indices)
-    stacking = Stacking(Options(cell, directions, batch_first), module.num_layers, dropout)
-    return run_stack(route, stacking, given, dict(zip(names, tensors[1 + count :], strict=True)), shortcut)
+@_drop_in
+class LSTM(nn.LSTM, metaclass=_DropIn):
+    """`torch.nn.LSTM` on tilestep's kernels."""
 
 
-def sequences_in(packed: PackedSequence, state: Tensor | None = None) -> int:
-    """A compiler cannot read the batch sizes. It takes a state's word, which the operator checks when it runs."""
-    if packed.sorted_indices is not None:
-        return packed.sorted_indices.shape[0]
-    if torch.compiler.is_compiling() and state is not None and state.dim() == 3:
-        return state.shape[1]
-    return int(packed.batch_sizes[0])
+@_drop_in
+class RNNCell(nn.RNNCell, metaclass=_DropIn):
+    """`torch.nn.RNNCell` on tilestep's kernels."""
 
 
-def reordered(state: Tensor, indices: Tensor | None, axis: int = 1) -> Tensor:
-    return state if indices is None else state.index_select(axis, indices)
+@_drop_in
+class GRUCell(nn.GRUCell, metaclass=_DropIn):
+    """`torch.nn.GRUCell` on tilestep's kernels."""
 
 
-def repacked(rows: Tensor, like: PackedSequence) -> PackedSequence:
-    return PackedSequence(rows, like.batch_sizes, like.sorted_indices, like.unsorted_indices)
-
-
-def _run_step(module: Any, cell: str, x: Any, hx: Any) -> Any:
-    """As `_run_sequence`, for a module of one step."""
-    if (states := _initial(hx, cell)) is None:
-        return None
-    weights = current_weights(module, _STEP_WEIGHTS)
-    if weights["bias_ih"] is None or weights["bias_hh"] is None:
-        weights = {name: weight for name, weight in weights.items() if weight is not None}
-    tensors = [x, *states, *weights.values()]
-    shortcut = programs.shortcut_for(cell, len(states), *weights, module.input_size, module.hidden_size)
-    final = programs.run_again(shortcut, tensors) or _checked_step(module, cell, tensors, list(weights), shortcut)
-    return _as_fx_leaf(module, x, hx) if final is None else final[0] if len(final) == 1 else tuple(final)
-
-
-def _as_fx_leaf(module: nn.Module, input: Any, hx: Any) -> Any:
-    """`torch.fx` records the modules of `torch.nn` whole, but steps into ours."""
-    if not isinstance(input, fx.Proxy):
-        return None
-    tracer: Any = input.tracer
-    if (
-        type(module).__module__ != __name__
-        or module._forward_pre_hooks
-        or module._forward_hooks
-        or module is tracer.root
-    ):
-        return None  # a subclass's forward or a hook is being traced too, and would then run twice
-    return tracer.create_proxy("call_module", tracer.path_of_module(module), (input, hx), {})
-
-
-def _checked_step(
-    module: Any, cell: str, found: list[Any], weights: list[str], shortcut: Hashable | None
-) -> Sequence[Tensor] | None:
-    count = len(found) - len(weights) - 1
-    tensors = _agreed(found, count, cell in ("gru", "lstm"))
-    if tensors is None or (route := route_of(tensors)) == FOREIGN:
-        return None
-    shape, hidden = tensors[0].shape, module.hidden_size
-    if len(shape) not in (1, 2) or shape[-1] != module.input_size or not min(module.input_size, hidden) > 0:
-        return None
-    states, expected = tensors[1 : 1 + count], (*shape[:-1], hidden)
-    if max(module.input_size, hidden) > MAX_FEATURES or any([state.shape != expected for state in states]):
-        return None
-    names = ("x", *_STATES[:count], *[_STEP_WEIGHTS[name] for name in weights])
-    if route == DIRECT and not tensors[0].is_cuda and not needs_gradient(tensors):
-        return programs.run(_add_step, (cell,), names, tensors, shortcut=shortcut)
-    given, batched = dict(zip(names, tensors, strict=True)), len(shape) == 2
-    for name in ("x",) if batched else ("x", *names[: 1 + count]):
-        given[name] = given[name].unsqueeze(0)
-    final = run_layer(route, Options(cell, 0), given)[1:]
-    return final if batched else [state.squeeze(0) for state in final]
-
-
-def _add_step(program: Program, cell: str) -> None:
-    """One step of one layer, whose only outputs are the states, in the shape that they came in."""
-    leading = program.inputs[0].shape[:-1]
-    lift = (None,) * (2 - len(leading))
-    program.inputs = [b.view(*lift) if b.allocation.name in ("x", *_STATES) else b for b in program.inputs]
-    step = Operation(program, Form(CELLS[cell], directions=1))
-    final = [program.output(name, (*leading, n), step.batch.dtype).view(*lift) for name, n in step.states.items()]
-    add_layer(program, step.layer, step.batch.x, step.batch.rows, step.initial, Results(None, final))
-
-
-class Fused:
-    """What the drop-ins share."""
-
-    original: Any  # the class that this one stands in for
-
-    def __prepare_scriptable__(self) -> Any:
-        """TorchScript gets the original, on the same parameters."""
-        if "original" not in vars(type(self)):
-            return self
-        twin = object.__new__(self.original)
-        twin.__dict__ = self.__dict__
-        return twin
-
-
-dynamo.admit(Fused)
-
-
-class RNN(nn.RNN, Fused):
-    original = nn.RNN
-
-    def forward(self, input: Any, hx: Tensor | None = None) -> tuple[Any, Tensor]:
-        results = _run_sequence(self, input, hx)
-        return super().forward(input, hx) if results is None else results
-
-
-class GRU(nn.GRU, Fused):
-    original = nn.GRU
-
-    def forward(self, input: Any, hx: Tensor | None = None) -> tuple[Any, Tensor]:
-        results = _run_sequence(self, input, hx)
-        return super().forward(input, hx) if results is None else results
-
-
-class LSTM(nn.LSTM, Fused):
-    original = nn.LSTM
-
-    def forward(self, input: Any, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Any, tuple[Tensor, Tensor]]:
-        results = _run_sequence(self, input, hx)
-        return super().forward(input, hx) if results is None else results
-
-
-class RNNCell(nn.RNNCell, Fused):
-    original = nn.RNNCell
-
-    def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
-        cell = OF_MODE.get(f"RNN_{self.nonlinearity.upper()}")
-        h = _run_step(self, cell, input, hx) if cell else None
-        return super().forward(input, hx) if h is None else h
-
-
-class GRUCell(nn.GRUCell, Fused):
-    original = nn.GRUCell
-
-    def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
-        h = _run_step(self, OF_MODE["GRU"], input, hx)
-        return super().forward(input, hx) if h is None else h
-
-
-class LSTMCell(nn.LSTMCell, Fused):
-    original = nn.LSTMCell
-
-    def forward(self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
-        state = _run_step(self, OF_MODE["LSTM"], input, hx)
-        return super().forward(input, hx) if state is None else state
+@_drop_in
+class LSTMCell(nn.LSTMCell, metaclass=_DropIn):
+    """`torch.nn.LSTMCell` on tilestep's kernels."""

@@ -12,8 +12,9 @@ from torch.nn.utils.rnn import PackedSequence
 
 from tilestep.ops.recurrent import CellDefinition, Sizes, initial_states, refuse_unknown, torch_name
 from tilestep.torch.cells import CELLS, name_of
+from tilestep.torch.forwards import reordered, repacked, sequences_in
+from tilestep.torch.internals import current_weights
 from tilestep.torch.layer import Options
-from tilestep.torch.modules import current_weights, reordered, repacked, sequences_in
 from tilestep.torch.routes import autocast_type, cast, route_of
 from tilestep.torch.stack import Stacking, run_stack
 
@@ -28,6 +29,8 @@ class Recurrent(nn.Module):
     the like, to a number or to a function that fills a tensor. `recurrent_dropout` drops the same units of h from the
     hidden product at every step of a sequence. `recompute` trains in memory of the order of sqrt(steps).
     """
+
+    __module__ = "tilestep.torch"
 
     def __init__(
         self,
@@ -98,7 +101,7 @@ class Recurrent(nn.Module):
     def reset_parameters(self) -> None:
         """Uniform, as in `torch.nn`; but 1 for a name that starts with gain, scale or gamma, 0 for shift or beta."""
         bound = self.hidden_size**-0.5
-        for name, weight in current_weights(self, self._parts).items():
+        for name, weight in dict(zip(self._parts, current_weights(self, self._parts), strict=True)).items():
             part = self._parts[name]
             rule = self.init.get(part, next((v for prefix, v in _BY_PREFIX.items() if part.startswith(prefix)), None))
             if rule is None:
@@ -141,7 +144,7 @@ class Recurrent(nn.Module):
                 given[name] = reordered(given[name], input.sorted_indices, given[name].dim() - 2)
         if self.training and self.recurrent_dropout:
             given["keep"] = functional.dropout(x.new_ones(self._state_shape(input, 0)), self.recurrent_dropout)
-        weights = current_weights(self, self._parts)
+        weights = dict(zip(self._parts, current_weights(self, self._parts), strict=True))
         if (dtype := autocast_type(x)) is not None:
             given, weights = [dict(zip(d, cast(list(d.values()), dtype), strict=True)) for d in (given, weights)]
 

@@ -6,10 +6,8 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch._C._functorch import CInterpreter, is_legacy_batchedtensor, peek_interpreter_stack
-from torch.autograd import forward_ad
 
-from tilestep.torch import gpu
+from tilestep.torch import gpu, internals
 
 DIRECT = "direct"  # straight to a plan: the dispatcher takes longer than a short call does
 OPERATOR = "operator"  # through torch.library, for compilers and dispatch modes to see
@@ -27,14 +25,13 @@ def route_of(tensors: Sequence[Tensor], backward: bool = False) -> str:
             return FOREIGN
     elif (compiling or not first.is_cpu) and first.device.type != "cpu":
         return FOREIGN
-    # Other tests for a transform break the graph in PyTorch 2.11, or leave a node in it.
-    if isinstance(peek_interpreter_stack(), CInterpreter) or forward_ad._current_level >= 0:
+    if internals.is_in_transform():
         return TRANSFORMED
-    if compiling or torch._C._len_torch_dispatch_stack():
-        return FOREIGN if torch.onnx.is_in_onnx_export() else OPERATOR
-    if torch._C._is_tracing() or first.layout is not torch.strided or not _PLAIN.issuperset(map(type, tensors)):
+    if compiling or internals.count_dispatch_modes():
+        return FOREIGN if torch.onnx.is_in_onnx_export() or (not compiling and internals.is_watched()) else OPERATOR
+    if internals.is_tracing() or first.layout is not torch.strided or not _PLAIN.issuperset(map(type, tensors)):
         return FOREIGN
-    if backward and any(map(is_legacy_batchedtensor, tensors)):  # from `is_grads_batched`
+    if backward and any(map(internals.is_batched_gradient, tensors)):
         return TRANSFORMED
     return DIRECT
 
@@ -45,12 +42,14 @@ def needs_gradient(tensors: Sequence[Tensor]) -> bool:
 
 def in_memory(seed: Tensor) -> Tensor:
     """Autograd may hand on a gradient that is sparse, or that only stands for zeros."""
-    return seed.clone() if seed._is_zerotensor() else seed if seed.layout is torch.strided else seed.to_dense()
+    return (
+        seed.clone() if internals.stands_for_zeros(seed) else seed if seed.layout is torch.strided else seed.to_dense()
+    )
 
 
 def autocast_type(x: Tensor) -> torch.dtype | None:
     """The type that autocast asks for on x's device, if it is on and applies to x."""
-    if not torch._C._is_any_autocast_enabled() or x.dtype == torch.float64 or x.is_meta:
+    if not internals.is_autocast_on() or x.dtype == torch.float64 or x.is_meta:
         return None
     return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else None
 

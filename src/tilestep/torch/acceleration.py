@@ -1,0 +1,134 @@
+"""`accelerate` and `install`: which of `torch.nn`'s recurrent modules run on tilestep.
+
+Tools know a module by its exact class, and copy its attributes to replicas, so neither a subclass nor a `forward` on
+the instance would pass for the original. Instead `torch.nn`'s own `forward` is diverted, once that is needed, for the
+modules that have an `_acceleration`: their own, or after `install` their class's.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import nn
+
+from tilestep.torch import forwards, gpu, internals
+
+Model = TypeVar("Model", bound=nn.Module)
+_KINDS: tuple[Any, ...] = tuple(forwards.OF_CLASS)
+_NAMES = {kind.__name__ for kind in _KINDS}
+_diverted: dict[type, Any] = {}  # the `forward` that each class was given
+
+
+class Acceleration:
+    """What `accelerate` leaves on a module. Pickles name it, so that loading one brings tilestep in."""
+
+    __module__ = "tilestep.torch"
+    is_in_use = False
+
+    def __init__(self) -> None:
+        Acceleration.is_in_use = True
+        _divert()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Acceleration, ()
+
+
+def _divert() -> None:
+    for kind in _KINDS:
+        if kind not in _diverted:
+            kind._acceleration = None
+            kind.forward = _diverted[kind] = internals.diverted(kind.forward, forwards.OF_CLASS[kind])
+
+
+def accelerate(model: Model) -> Model:
+    """Makes the model's RNN, GRU and LSTM modules and their cells run on tilestep, in place. See also `report`."""
+    for _, module in _recurrent_modules(model):
+        if not _obstacle(module):
+            mark(module)
+    return model
+
+
+def mark(module: nn.Module) -> None:
+    vars(module).setdefault("_acceleration", Acceleration())
+
+
+def blank_accelerated(kind: type[nn.Module]) -> nn.Module:
+    """Pickles of version 0.1 rebuild an accelerated subclass from this."""
+    module = object.__new__(kind)
+    mark(module)
+    return module
+
+
+def install() -> None:
+    """Makes every RNN, GRU and LSTM module and cell of `torch.nn` in the process run on tilestep, old or new."""
+    _divert()
+    for kind in _KINDS:
+        kind._acceleration = "installed"
+
+
+def uninstall() -> None:
+    """Undoes `install`. Modules that were given to `accelerate` stay as they are."""
+    for kind in _KINDS:
+        if kind in _diverted:
+            kind._acceleration = None
+            if not Acceleration.is_in_use and kind.forward is _diverted[kind]:
+                kind.forward = _diverted.pop(kind).__wrapped__
+
+
+def is_accelerated(module: object) -> bool:
+    return getattr(module, "_acceleration", None) is not None
+
+
+class ModuleReport(NamedTuple):
+    name: str  # as `named_modules` gives it
+    kind: str
+    taken: bool
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.name or '(the model)'}: {'taken' if self.taken else 'left'}: {self.reason}"
+
+
+def report(model: nn.Module) -> list[ModuleReport]:
+    """For each recurrent module of the model, whether it runs on tilestep, and why."""
+    entries = []
+    for name, module in _recurrent_modules(model):
+        obstacle = _obstacle(module) or (None if is_accelerated(module) else "accelerate was not called on it")
+        entries.append(ModuleReport(name, _kind(module), not obstacle, obstacle or _manner(module)))
+    return entries
+
+
+def _kind(module: nn.Module) -> str:
+    return module.original_name if isinstance(module, torch.jit.RecursiveScriptModule) else type(module).__name__
+
+
+def _recurrent_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model has type {type(model).__name__}; expected a torch.nn.Module")
+    return [(name, module) for name, module in model.named_modules() if _is_recurrent(module)]
+
+
+def _is_recurrent(module: nn.Module) -> bool:
+    """Scripted and quantised modules are known only by name. So are users' own, but not their wrappers of others."""
+    if isinstance(module, nn.RNNBase | nn.RNNCellBase):
+        return True
+    return _kind(module) in _NAMES and not any(_is_recurrent(part) for part in module.modules() if part is not module)
+
+
+def _obstacle(module: nn.Module) -> str | None:
+    if isinstance(module, torch.jit.ScriptModule):
+        return "it is compiled TorchScript"
+    if not isinstance(module, _KINDS):
+        return f"{type(module).__module__}.{type(module).__name__} is not derived from a class that tilestep replaces"
+    if "forward" in vars(module):
+        return "its forward was replaced on the instance; accelerate it before that is done"
+    return None
+
+
+def _manner(module: nn.Module) -> str:
+    if foreign := {p.device.type for p in module.parameters()} - {"cpu", *["cuda"] * gpu.forced}:
+        return f"but it runs PyTorch's own code while it is on {foreign.pop()}"
+    if type(module).forward not in _diverted.values():
+        return "its own forward is kept, and runs on tilestep where it calls super().forward"
+    return "it runs on tilestep"

@@ -1,0 +1,137 @@
+"""Every private name of PyTorch that the adapter uses, and its two patches. Read this file against a new release."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import operator
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from types import FunctionType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._C._dynamo.guards import TensorGuards, _empty_strided_cpu  # type: ignore[attr-defined]
+from torch._C._functorch import CInterpreter, is_legacy_batchedtensor, peek_interpreter_stack
+from torch._subclasses.fake_tensor import is_fake
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+empty_strided = _empty_strided_cpu  # takes a shape, strides and a type, and skips the dispatcher
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+is_autocast_on = torch._C._is_any_autocast_enabled
+is_batched_gradient = is_legacy_batchedtensor  # from `is_grads_batched`
+is_tracing = torch._C._is_tracing
+stands_for_zeros = Tensor._is_zerotensor
+
+
+def extension() -> ctypes.CDLL:
+    """A look-up in it reaches the libraries that PyTorch links."""
+    return ctypes.CDLL(torch._C.__file__)
+
+
+def has_no_values(tensor: Tensor) -> bool:
+    return tensor.is_meta or is_fake(tensor)
+
+
+def is_in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_in_transform() -> bool:
+    # Other tests for a transform break the graph in PyTorch 2.11, or leave a node in it.
+    return isinstance(peek_interpreter_stack(), CInterpreter) or is_in_forward_mode()
+
+
+def is_watched() -> bool:
+    """Whether a dispatch mode other than the compiler's is on, such as one that counts operations."""
+    return not all(mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack())
+
+
+def guard_of(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Tells whether other tensors are like these, in the time that Python takes to look at one.
+
+    It compares class, type, device, shape, strides, `requires_grad` and dispatch keys: the thread's too, so that any
+    mode or transform shows.
+    """
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def current_weights(module: nn.Module, names: Iterable[str]) -> list[Any]:
+    """A parametrisation or pruning puts an attribute in a parameter's place."""
+    parameters = module._parameters
+    return [parameters[name] if name in parameters else getattr(module, name) for name in names]
+
+
+def weight_names(module: nn.RNNBase) -> list[str]:
+    return module._flat_weights_names
+
+
+def flat_weights(module: nn.RNNBase) -> list[Any]:
+    """Those that PyTorch's `forward` would use. It prefers its own list, which some code fills directly."""
+    names = module._flat_weights_names
+    weights = current_weights(module, names)
+    if torch.compiler.is_compiling() or all(map(operator.is_, weights, module._flat_weights)):
+        return weights
+    unchanged = all(name in module._parameters for name in names) and not module._weights_have_changed()
+    return module._flat_weights if unchanged else weights
+
+
+# The patch of torch.nn
+
+
+def diverted(original: Any, ours: Callable[..., Any]) -> Callable[..., Any]:
+    """A `forward` that offers the calls of accelerated modules to `ours`, which gives None to decline.
+
+    It has the original's source and globals, so TorchScript compiles the original.
+    """
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        results = None if self._acceleration is None else ours(self, *args, **kwargs)
+        return original(self, *args, **kwargs) if results is None else results
+
+    return functools.wraps(original)(FunctionType(forward.__code__, original.__globals__, closure=forward.__closure__))
+
+
+# The patch of Dynamo. It refuses nn.RNN, nn.GRU and nn.LSTM unless `allow_rnn` is set. That setting holds for one
+# thread only, and has plain modules unrolled for each length; so it is set just while Dynamo looks at one of ours.
+
+_DYNAMO = "torch._dynamo"
+
+
+def _admit_accelerated_modules() -> None:
+    from torch._dynamo import config
+    from torch._dynamo.variables.builder import VariableBuilder
+
+    wrap = VariableBuilder.wrap_module
+
+    def wrap_module(builder: Any, value: Any) -> Any:
+        is_ours = isinstance(value, nn.RNNBase) and getattr(value, "_acceleration", None) is not None
+        with config.patch(allow_rnn=config.allow_rnn or is_ours):
+            return wrap(builder, value)
+
+    VariableBuilder.wrap_module = wrap_module  # type: ignore[method-assign,assignment]
+
+
+class _AfterDynamoIsImported:
+    """Importing Dynamo takes a second, which is left to whoever uses it."""
+
+    def find_spec(self, name: str, path: Any, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec: Any = PathFinder.find_spec(name, path) if name == _DYNAMO else None
+        if spec:
+            execute = spec.loader.exec_module
+
+            def exec_module(module: ModuleType) -> None:
+                execute(module)
+                _admit_accelerated_modules()
+
+            spec.loader.exec_module = exec_module
+        return spec
+
+
+if _DYNAMO in sys.modules:
+    _admit_accelerated_modules()
+else:
+    sys.meta_path.insert(0, _AfterDynamoIsImported())

@@ -14,6 +14,7 @@ from tilestep.ops.recurrent import Cell, cells
 
 MOVED = {
     "tilestep.ops.recurrent.api": {"_find": f"{__name__}:_stored_cell"},
+    "tilestep.torch.swap": {"_blank": "tilestep.torch.acceleration:blank_accelerated"},
     "tilestep.weights.activations": {
         "keras_rnn": "tilestep:cells.elman",
         "keras_gru": "tilestep:cells.gru",

@@ -1,6 +1,7 @@
 """Drop-in replacements for PyTorch's recurrent modules and `repeat_interleave`, and a module for any cell."""
 
 from tilestep.torch.acceleration import Acceleration, accelerate, install, report, uninstall
+from tilestep.torch.custom import custom_op, launch
 from tilestep.torch.gpu import force_gpu_kernels
 from tilestep.torch.modules import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from tilestep.torch.recurrent import Recurrent
@@ -16,8 +17,10 @@ __all__ = [
     "RNNCell",
     "Recurrent",
     "accelerate",
+    "custom_op",
     "force_gpu_kernels",
     "install",
+    "launch",
     "repeat_interleave",
     "report",
     "uninstall",

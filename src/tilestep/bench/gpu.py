@@ -1,5 +1,6 @@
 """The benchmark on a GPU: against each of cuDNN's regimes, a user's cell against a loop, and `repeat_interleave`."""
 
+import copy
 import dataclasses
 import itertools
 import json
@@ -70,8 +71,8 @@ class Layer(NamedTuple):
             )
             ours, theirs = module, lambda x: _layer_norm_loop(module, x)
         else:
-            module = getattr(tilestep.torch, self.cell.upper())(size, size, **made)
-            ours, theirs = module, lambda x: module.original.forward(module, x)
+            module = getattr(torch.nn, self.cell.upper())(size, size, **made).train(self.train)
+            ours, theirs = tilestep.torch.accelerate(copy.copy(module)), module  # on the same parameters
         module.train(self.train)  # or cuDNN would keep its tape for inference too
         lengths = torch.linspace(self.steps, max(1, self.steps // 4), self.batch).long()
         input = pack_padded_sequence(x, lengths) if self.packed else x

@@ -11,8 +11,7 @@ import numpy as np
 import pytest
 
 import tilestep as ts
-from tilestep.ops.repeat_interleave import kernels, reference
-from tilestep.ops.repeat_interleave.schedule import cycle_of
+from tilestep.ops.repeat_interleave import reference, schedule
 from tilestep.runtime.memo import forget_plans
 
 
@@ -30,7 +29,7 @@ def assert_same(found, expected):
 
 
 def check(x, repeats, axis=None):
-    """Before the call has a plan of its own, and after. The ends of the memory around `out` must stay as they are."""
+    """With a new shape, and again. The ends of the memory around `out` must stay as they are."""
     expected = np.repeat(x, repeats, axis)
     for _ in range(2):
         assert_same(ts.repeat_interleave(x, repeats, axis), expected)
@@ -276,25 +275,17 @@ def test_a_plan_runs_on_the_callers_buffers_and_checks_new_counts(dtype):
     assert_same(out, expected)
 
 
-def test_shapes_that_keep_changing_share_a_few_plans(monkeypatch):
-    made, init = [], ts.Plan.__init__
-    monkeypatch.setattr(ts.Plan, "__init__", lambda *args, **named: made.append(init(*args, **named)))
+def test_shapes_that_keep_changing_share_a_few_programs(monkeypatch):
+    built, as_rows = [], schedule.as_rows
+    monkeypatch.setattr(schedule, "as_rows", lambda *args: built.append(1) or as_rows(*args))
     forget_plans()
     for rows in range(300, 500):
         x, counts = np.arange(rows * 20.0).reshape(rows, 20), np.arange(rows) % 5
         assert_same(ts.repeat_interleave(x, counts, 0), x.repeat(counts, 0))
-    assert len(made) <= 2
-
-
-@pytest.mark.parametrize("width", [3, 21, kernels.LONG_ROW])
-def test_the_shared_kernel_stays_in_bounds(width):
-    """Its plans take addresses, which the interpreter does not, so it is launched here on arrays."""
-    x, counts = noise(np.random.default_rng(0), (2, 4, width), np.uint8), np.array([0, 7, 1, 2])
-    out, cycle = np.empty((2, 10, width), np.uint8), cycle_of(width, 16) if width <= 16 else None
-    with ts.interpreted():
-        args = x.ravel(), out.ravel(), counts, np.array([2, 4, 10, width]), cycle
-        kernels.copy_any_rows[3](*args, lanes=16, long=width == kernels.LONG_ROW)
-    assert_same(out, x.repeat(counts, 1))
+    assert len(built) // 2 <= 4  # x and the result
+    for wrong in (counts[:-1], np.array([1, 2]), counts - 1):  # sizes that such a program has never seen
+        with pytest.raises(ValueError, match="repeats"):
+            ts.repeat_interleave(x, wrong, 0, out=np.empty((int(wrong.sum()), 20)))
 
 
 def test_counts_that_change_during_a_call_cannot_take_it_out_of_bounds():

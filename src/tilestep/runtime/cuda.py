@@ -46,6 +46,7 @@ _lowered = cache(lower)
 
 @dataclass(eq=False)
 class CudaProgram(Program):
+    device = "cuda"
     gpu: Gpu = H100  # steers the choice of schedules
 
 

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -204,6 +204,7 @@ def element_strides(array: Array) -> t.Shape:
 class Program:
     """Built by an operator's plan phase. `ts.Plan(program)` makes it runnable."""
 
+    device: ClassVar[str] = "cpu"  # or "cuda" or "ascend": whose schedules an operator should add
     aliased: bool = False  # inputs may share memory with what is written
     target: Target = field(default_factory=host)  # these two steer the choice of schedules
     threads: int = field(default_factory=get_num_threads)

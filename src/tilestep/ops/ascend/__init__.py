@@ -6,8 +6,9 @@ import numbers
 from typing import Any
 
 from tilestep.backends.ascend.chips import CHIPS
-from tilestep.ops.ascend import recurrent, repeat
+from tilestep.ops.ascend import recurrent
 from tilestep.ops.recurrent.call import Call
+from tilestep.ops.repeat_interleave.ascend import schedule as repeat
 from tilestep.ops.repeat_interleave.operators import repeat_interleave
 from tilestep.runtime.program import Program
 

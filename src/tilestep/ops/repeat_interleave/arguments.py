@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
+import tilestep.language as ts
 from tilestep.ops.repeat_interleave.counts import exact_sum
-from tilestep.ops.repeat_interleave.schedule import folded, repeated_shape
+from tilestep.ops.repeat_interleave.shapes import folded, repeated_shape
 from tilestep.runtime.arrays import Array, as_array, view_of
 from tilestep.runtime.program import Buffer, Program
 
@@ -44,7 +44,7 @@ class Repeats:
         self.count = int(repeats) if isinstance(repeats, int | np.integer) and shape is not None else None
         self.arrays = [] if self.count is not None else [_counts(repeats, name)]
         shape = self.arrays[0].shape if shape is None else shape
-        self.axis = None if axis is None else integer(axis, "axis")
+        self.axis = self.given_axis = None if axis is None else integer(axis, "axis")
         if self.axis is not None:
             rank = max(1, len(shape))
             if not -rank <= self.axis < rank:
@@ -72,10 +72,6 @@ class Repeats:
             raise ValueError(f"{name} would give {size} elements, which no array can hold")
         self.shape = repeated_shape(shape, self.axis, self.total)
 
-    @property
-    def key(self) -> Hashable:
-        return self.count, self.axis, self.total, *[(array.dtype, array.size) for array in self.arrays]
-
     def declare(self, program: Program) -> int | Buffer:
         """The counts as a schedule takes them."""
         if self.count is not None:
@@ -94,6 +90,11 @@ class Repeats:
             raise ValueError(f"{self.name} would give {total} rows, which no array can hold") from None
         if total != self.total:
             raise ValueError(f"output_size is {self.total}; expected {total}, the sum of the counts") from None
+
+
+def index_type(counts: ts.DType, rows: int) -> ts.DType:
+    """Of the result, when the counts are given alone."""
+    return ts.int32 if counts == ts.int32 and rows <= 1 << 31 else ts.int64
 
 
 def checked_shape(shape: Any) -> tuple[int, ...]:

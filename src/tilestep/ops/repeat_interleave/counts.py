@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import tilestep.language as ts
+from tilestep.ir.symbols import maximum, minimum
 from tilestep.runtime.arrays import Array
 from tilestep.runtime.kernel import kernel
 from tilestep.runtime.program import Buffer, Program
@@ -41,7 +42,7 @@ class Runs(NamedTuple):
 
 def single_count(program: Program, counts: int | Buffer, rows: int, total: int) -> int | None:
     """The count that all rows share, if there is one. A buffer that holds it is checked at run time."""
-    if isinstance(counts, int):
+    if not isinstance(counts, Buffer):
         return counts
     if counts.size != 1:
         return None
@@ -71,7 +72,8 @@ def workers_for(program: Program, size: int) -> int:
 
     One long share a thread is much the quickest: threads then fault in different pages, and keep to their own caches.
     """
-    return max(1, min(program.threads, size // _SMALLEST_SHARE)) * max(1, size // (program.threads * _LONG_SHARE))
+    threads = maximum(1, minimum(program.threads, size // _SMALLEST_SHARE))
+    return threads * maximum(1, size // (program.threads * _LONG_SHARE))
 
 
 def share_of(size: Any, axis: int) -> tuple[ts.Tile, ts.Tile]:
@@ -105,18 +107,14 @@ def _prefix_sums(counts: ts.Tensor, offsets: ts.Tensor, total: ts.Tile) -> None:
         offsets[row] = offsets[row - counts.shape[0]] + total
 
 
-def checked_sum(counts: ts.Tensor, first: Any, last: Any, total: ts.Tile) -> ts.Tile:
-    so_far = ts.var(0)
+@kernel(checked=False)
+def _share_sums(counts: ts.Tensor, sums: ts.Tensor, total: ts.Tile) -> None:
+    (first, last), so_far = share_of(counts.shape[0], 0), ts.var(0)
     for block in ts.range(first, last, _BLOCK):
         some = counts[ts.span(block, _BLOCK, last - block)].astype(ts.int64)
         so_far += some.sum()
         ts.check(at_most(some.astype(ts.uint64).max(), total) & at_most(so_far, total), BAD_COUNTS, ValueError)
-    return so_far.get()
-
-
-@kernel(checked=False)
-def _share_sums(counts: ts.Tensor, sums: ts.Tensor, total: ts.Tile) -> None:
-    sums[ts.worker()] = checked_sum(counts, *share_of(counts.shape[0], 0), total)
+    sums[ts.worker()] = so_far
 
 
 def exact_sum(counts: Array, name: str) -> int:

@@ -2,56 +2,72 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import tilestep.language as ts
-from tilestep.ir.types import DTYPES, FLOATS, DType
 from tilestep.ops.operator import Operator
-from tilestep.ops.repeat_interleave import unplanned
-from tilestep.ops.repeat_interleave.arguments import Repeats, checked_shape
+from tilestep.ops.repeat_interleave.arguments import Repeats, checked_shape, index_type
+from tilestep.ops.repeat_interleave.counts import BAD_COUNTS
 from tilestep.ops.repeat_interleave.gradient import add_gradient
-from tilestep.ops.repeat_interleave.kernels import Sizes
-from tilestep.ops.repeat_interleave.schedule import add_repeat, row_strides
-from tilestep.runtime.arrays import Array, OnGpu, as_array, as_target, is_on_gpu, layout, view_of
-from tilestep.runtime.memo import PlanCache, is_interpreting, nothing_fits
-from tilestep.runtime.plan import Plan, run_into
-from tilestep.runtime.program import Program
+from tilestep.ops.repeat_interleave.schedule import add_repeat
+from tilestep.ops.repeat_interleave.shapes import folded, repeated_shape, row_strides
+from tilestep.runtime.arrays import Array, OnGpu, as_array, as_target, is_on_gpu, view_of
+from tilestep.runtime.plan import Plan
+from tilestep.runtime.planner import Planner
+from tilestep.runtime.program import Buffer, Layout, Program
 
-_NATIVE = frozenset(DTYPES)
+_NATIVE = frozenset(ts.DTYPES)
 _WORTH_STRIDES = 64  # bytes in a row; shorter ones are quicker to pack together first
-_WORTH_A_PLAN = 8  # calls with the same shapes
-_MAX_REMEMBERED = 1024
-_sightings: dict[Hashable, int] = {}
-_shortcuts: dict[Hashable, Callable[..., Any]] = {}  # the entry point that last served each kind of call
 
 
-def _remember(table: dict[Hashable, Any], key: Hashable, value: Any) -> None:
-    if len(table) >= _MAX_REMEMBERED:
-        table.clear()
-    table[key] = value
+class _Form(NamedTuple):
+    """What a program depends on besides its layouts."""
+
+    operation: str  # "repeat", "indices" or "gradient"
+    axis: int | None
+    count: int | None  # if it is not in an array
+    has_parts: bool  # the language lacks the element type, so each element is a last axis of numbers
 
 
-class _Plans(PlanCache[Plan]):
-    def is_due(self, key: Hashable) -> bool:
-        """Whether this plan exists, or has now been wanted often enough."""
-        if key in self._plans:
-            return True
-        seen = _sightings.get(key, 0) + 1
-        _remember(_sightings, key, seen)
-        return seen >= _WORTH_A_PLAN
+def _build(inputs: Mapping[str, Layout], form: _Form) -> Program:
+    """The last layout is the result's. Only the sizes that cannot be worked out are taken from it."""
+    (*given, (result_name, result)), axis = inputs.items(), form.axis
+    program = Program.taking(dict(given))
+    first = program.inputs[0]
+    counts = program.inputs[-1] if form.count is None else form.count
+    if form.operation == "indices":
+        add_repeat(program, None, first, None, program.output("y", result.shape, index_type(first.dtype, first.size)))
+        return program
+    rank = len(first.shape if form.operation == "repeat" else result.shape) - form.has_parts
+    if form.operation == "repeat":
+        shape, parts = first.shape[:rank], first.shape[rank:]
+        total = result.shape[axis or 0] if isinstance(counts, Buffer) else folded(shape, axis)[1] * counts
+        out = program.output(result_name, (*repeated_shape(shape, axis, total), *parts), first.dtype)
+    else:
+        shape, parts, total = result.shape[:rank], result.shape[rank:], first.shape[axis or 0]
+        out = program.output(result_name, result.shape, first.dtype)
+    rows = folded(shape, axis)[1]
+    # `Repeats` has checked this call, but the program also serves others whose sizes compare in the same way.
+    if isinstance(counts, Buffer):
+        agrees = counts.size == rows or (counts.size == 1 and total == (rows and total // rows * rows))
+    else:
+        agrees = total == rows * counts
+    if not agrees or (form.operation == "gradient" and first.shape != (*repeated_shape(shape, axis, total), *parts)):
+        raise ValueError(BAD_COUNTS)
+    if axis is None and parts:
+        axis, first, out = 0, *(buffer.reshape(math.prod(buffer.shape[:-1]), *parts) for buffer in (first, out))
+    (add_repeat if form.operation == "repeat" else add_gradient)(program, first, counts, axis, out)
+    return program
 
-    def clear(self) -> None:
-        super().clear()
-        _shortcuts.clear()
+
+_planner = Planner(_build)
 
 
-_plans = _Plans()
-
-
-def _parts(array: Array, part: DType) -> Array:
+def _parts(array: Array, part: ts.DType) -> Array:
     """The same memory, with each element as a last axis of `part`s."""
     return array[..., None].view(part) if array.itemsize else np.empty((*array.shape, 0), part)
 
@@ -59,16 +75,17 @@ def _parts(array: Array, part: DType) -> Array:
 class _PartsPlan(Plan):
     """For an element type that the language lacks: the program sees each element as a row of numbers."""
 
-    def __init__(self, program: Program, dtype: DType) -> None:
-        super().__init__(program)
-        self.dtype = dtype
+    dtype: ts.DType
+
+    def __init__(self, plan: Plan, dtype: ts.DType) -> None:
+        vars(self).update(vars(plan), dtype=dtype)
 
     def __call__(self, *inputs: Any, out: Sequence[Any] | None = None, workspace: Any = None) -> tuple[Array, ...]:
-        (result,) = self.program.outputs
+        result = self.buffers[-1]
         if out is not None and (not isinstance(out, tuple | list) or len(out) != 1):
             raise TypeError("out must be a tuple with one array, or None")
         target = np.empty(result.shape[:-1], self.dtype) if not out or out[0] is None else as_target(out[0], "out")
-        name = self.program.inputs[0].allocation.name
+        name = self.buffers[0].allocation.name
         arrays = {name: view_of(inputs[0], name), "out": target}
         for name, array in arrays.items():
             if array.dtype != self.dtype:
@@ -79,49 +96,50 @@ class _PartsPlan(Plan):
 
 
 class _Request:
-    """`inputs` become an array of this shape and type. Requests with the same `key` share a plan."""
+    """The `inputs` become an array of this shape and type."""
 
-    inputs: list[Array]
-    shape: tuple[int, ...]
-    dtype: DType
+    operation: str
+    inputs: dict[str, Array]
+    shape: ts.Shape
+    dtype: ts.DType
+    part: ts.DType | None = None
     repeats: Repeats
     out: Any
-    key: Hashable
 
-    def build(self) -> Plan:
-        raise NotImplementedError
+    @property
+    def kind(self) -> Hashable:
+        return self.operation, self.repeats.given_axis, self.repeats.count, self.part is not None
 
     def plan(self) -> Plan:
-        return _plans.get(self.key, self.build)
+        plan = self._plan()
+        return plan if self.part is None else _PartsPlan(plan, self.dtype)
 
-    def run(self, plan: Plan | None = None) -> Array:
-        plan, target = plan or self.plan(), self.target()
+    def _plan(self) -> Plan:
+        layouts = dict(zip(self.inputs, map(Layout.of, self._arrays()), strict=True))
+        parts = () if self.part is None else (self.dtype.itemsize // self.part.itemsize,)
+        follows = self.operation == "repeat" and self.repeats.count is not None  # from the shape of x alone
+        result = Layout.dense(self.dtype if self.part is None else self.part, () if follows else (*self.shape, *parts))
+        layouts["grad_x" if self.operation == "gradient" else "y"] = result
+        form = _Form(self.operation, self.repeats.axis, self.repeats.count, bool(parts))
+        return _planner.plan(layouts, form, kind=self.kind)
+
+    def _arrays(self) -> list[Array]:
+        first, *counts = self.inputs.values()
+        return [first if self.part is None else _parts(first, self.part), *counts]
+
+    def run(self) -> Array:
+        target = self.target()
         try:
-            if type(plan) is Plan:
-                return run_into(plan, self.inputs, target)[0]
-            if target is None or self.can_write(target):
-                return plan(*self.inputs, out=[target])[0]
-            target[...] = plan(*self.inputs)[0]
-            return target
+            result = target if target is not None and self.can_write(target) else np.empty(self.shape, self.dtype)
+            inputs, out = self._arrays(), result if self.part is None else _parts(result, self.part)
+            if type(_planner.recent[self.kind](*inputs, out)) is not tuple:
+                self._plan()(*inputs, out=[out])
         except (ValueError, MemoryError):
             self.repeats.explain()
             raise
-
-    def run_unplanned(self, x: Array | None) -> Array | None:
-        """The result, or None if the call needs or deserves a plan of its own."""
-        repeats = self.repeats
-        sizes = Sizes(repeats.outer, repeats.rows, repeats.total, repeats.inner * self.dtype.itemsize)
-        if not (x is None or x.flags.c_contiguous) or not unplanned.suits(sizes) or _plans.is_due(self.key):
-            return None
-        if (target := self.target()) is None:
-            target = np.empty(self.shape, self.dtype)
-        elif not self.can_write(target):
-            return None
-        try:
-            unplanned.run(x, repeats.arrays[0] if repeats.vary else None, sizes, target)
-        except ValueError:
-            repeats.explain()
-            raise
+        if target is None or target is result:
+            return result
+        target[...] = result
         return target
 
     def target(self) -> Array | None:
@@ -134,24 +152,22 @@ class _Request:
         return target
 
     def can_write(self, target: Array) -> bool:
-        apart = not any(np.may_share_memory(target, array) for array in self.inputs)
+        apart = not any(np.may_share_memory(target, array) for array in self.inputs.values())
         return apart and target.flags.c_contiguous and target.dtype == self.dtype
 
 
 class _Indices(_Request):
+    operation = "indices"
+
     def __init__(self, counts: Any, axis: Any, output_size: Any, out: Any) -> None:
         self.repeats, self.out = Repeats(counts, None, axis, output_size), out
-        self.inputs, self.shape = self.repeats.arrays, self.repeats.shape
-        self.dtype = ts.int32 if self.inputs[0].dtype == ts.int32 and self.repeats.rows <= 1 << 31 else ts.int64
-        self.key = self.repeats.key
-
-    def build(self) -> Plan:
-        program = Program()
-        add_repeat(program, None, self.repeats.declare(program), None, program.output("y", self.shape, self.dtype))
-        return Plan(program)
+        self.inputs, self.shape = {"x": self.repeats.arrays[0]}, self.repeats.shape
+        self.dtype = index_type(self.inputs["x"].dtype, self.repeats.rows)
 
 
 class _Repeat(_Request):
+    operation = "repeat"
+
     def __init__(self, x: Any, repeats: Any, axis: Any, output_size: Any, out: Any) -> None:
         x = view_of(x, "x")
         if x.dtype.hasobject:
@@ -159,22 +175,13 @@ class _Repeat(_Request):
         self.repeats, self.out = Repeats(repeats, x.shape, axis, output_size), out
         if not x.flags.c_contiguous and not self.reads_in_place(x):
             x = x.copy()
-        x = as_array(x, "x") if x.dtype in _NATIVE else x
-        self.inputs, self.shape, self.dtype = [x, *self.repeats.arrays], self.repeats.shape, x.dtype
-        self.key = layout(x), self.repeats.key
+        x, self.part = (as_array(x, "x"), None) if x.dtype in _NATIVE else (x, ts.uint8)
+        self.inputs = dict(zip(("x", "repeats"), (x, *self.repeats.arrays), strict=False))
+        self.shape, self.dtype = self.repeats.shape, x.dtype
 
     def reads_in_place(self, x: Array) -> bool:
-        wide = self.repeats.inner * x.itemsize > _WORTH_STRIDES
-        return wide and row_strides(x.shape, x.strides, self.repeats.axis, x.itemsize) is not None
-
-    def build(self) -> Plan:
-        program, axis, native = Program(), self.repeats.axis, self.dtype in _NATIVE
-        x = program.input_like("x", self.inputs[0] if native else _parts(self.inputs[0], ts.uint8))
-        y = program.output("y", self.shape if native else (*self.shape, self.dtype.itemsize), x.dtype)
-        if axis is None and not native:
-            x, axis = x.reshape(self.repeats.rows, self.dtype.itemsize), 0
-        add_repeat(program, x, self.repeats.declare(program), axis, y)
-        return Plan(program) if native else _PartsPlan(program, self.dtype)
+        wide, axis = self.repeats.inner * x.itemsize > _WORTH_STRIDES, self.repeats.axis
+        return wide and row_strides(x.shape, x.strides, axis, x.itemsize) is not None
 
 
 def _request(x: Any, repeats: Any, axis: Any, output_size: Any, out: Any) -> _Request:
@@ -191,23 +198,15 @@ def repeat_interleave(
     `repeat_interleave.plan`, with the same arguments, gives the `Plan` without running it.
     """
     # A plain function and not an `Operator`, whose layers would take longer than a small call does. An entry point
-    # checks its arrays, and a plan its counts, so the one that served the last such call is tried unseen.
-    kind: Hashable = None
-    if (
-        type(x) is np.ndarray
-        and (axis is None or type(axis) is int)
-        and (output_size is None or type(output_size) is int)
-    ):
+    # checks its arrays, and a plan its counts, so those that served such calls before are tried unseen.
+    if (axis is None or type(axis) is int) and (output_size is None or (type(output_size) is int and out is None)):
         if type(repeats) is int:
-            kind = x.shape, axis, output_size, repeats
-            result = _shortcuts.get(kind, nothing_fits)(x, out)
+            result = _planner.recent["repeat", axis, repeats, False](x, out)
         elif repeats is None:
-            kind = x.shape, axis, output_size, "indices"
-            result = _shortcuts.get(kind, nothing_fits)(x, out)
+            result = _planner.recent["indices", axis, None, False](x, out)
         else:
-            kind = x.shape, axis, output_size, "counts"
-            result = _shortcuts.get(kind, nothing_fits)(x, repeats, out)
-        if type(result) is tuple:
+            result = _planner.recent["repeat", axis, None, False](x, repeats, out)
+        if type(result) is tuple and (output_size is None or result[0].shape[axis or 0] == output_size):
             return result[0]
     try:
         request = _request(x, repeats, axis, output_size, out)
@@ -217,15 +216,7 @@ def repeat_interleave(
         from tilestep.ops.repeat_interleave import gpu
 
         return gpu.repeat_interleave(x, repeats, axis, output_size, out)
-    if (y := request.run_unplanned(None if repeats is None else request.inputs[0])) is not None:
-        return y
-    plan = request.plan()
-    takes_the_same = (repeats is None or type(repeats) is int) == (len(request.inputs) == 1)
-    if (
-        kind and takes_the_same and type(plan) is Plan and not is_interpreting()
-    ):  # the interpreter raises on stale counts
-        _remember(_shortcuts, kind, plan.entry)
-    return request.run(plan)
+    return request.run()
 
 
 def _plan(
@@ -242,11 +233,13 @@ repeat_interleave.plan = _plan  # type: ignore[attr-defined]
 
 
 class _Gradient(_Request):
+    operation = "gradient"
+
     def __init__(self, grad: Any, repeats: Any, shape: Any, axis: Any, out: Any) -> None:
         grad = view_of(grad, "grad")
-        self.dtype, self.shape, self.out = grad.dtype.newbyteorder("="), checked_shape(shape), out
-        self.part = np.dtype(f"f{grad.itemsize // 2}") if grad.dtype.kind == "c" else self.dtype
-        if self.part not in FLOATS:
+        self.shape, self.out = checked_shape(shape), out
+        self.part = np.dtype(f"f{grad.itemsize // 2}") if grad.dtype.kind == "c" else None
+        if (grad.dtype.newbyteorder("=") if self.part is None else self.part) not in ts.FLOATS:
             raise TypeError(
                 f"grad has type {grad.dtype}; expected floats or complex numbers, of 64 bits a part at most"
             )
@@ -254,18 +247,9 @@ class _Gradient(_Request):
         if grad.shape != self.repeats.shape:
             self.repeats.explain()
             raise ValueError(f"grad has shape {grad.shape}; expected {self.repeats.shape}, that of the result")
-        grad = np.ascontiguousarray(grad, self.dtype)
-        self.inputs = [as_array(grad, "grad") if self.part == self.dtype else grad, *self.repeats.arrays]
-        self.key = "gradient", self.dtype, self.shape, self.repeats.key
-
-    def build(self) -> Plan:
-        program, axis, parts = Program(), self.repeats.axis, () if self.part == self.dtype else (2,)
-        grad = program.input("grad", (*self.repeats.shape, *parts), self.part)
-        out = program.output("grad_x", (*self.shape, *parts), self.part)
-        if axis is None:
-            out, axis = out.reshape(self.repeats.rows, *parts), 0
-        add_gradient(program, grad, self.repeats.declare(program), axis, out)
-        return _PartsPlan(program, self.dtype) if parts else Plan(program)
+        grad = np.ascontiguousarray(grad, grad.dtype.newbyteorder("="))
+        grad = as_array(grad, "grad") if self.part is None else grad
+        self.inputs, self.dtype = dict(zip(("grad", "repeats"), (grad, *self.repeats.arrays), strict=False)), grad.dtype
 
 
 @Operator

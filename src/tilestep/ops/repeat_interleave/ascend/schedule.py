@@ -9,8 +9,7 @@ import numpy as np
 
 import tilestep.language as ts
 from tilestep.backends.ascend.chips import VECTOR_CORES
-from tilestep.ir.types import DType
-from tilestep.ops.repeat_interleave.arguments import Repeats
+from tilestep.ops.repeat_interleave.arguments import Repeats, index_type
 from tilestep.ops.repeat_interleave.counts import Runs, offsets_of, share_of, share_offsets_of, single_count
 from tilestep.runtime.arrays import as_array
 from tilestep.runtime.kernel import kernel
@@ -30,19 +29,20 @@ def add_call(program: Program, x: Any, repeats: Any = None, axis: Any = None, *,
     how = Repeats(x, None, axis, output_size) if source is None else Repeats(repeats, source.shape, axis, output_size)
     how.explain()
     if source is None:
-        dtype = ts.int32 if how.arrays[0].dtype == ts.int32 and how.rows <= 1 << 31 else ts.int64
+        dtype = index_type(how.arrays[0].dtype, how.rows)
         counts, out = how.declare(program), program.output("y", how.shape, dtype)
         add_repeat(program, None, counts, how.rows, out.reshape(1, how.total, 1))
         return
-    word = _WORDS[math.gcd(4, source.itemsize)]
-    width = how.inner * source.itemsize // word.itemsize
-    words = program.input("x", source.shape, source.dtype).reshape(how.outer, how.rows, width, dtype=word)
+    rows = program.input("x", source.shape, source.dtype).reshape(how.outer, how.rows, how.inner)
     counts, out = how.declare(program), program.output("y", how.shape, source.dtype)
-    add_repeat(program, words, counts, how.rows, out.reshape(how.outer, how.total, width, dtype=word))
+    add_repeat(program, rows, counts, how.rows, out.reshape(how.outer, how.total, how.inner))
 
 
 def add_repeat(program: Program, x: Buffer | None, counts: int | Buffer, rows: int, out: Buffer) -> None:
     """`x` and `out` are dense [outer, rows, width]. With no `x`, each row is its own index."""
+    if x is not None:
+        word = _WORDS[math.gcd(4, x.dtype.itemsize)]
+        x, out = (b.reshape(*b.shape[:2], b.shape[2] * b.dtype.itemsize // word.itemsize, dtype=word) for b in (x, out))
     outer, total, width = out.shape
     short, workers = width * out.dtype.itemsize < _SHORT_ROW, VECTOR_CORES * program.threads
     count = single_count(program, counts, rows, total)
@@ -88,7 +88,7 @@ def add_repeat(program: Program, x: Buffer | None, counts: int | Buffer, rows: i
         _add_copies(program, x, out, Runs(None, offsets_of(program, counts, total)), workers)
 
 
-def _tile(rows: int, width: int, dtype: DType) -> tuple[int, int]:
+def _tile(rows: int, width: int, dtype: ts.DType) -> tuple[int, int]:
     columns = min(width, _TILE_BYTES // dtype.itemsize)
     return max(1, min(rows, _TILE_BYTES // max(_SHORT_ROW, columns * dtype.itemsize))), columns
 

@@ -10,12 +10,13 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import tilestep.language as ts
-from tilestep.ops.repeat_interleave.counts import BAD_COUNTS, Runs, at_most, checked_sum, share_of
+from tilestep.ops.repeat_interleave.counts import BAD_COUNTS, Runs, at_most, share_of
 from tilestep.runtime.kernel import kernel
 
 LONG_ROW = 16 << 10  # bytes, from which a row is copied as one tile
 _BAND = 256 << 10  # bytes of a long row that are copied at once, so that they stay in the cache for the next copy
 _BLOCK = 64  # tiny rows whose counts are checked together
+_SUMMED_APART = 256  # tiles of a gradient, which keeps the rounding error of a long run small
 
 
 class Sizes(NamedTuple):
@@ -100,33 +101,6 @@ def copy_rows(
             low = ts.maximum(slab * total + runs.start(row), begin)
             high = ts.minimum(slab * total + runs.start(row + 1), end)
             copier.write(x and x.at(slab, row), row if x is None else 0, low, high, columns)
-
-
-@kernel(checked=False)
-def copy_any_rows(
-    x: ts.Tensor | None,
-    out: ts.Tensor,
-    counts: ts.Tensor | None,
-    sizes: ts.Tensor,
-    cycle: ts.Tensor | None,
-    *,
-    lanes: int,
-    long: bool,
-) -> None:
-    """`copy_rows` with the sizes in memory and no workspace. Each worker checks all the counts before it writes."""
-    outer, rows, total, width = (sizes[i] for i in range(len(Sizes._fields)))
-    if counts is not None:
-        ts.check(checked_sum(counts, 0, rows, total) == total, BAD_COUNTS, ValueError)
-    (begin, end), each = share_of(outer * total, 0), total // rows
-    copier = _Copier(out, end, width, cycle, lanes, long)
-    for slab in ts.range(begin // total, ts.cdiv(end, total)):
-        at = ts.var(slab * total)
-        for row in ts.range(rows):
-            low = ts.maximum(at, begin)
-            at += each if counts is None else counts[row].astype(ts.int64)
-            high = ts.minimum(at, end)
-            with ts.when(low < high):
-                copier.write(x, (slab * rows + row) * width, low, high, (0, width))
 
 
 @kernel(checked=False)
@@ -215,3 +189,36 @@ def shuffle(x: ts.Tensor, out: ts.Tensor, steps: Steps, sizes: Sizes, *, lanes: 
                 with ts.when(target + to < end):
                     copies = ts.take(x[ts.span(at, lanes)], steps.picks[_whole(to, lanes)])
                     out[ts.span(target + to, lanes, end - target - to)] = copies
+
+
+@kernel(checked=False)
+def sum_copies(grad: ts.Tensor, out: ts.Tensor, runs: Runs, *, lanes: int) -> None:
+    """If `grad` has no axis of columns, a tile lies along the copies."""
+    outer, rows, width = out.shape
+    (left, right), (begin, end) = share_of(width, 0), share_of(outer * rows, 1)
+    wide, step = ts.float64 if out.dtype == ts.float64 else ts.float32, lanes if grad.ndim == 2 else 1
+
+    def sums(slab: ts.Tile, row: ts.Tile, columns: Any = None) -> ts.Tile:
+        first, stop = runs.start(row), runs.start(row + 1)
+
+        def load(copy: ts.Tile) -> ts.Tile:
+            tile = grad[slab, copy, columns] if columns else grad[slab, ts.span(copy, lanes, stop - copy)]
+            return tile.astype(wide).filled(0)
+
+        # A short run of single numbers needs no loop, whose end would be hard to predict.
+        total = ts.var(ts.zeros(lanes, wide) if columns else load(first))
+        for block in ts.range(first if columns else first + step, stop, _SUMMED_APART * step):
+            part = ts.var(ts.zeros(lanes, wide))
+            for copy in ts.range(block, ts.minimum(block + _SUMMED_APART * step, stop), step):
+                part += load(copy)
+            total += part
+        return total.get()
+
+    for slab in ts.range(begin // rows, ts.cdiv(end, rows)):
+        for row in ts.range(ts.maximum(begin - slab * rows, 0), ts.minimum(end - slab * rows, rows)):
+            if grad.ndim == 2:
+                out[slab, row, 0] = sums(slab, row).sum().astype(out.dtype)
+            else:
+                for column in ts.range(left, right, lanes):
+                    columns = ts.span(column, lanes, right - column)
+                    out[slab, row, columns] = sums(slab, row, columns).astype(out.dtype)

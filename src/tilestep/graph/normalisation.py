@@ -1,0 +1,29 @@
+"""Softmax and the normalisations. Each is one kernel, which computes a row's statistics and then the row."""
+
+from __future__ import annotations
+
+from tilestep.graph.array import Array, Axes
+from tilestep.graph.functions import exp, log, sqrt
+from tilestep.ir.types import arithmetic_type
+
+
+def _widened(x: Array) -> Array:
+    return x.astype(arithmetic_type(x.dtype))
+
+
+def softmax(x: Array, axis: Axes = -1) -> Array:
+    powers = exp(_widened(x) - _widened(x).max(axis, keepdims=True))
+    return (powers * (1 / powers.sum(axis, keepdims=True))).astype(x.dtype)
+
+
+def log_softmax(x: Array, axis: Axes = -1) -> Array:
+    shifted = _widened(x) - _widened(x).max(axis, keepdims=True)
+    return (shifted - log(exp(shifted).sum(axis, keepdims=True))).astype(x.dtype)
+
+
+def standardised(x: Array, axis: Axes, epsilon: float, centred: bool = True) -> Array:
+    """With mean 0 and variance 1 along the axes: layer, instance and group normalisation. Not `centred`, it is RMS."""
+    wide = _widened(x)
+    if centred:
+        wide = wide - wide.mean(axis, keepdims=True)
+    return (wide * (1 / sqrt((wide * wide).mean(axis, keepdims=True) + epsilon))).astype(x.dtype)

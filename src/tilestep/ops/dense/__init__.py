@@ -1,0 +1,7 @@
+"""Dense operators. Each is a statement, a formula over loop axes, which one of two kernels computes."""
+
+from tilestep.ops.dense.indexing import add_cumsum, add_scatter
+from tilestep.ops.dense.loops import add_copy, add_loops
+from tilestep.ops.dense.products import add_product, cost_in_vectors
+
+__all__ = ["add_copy", "add_cumsum", "add_loops", "add_product", "add_scatter", "cost_in_vectors"]

@@ -1,0 +1,180 @@
+"""Statements with no product: elementwise work, copies, gathers and reductions, fused in one nest of loops."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import tilestep.language as ts
+from tilestep.ops.dense.nest import Arguments, Nest, Place, describe, is_dense_along
+from tilestep.ops.dense.statement import Apply, Gathered, Reduction, Statement, buffers_of, copying, tidied
+from tilestep.runtime.kernel import kernel
+from tilestep.runtime.program import Buffer, Program
+from tilestep.runtime.sizes import is_symbol, is_zero, minimum, recorded
+
+# For one vector, in the time of one that is loaded whole.
+_TRANSPOSED, _SUM_OF_LANES, _LOOP = 4, 12, 2
+_SECONDS_PER_VECTOR = 4e-10
+_SECONDS_PER_BYTE = 1.5e-11
+WORTH_SHARING = 6e-6  # seconds; shorter work loses more in crossing between the cores' caches than it gains
+_ENOUGH_TO_SHARE = 16  # passes
+
+
+class _Choice(NamedTuple):
+    cost: float
+    row: int | None
+    lane: int | None
+    own_lanes: list[int]  # of the reductions that run across the lanes
+
+
+def add_copy(program: Program, source: Buffer, target: Buffer, label: str | None = None) -> None:
+    add_loops(program, copying(source, target, label))
+
+
+def add_loops(program: Program, statement: Statement) -> None:
+    if statement.out.size == 0:
+        return
+    statement = tidied(statement)
+    lanes = program.target.vector_bytes // max(
+        4, min(buffer.dtype.itemsize for buffer in (statement.out, *statement.buffers))
+    )
+    choice = min(_Costs(statement, lanes).choices(), key=lambda choice: choice.cost)
+    blocks = _blocks(statement, choice, lanes)
+    order = sorted(statement.kept, key=lambda axis: (axis == choice.lane, axis == choice.row))
+    outer = [axis for axis in order if statement.rows is None or axis in statement.rows]
+    moved = sum(statement.size(statement.axes_of(b)) * b.dtype.itemsize for b in (statement.out, *statement.buffers))
+    seconds = (
+        choice.cost * _SECONDS_PER_VECTOR * statement.size(statement.kept) / recorded(statement.size(statement.kept))
+    )
+    seconds = seconds + moved * _SECONDS_PER_BYTE
+    shared, workers = share(program, statement, outer, blocks, seconds)
+    inner = tuple([axis for axis in order if axis not in outer])
+    arguments, nest = describe(
+        statement,
+        blocks=blocks,
+        row=choice.row,
+        lane=choice.lane,
+        shared=shared,
+        outer=tuple(outer[len(shared) :]),
+        inner=inner,
+    )
+    program.launch(loops, workers, arguments, constants={"nest": nest}, seconds=seconds, label=statement.label)
+
+
+def share(
+    program: Program, statement: Statement, axes: Sequence[int], blocks: Sequence[int | None], seconds: float
+) -> tuple[tuple[int, ...], int]:
+    """The leading loops for workers to divide, as few as give each an even part, and the number of workers."""
+    if program.threads == 1 or not axes or (not is_symbol(seconds) and seconds < WORTH_SHARING):
+        return (), 1
+    passes, count = 1, 0
+    while count < len(axes) and recorded(passes) < _ENOUGH_TO_SHARE * program.threads:
+        passes, count = passes * ts.cdiv(statement.sizes[axes[count]], blocks[axes[count]] or 1), count + 1
+    workers = minimum(passes, minimum(4 * program.threads, 1 + (seconds / WORTH_SHARING).__floor__()))
+    return tuple(axes[:count]), workers if is_symbol(
+        workers
+    ) or workers < program.threads else workers // program.threads * program.threads
+
+
+@kernel(checked=False, static=True)
+def loops(arguments: Arguments, *, nest: Nest) -> None:
+    def row(place: Place) -> None:
+        place.hoist()
+        place.each(nest.inner, lambda place: place.store(place.term()))
+
+    Place.outside(nest, arguments).each_shared(lambda place: place.each(nest.outer, row))
+
+
+class _Costs:
+    """The time that a statement takes with each choice of the axes that lie along its tiles."""
+
+    def __init__(self, statement: Statement, lanes: int) -> None:
+        self.statement, self.lanes = statement, lanes
+        self.sizes = [recorded(size) for size in statement.sizes]
+        self.varies = statement.dependencies()
+        self.reductions = [number for number, term in enumerate(statement.terms) if isinstance(term, Reduction)]
+        # Each term belongs to the innermost reduction that it varies with, or else (None) to the result.
+        self.members: dict[int | None, list[int]] = {owner: [] for owner in (None, *self.reductions)}
+        for number, axes in enumerate(self.varies):
+            self.members[next((r for r in self.reductions if not axes.isdisjoint(self.axes(r))), None)].append(number)
+
+    def axes(self, reduction: int) -> tuple[int, ...]:
+        term = self.statement.terms[reduction]
+        assert isinstance(term, Reduction)
+        return term.axes
+
+    def choices(self) -> Iterator[_Choice]:
+        statement = self.statement
+        gathers = any(isinstance(term, Gathered) for term in statement.terms)
+        dense = [
+            a
+            for a in statement.kept
+            if not gathers and any(is_dense_along(b, a) for b in (statement.out, *statement.buffers))
+        ]
+        for lane in reversed(statement.kept) if statement.kept else [None]:
+            for row in (None, *[axis for axis in dense if axis != lane]):
+                cost, own_lanes = self.of(None, statement.kept, row, lane), []
+                for reduction in self.reductions:
+                    axes = [*self.varies[reduction], *self.axes(reduction)]
+                    options: dict[int | None, float] = {None: self.of(reduction, axes, row, lane)}
+                    # A reduction inside another would need a third axis for its tiles.
+                    for axis in (
+                        self.axes(reduction)
+                        if row is None
+                        and self.varies[reduction] <= set(statement.kept)
+                        and not self.encloses(reduction)
+                        else ()
+                    ):
+                        options[axis] = (
+                            self.of(reduction, axes, None, axis) + _SUM_OF_LANES * self.count(axes) / self.sizes[axis]
+                        )
+                    best = min(options, key=options.__getitem__)
+                    cost, own_lanes = cost + options[best], own_lanes + [best] * (best is not None)
+                yield _Choice(cost, row, lane, own_lanes)  # type: ignore[arg-type]
+
+    def encloses(self, reduction: int) -> bool:
+        return any(member in self.reductions for member in self.members[reduction])
+
+    def count(self, axes: Sequence[int]) -> int:
+        return recorded(self.statement.size(axes))
+
+    def of(self, owner: int | None, axes: Sequence[int], row: int | None, lane: int | None) -> float:
+        statement, terms = self.statement, [self.statement.terms[number] for number in self.members[owner]]
+        buffers = [statement.buffers[number] for term in terms for number in buffers_of(term)]
+        arithmetic = 1 + sum(isinstance(term, Apply) for term in terms)
+        if lane is None or lane not in axes:
+            return self.count(axes) * (arithmetic + len(buffers))
+        vectors = ts.cdiv(self.sizes[lane], self.lanes)
+        accesses = sum(self.access(buffer, row, lane) for buffer in buffers + [statement.out] * (owner is None))
+        return self.count(axes) / self.sizes[lane] * (vectors * (arithmetic + accesses) + _LOOP + (row is not None))
+
+    def access(self, buffer: Buffer, row: int | None, lane: int) -> float:
+        if is_zero(buffer.strides[lane]) or is_dense_along(buffer, lane):
+            return 1
+        if row is not None and is_dense_along(buffer, row):
+            return _TRANSPOSED * max(1, self.lanes / 4 / self.sizes[row])
+        return 1.5 * min(self.lanes, self.sizes[lane])
+
+
+def _blocks(statement: Statement, choice: _Choice, lanes: int) -> tuple[int | None, ...]:
+    varies = statement.dependencies()
+    reductions = [
+        term
+        for term, axes in zip(statement.terms, varies, strict=True)
+        if isinstance(term, Reduction) and choice.lane in axes
+    ]
+    turns = any(axis in choice.own_lanes for term in reductions for axis in term.axes)
+    # A sum stays in registers, a transposed tile in the nearest cache, and any other tile is never stored at all.
+    widest = lanes if turns else 4 * lanes if reductions or choice.row is not None else 128 * lanes
+    limits = dict.fromkeys(choice.own_lanes, 128 * lanes) | {
+        choice.row: lanes if reductions else 4 * lanes,
+        choice.lane: widest,
+    }
+    return tuple(
+        [block_for(size, limits[axis]) if axis in limits else None for axis, size in enumerate(statement.sizes)]
+    )
+
+
+def block_for(size: int, usual: int) -> int:
+    """A short axis is taken whole, so that its code needs no masks."""
+    return size if not is_symbol(size) and size <= usual * 3 // 2 else usual

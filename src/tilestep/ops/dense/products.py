@@ -1,0 +1,190 @@
+"""Statements with a product: matrix products and convolutions, with the elementwise work that follows them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+import tilestep.language as ts
+from tilestep.ops.dense.constants import contents, shared_copy
+from tilestep.ops.dense.loops import add_copy, block_for, share
+from tilestep.ops.dense.nest import Arguments, Nest, Place, describe, is_dense_along
+from tilestep.ops.dense.statement import Dot, Statement, tidied
+from tilestep.runtime.kernel import kernel
+from tilestep.runtime.program import Buffer, Program
+from tilestep.runtime.sizes import is_symbol, is_zero, recorded
+
+_ROWS = 96  # that meet a panel while it is in the nearest caches
+_VECTORS_PER_SECOND = 6e9  # of multiply-adds
+_SECONDS_PER_BYTE = 1.5e-11
+_COPYING = 6  # a vector, in the time of multiplying one
+
+
+@dataclass(frozen=True)
+class Depth:
+    """How a kernel sums: one axis inside its tiles, and the others in loops around them."""
+
+    term: int
+    axis: int
+    is_packed: bool  # the second operand is [..., panels, depth, lanes]
+
+
+def free_axes(sizes: ts.Shape, own: ts.Shape, other: ts.Shape) -> list[int]:
+    """The axes along which only the operand with the strides `own` moves."""
+    return [axis for axis in range(len(sizes)) if not is_zero(own[axis]) and is_zero(other[axis])]
+
+
+def cost_in_vectors(
+    lanes: int, sizes: ts.Shape, scalars: ts.Shape, vectors: ts.Shape, is_constant: bool
+) -> tuple[float, list[int]]:
+    """The time for each multiply-add with this choice of operands, by their strides; and the axes in the lanes."""
+    sizes, vectors = tuple(map(recorded, sizes)), tuple(map(recorded, vectors))
+    columns = sorted(free_axes(sizes, vectors, scalars), key=lambda axis: -abs(vectors[axis]))
+    if not columns:
+        return math.inf, []
+    run = [axis for axis in columns if vectors[axis] == 1][:1]
+    while run and (above := [axis for axis in columns if vectors[axis] == vectors[run[0]] * sizes[run[0]]]):
+        run.insert(0, above[0])
+    copies = not is_constant and not run
+    run = sorted(columns, key=sizes.__getitem__) if is_constant or copies else run
+    width, rows = (
+        math.prod(sizes[axis] for axis in run),
+        math.prod(sizes[a] for a in free_axes(sizes, scalars, vectors)),
+    )
+    across = ts.cdiv(width, lanes)
+    loads = 1 / min(across, 4) + 1 / min(rows, 8)
+    return across / width * (max(1, loads) + copies * _COPYING / rows + 0.05 * (not is_constant)), run
+
+
+def add_product(program: Program, statement: Statement) -> None:
+    if statement.out.size == 0:
+        return
+    number, dot = next((i, term) for i, term in enumerate(statement.terms) if isinstance(term, Dot))
+    weights = contents(statement.buffers[dot.vectors])
+    if weights is None:
+        statement = _with_dense_vectors(program, statement, dot)
+    statement = tidied(statement, None if weights is None else dot.vectors)
+    dot = statement.terms[number]  # type: ignore[assignment]
+    a, b, sizes = statement.buffers[dot.scalars], statement.buffers[dot.vectors], statement.sizes
+
+    def longest(axes: Sequence[int]) -> Any:
+        return max(reversed(axes), key=lambda axis: recorded(sizes[axis]), default=None)
+
+    columns = free_axes(sizes, b.strides, a.strides)
+    lane = longest([axis for axis in columns if weights is not None or is_dense_along(b, axis)] or columns)
+    row, depth = longest(free_axes(sizes, a.strides, b.strides)), longest(dot.axes)
+    lanes = (
+        program.target.vector_bytes // statement.out.dtype.itemsize if b.dtype.itemsize == 8 else program.target.lanes
+    )
+    width = _panel_width(sizes[lane], lanes, weights is not None)
+    blocks: list[int | None] = [None] * len(sizes)
+    blocks[lane], blocks[depth] = width, block_for(sizes[depth], 512 if is_symbol(sizes[depth]) else 2048)
+    if row is not None:
+        blocks[row] = _row_block(sizes[row], _ROWS if len(dot.axes) == 1 else _ROWS // 2)
+    # The panels change fastest, so that a block of rows is read from memory once.
+    order = sorted(statement.kept, key=lambda axis: (axis == lane, axis in columns, axis != row))
+    seconds = statement.size(range(len(sizes))) / (lanes * _VECTORS_PER_SECOND)
+    seconds = seconds + statement.size(statement.axes_of(b)) * b.dtype.itemsize * _SECONDS_PER_BYTE
+    shared, workers = share(program, statement, order, blocks, seconds)
+    arguments, nest = describe(
+        statement, blocks=tuple(blocks), row=row, lane=lane, shared=shared, outer=tuple(order[len(shared) :])
+    )
+
+    def arrange(operand: int, buffer: Buffer, axes: Sequence[int]) -> Nest:
+        arguments.tensors[operand] = buffer
+        return replace(nest, axes=(*nest.axes[:operand], tuple(axes), *nest.axes[operand + 1 :]))
+
+    axes = [*[axis for axis in statement.axes_of(a) if axis not in (row, depth)], *[row] * (row is not None), depth]
+    nest = arrange(dot.scalars, a.transpose(*axes), axes)
+    axes = [axis for axis in (*order, *dot.axes) if not is_zero(b.strides[axis]) and axis not in (lane, depth)]
+    if weights is None:
+        nest = arrange(dot.vectors, b.transpose(*axes, depth, lane), [*axes, depth, lane])
+    else:
+        axes = [
+            *[axis for axis in axes if axis not in dot.axes],
+            lane,
+            *[axis for axis in axes if axis in dot.axes],
+            depth,
+        ]
+        panels = _packed(weights, [statement.merged[axis] for axis in axes], axes.index(lane), width)
+        nest = arrange(dot.vectors, program.constant(panels), axes)
+    constants = {"nest": nest, "depth": Depth(number, depth, weights is not None)}
+    program.launch(product, workers, arguments, constants=constants, seconds=seconds, label=statement.label)
+
+
+def _with_dense_vectors(program: Program, statement: Statement, dot: Dot) -> Statement:
+    """If the second operand is dense along none of its own axes, a copy that is takes its place."""
+    a, b = statement.buffers[dot.scalars], statement.buffers[dot.vectors]
+    columns = free_axes(statement.sizes, b.strides, a.strides)
+    if any(is_dense_along(b, axis) for axis in columns):
+        return statement
+    order = sorted(
+        statement.axes_of(b),
+        key=lambda axis: (axis in columns, -abs(recorded(statement.out.strides[axis])) if axis in columns else 0),
+    )
+    copy = program.temporary([statement.sizes[axis] for axis in order], b.dtype)
+    add_copy(program, b.transpose(*order), copy, statement.label)
+    strides = [copy.strides[order.index(axis)] if axis in order else 0 for axis in range(len(statement.sizes))]
+    buffers = list(statement.buffers)
+    buffers[dot.vectors] = copy._replace(shape=statement.sizes, strides=tuple(strides))
+    return replace(statement, buffers=buffers)
+
+
+def _panel_width(columns: int, lanes: int, is_packed: bool) -> int:
+    """Three to five vectors, whichever wastes least."""
+    if is_symbol(columns):
+        return 4 * lanes
+    vectors = ts.cdiv(columns, lanes)
+    if vectors <= 5:
+        return columns if not is_packed else vectors * lanes if columns > lanes else ts.next_power_of_two(columns)
+    return lanes * min((4, 5, 3), key=lambda n: ts.cdiv(vectors, n) * n * (1 if n == 4 else 1.02))
+
+
+def _row_block(rows: int, usual: int) -> int:
+    """One that divides the rows, if there is one of a good size: its code is a sixth as long."""
+    if is_symbol(rows) or rows <= usual * 3 // 2:
+        return block_for(rows, usual)
+    return next((n for n in range(usual * 3 // 2, usual // 2, -1) if not rows % n), usual)
+
+
+def _packed(weights: Any, groups: Sequence[Sequence[int]], lane: int, width: int) -> Any:
+    """With an axis for each group of axes. That numbered `lane` is cut into panels, whose columns go last."""
+    used = [axis for group in groups for axis in group]
+    distinct = weights[tuple([slice(None) if axis in used else slice(1) for axis in range(weights.ndim)])]
+    ordered = distinct.transpose(*used, *[axis for axis in range(weights.ndim) if axis not in used])
+    merged = ordered.reshape([math.prod(weights.shape[axis] for axis in group) for group in groups])
+    padded = np.pad(merged, [(0, -size % width if axis == lane else 0) for axis, size in enumerate(merged.shape)])
+    panels = padded.reshape(*merged.shape[:lane], -1, width, *merged.shape[lane + 1 :])
+    return shared_copy(np.moveaxis(panels, lane + 1, -1))
+
+
+@kernel(checked=False, static=True)
+def product(arguments: Arguments, *, nest: Nest, depth: Depth) -> None:
+    dot = nest.terms[depth.term]
+    assert isinstance(dot, Dot)
+
+    def multiplied(place: Place) -> ts.Tile:
+        left = [place.at[axis] for axis in nest.axes[dot.scalars]]
+        right = [place.at[axis] for axis in nest.axes[dot.vectors]]
+        if depth.is_packed:
+            at = nest.axes[dot.vectors].index(nest.lane)
+            right[at] = right[at].start // right[at].size
+        a = arguments.tensors[dot.scalars][(*[None] * (nest.row is None), *left)]
+        return a @ arguments.tensors[dot.vectors][tuple(right)]
+
+    def block(place: Place) -> None:
+        if all(type(count := place.passes(axis)) is int and count == 1 for axis in dot.axes):
+            place.known[depth.term] = multiplied(place.opened(depth.axis, 0))
+        else:
+            dtype = ts.arithmetic_type(arguments.tensors[dot.scalars].dtype)
+            dtype = ts.int32 if dtype.itemsize < 4 else dtype
+            total = ts.var(place.filled(dtype.type(0), (nest.row, nest.lane) if nest.row is not None else (nest.lane,)))
+            place.each(dot.axes, lambda place: total.set(total + multiplied(place)))
+            place.known[depth.term] = total.get()
+        place.store(place.term())
+
+    Place.outside(nest, arguments).each_shared(lambda place: place.each(nest.outer, block))

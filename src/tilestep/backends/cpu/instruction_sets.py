@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+import llvmlite.binding as llvm
+
 from tilestep.ir import types as t
 
 if TYPE_CHECKING:
@@ -61,7 +63,8 @@ class InstructionSet:
 
 class X86(InstructionSet):
     name = "x86_64"
-    copies_blocks = multiplies_pairs = True
+    copies_blocks = llvm.get_process_triple().startswith(name)  # llvmlite parses only its own CPU's assembly
+    multiplies_pairs = True
     left_bytes = t.uint8
 
     def __init__(self, features: frozenset[str]) -> None:

@@ -267,3 +267,34 @@ def test_a_launch_of_no_workers_still_starts_a_group():
     for workers, alongside in [(1, False), (0, False), (1, True), (0, True), (1, True)]:
         program.launch(checked_copy, workers, x, y, constants={"name": "x"}, alongside=alongside)
     assert [launch.alongside for launch in program.launches] == [False, False, True]
+
+
+@pytest.mark.parametrize("left", [0, 40])
+def test_a_view_into_storage_that_has_shrunk_is_refused(left):
+    torch = pytest.importorskip("torch")
+    view = torch.ones(64)[8:29]
+    view.untyped_storage().resize_(left)
+    fine = np.ones(21, np.float32)
+    for call in (
+        lambda: double(view, fine),
+        lambda: double(fine, view),
+        lambda: ts.repeat_interleave(view, 2),
+        lambda: ts.repeat_interleave(fine, 1, out=view),
+        lambda: ts.Program().constant(view),
+    ):
+        with pytest.raises(ValueError, match=f"needs 116 bytes of its storage, which was resized to {left}"):
+            call()
+
+
+def test_a_dropped_kernel_gives_back_its_machine_code():
+    @ts.kernel
+    def dropped(x):
+        x[0] = 12345
+
+    x = np.zeros(1)
+    dropped(x)
+    (code,) = ts.Plan(dropped.program(1, x)).table.template.kernels
+    library = weakref.ref(code.library)
+    del dropped, code
+    gc.collect()
+    assert library() is None

@@ -1,5 +1,6 @@
 """A good guest: threads, fork, the GIL, Ctrl-C and the floating-point mode."""
 
+import ctypes
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,11 @@ import numpy as np
 import pytest
 
 import tilestep as ts
+from tilestep.backends.cpu import machine
+from tilestep.backends.cpu.emit import Module
+from tilestep.backends.cpu.target import host
+from tilestep.runtime.compiled import Library
+from tilestep.runtime.native.team import nanoseconds
 from tilestep.runtime.system import available_cores
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and signals")
@@ -225,3 +231,14 @@ def test_the_thread_count_is_checked(threads):
             threads(count)
     threads(3)
     assert ts.get_num_threads() == 3
+
+
+@pytest.mark.parametrize("rate", [24_000_000, 1_000_000_000, 1_050_000_000])
+def test_arms_counter_gives_nanoseconds_at_any_rate(rate):
+    code = (module := Module()).function("convert", "i64", ["i64", "i64"])
+    code.give(nanoseconds(*code.params))
+    with machine.LOCK:
+        library = Library([machine.object_code(str(module), host())])
+    convert = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(library.address("convert"))
+    year = 365 * 86_400
+    assert convert(year * rate + rate // 1000, rate) - convert(year * rate, rate) == pytest.approx(1e6, abs=100)

@@ -9,8 +9,7 @@ import triton
 from emulated_gpu import Emulated
 
 from tilestep.backends.cuda import machine
-from tilestep.ops.recurrent.call import Form
-from tilestep.ops.recurrent.gpu.call import GpuOperation
+from tilestep.ops.recurrent import Recurrence
 from tilestep.runtime.cuda import CudaPlan, CudaProgram
 
 
@@ -46,12 +45,9 @@ def layer_plan(gpu, cell, dtype, hidden, batch, phase, steps=64):
     if cell.hidden_gates:
         shapes |= {"w_hh": (cell.hidden_gates * hidden, size["P"]), "b_hh": (cell.hidden_gates * hidden,)}
     shapes |= {name: tuple(size.get(n, n) for n in shape) for name, shape in cell.params.items()}
-    for name, shape in shapes.items():
-        program.input(name, shape, dtype)
-    operation = GpuOperation(program, Form(cell))
+    inputs, recurrence = {name: program.input(name, shape, dtype) for name, shape in shapes.items()}, Recurrence(cell)
     if phase == "backward":
-        training = operation.training()
-        operation.buffers["tape"] = program.input("tape", (training.tape_size,), training.dtype)
-        operation.buffers["dy"] = program.input("dy", (steps, batch, size["P"]), dtype)
-    getattr(operation, f"add_{phase}")(*[tuple(shapes)] * (phase == "backward"))
-    return CudaPlan(program, Emulated(gpu))
+        signature = recurrence.check(inputs)
+        program.input("tape", (signature.tape_size,), signature.tape_dtype)
+        program.input("dy", signature.shapes["y"], dtype)
+    return CudaPlan(recurrence.add_phase(program, phase, tuple(shapes)), Emulated(gpu))

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 from emulated_gpu import array_of
-from gradient_checks import by_autograd
+from gradient_checks import by_autograd, every_option
 from torch_loops import LOOPS, as_keywords, conditioned, leaky, random_arguments
 
 import tilestep as ts
-from tilestep.ops.recurrent.call import Form
-from tilestep.ops.recurrent.gpu import call, schedule
+from tilestep.ops.recurrent import Recurrence, gpu_calls
+from tilestep.ops.recurrent.cuda import schedule
 
 # Limits under which 20 to 40 hidden units get each schedule.
 REGIMES = {
@@ -69,17 +69,6 @@ def check(gpu, cell, shape, regime=None, *, dtype=np.float32, tolerance=1e-5, pa
         assert_close(found[name], gradients[name], tolerance, name)
 
 
-def every_option(cell, steps, batch, hidden, per_unit=False):
-    rng = np.random.default_rng(2)
-    return {
-        "lengths": rng.permutation(np.linspace(0, steps, batch).astype(int)),
-        "mask": rng.random((steps, batch, hidden) if per_unit else (steps, batch)) < 0.7,
-        "reset": rng.random((steps, batch)) < 0.2,
-        "keep": (rng.random((batch, hidden // 2 if cell.projected else hidden)) < 0.5) * 2.0,
-        "reverse": True,
-    }
-
-
 @pytest.fixture(params=["triton", "checked"])
 def either(request):
     """Our own interpreter reports races, deadlocks and reads of what nothing wrote."""
@@ -124,7 +113,7 @@ def test_cells_that_mix_units_trade_columns_for_rows(gpu, either, monkeypatch, c
 
 def test_the_checker_would_see_a_missing_barrier(gpu, monkeypatch):
     force(gpu, monkeypatch, **REGIMES["shared"])
-    monkeypatch.setattr(schedule.Layout, "meets", False)
+    monkeypatch.setattr(schedule.Tiling, "meets", False)
     with ts.interpreted(), pytest.raises(ts.KernelError, match=r"races with|nothing has written"):
         ts.gru(**gpu(random_arguments(ts.cells.gru, 2, 2, 3, 39, dtype=np.float32)))
 
@@ -154,17 +143,16 @@ def test_only_some_gradients(gpu):
 
 
 @pytest.mark.parametrize("regime", ["resident", "shared"])
-def test_both_directions_and_batch_first_against_pytorch(gpu, monkeypatch, regime):
+def test_two_layers_both_directions_and_batch_first_against_pytorch(gpu, monkeypatch, regime):
     force(gpu, monkeypatch, **REGIMES[regime])
     torch.manual_seed(0)
-    module, x = torch.nn.GRU(3, 20, batch_first=True, bidirectional=True), torch.randn(2, 3, 3, requires_grad=True)
-    names = ["w_ih", "w_hh", "b_ih", "b_hh"]
-    given = {"x": x} | dict(zip(names + [f"{name}_reverse" for name in names], module.parameters(), strict=True))
+    module, x = torch.nn.GRU(3, 20, 2, batch_first=True, bidirectional=True), torch.randn(2, 3, 3, requires_grad=True)
+    given = {"x": x} | dict(module.named_parameters())
     expected = module(x)
     gradients = torch.autograd.grad(expected, list(given.values()), expected)
-    form, arguments = Form(ts.cells.gru, directions=2, batch_first=True), gpu(given)
-    y, h, tape = call.run(form, arguments, "forward")
-    found = call.run(form, arguments | {"tape": tape, "dy": y, "dh": h}, "backward", tuple(given))
+    form, arguments = Recurrence(ts.cells.gru, "stack", 2, 2, batch_first=True), gpu(given)
+    y, h, tape = gpu_calls.run(form, arguments, "forward")
+    found = gpu_calls.run(form, arguments | {"tape": tape, "dy": y, "dh": h}, "backward", tuple(given))
     for value, wanted in zip((y, h, *found), (*expected, *gradients), strict=True):
         assert_close(value, wanted.detach().numpy(), 1e-5)
 

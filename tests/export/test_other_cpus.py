@@ -11,7 +11,7 @@ import pytest
 import tilestep as ts
 from tilestep.backends.cpu import machine
 from tilestep.backends.cpu.target import Target
-from tilestep.ops.recurrent import Form, Operation
+from tilestep.ops.recurrent import Recurrence
 from tilestep.runtime.compiled import llvm_text
 
 CPUS = ["avx2", "avx512", "neon"]
@@ -45,7 +45,7 @@ def test_nor_do_those_on_the_callers_own_weights(cpu):
     program = ts.Program(target=Target.named(cpu), threads=1)
     for name, shape in {"x": (1, 64, 320), "w_ih": (1024, 320), "w_hh": (1024, 256)}.items():
         program.input(name, shape, np.float32)
-    Operation(program, Form(ts.cells.lstm)).add_inference()
+    Recurrence(ts.cells.lstm).add_phase(program, "inference")
     assert len(program.launches) == 1
     assert_no_spills(cpu, program, program.target.registers // 2)
 

@@ -11,7 +11,7 @@ from gradient_checks import check, every_option
 from torch_loops import LOOPS, as_keywords, conditioned, leaky, random_arguments
 
 import tilestep as ts
-from tilestep.ops.recurrent import schedule, training
+from tilestep.ops.recurrent.cpu import schedule, training
 
 each_cell = pytest.mark.parametrize("cell", LOOPS, ids=repr)
 
@@ -54,14 +54,15 @@ def test_brief_calls_read_the_weights_in_place(cell, shape):
 def test_workers_that_share_the_hidden_units(cell, backend, monkeypatch, threads):
     for name in ("_BARRIER", "_BARRIER_PER_WORKER", "_CYCLES_PER_SHARED_BYTE", "_TEAM_LAUNCH"):
         monkeypatch.setattr(schedule, name, 0)
-    monkeypatch.setattr("tilestep.ops.recurrent.layer.choose", schedule.choose.__wrapped__)
+    monkeypatch.setattr("tilestep.ops.recurrent.cpu.layer.choose", schedule.choose.__wrapped__)
+    monkeypatch.setattr(training, "choose", schedule.choose.__wrapped__)
     threads(3)
     assert "split-hidden" in str(cell.plan(**as_keywords(cell, random_arguments(cell, 26, 1, 4, 100))))
     check(cell, (26, 1, 4, 100), lengths=[23], reset=np.arange(26)[:, None] == 9, reverse=True)
 
 
-def test_many_stretches_and_wide_products(monkeypatch):
-    monkeypatch.setattr(training, "_STRETCH_BYTES", 0)
+def test_many_segments_and_wide_products(monkeypatch):
+    monkeypatch.setattr(training, "_SEGMENT_BYTES", 0)
     check(ts.cells.lstm, (25, 70, 300, 130), dtype=np.float32, tolerance=2e-5)
 
 

@@ -5,7 +5,7 @@ import pytest
 from torch_loops import as_keywords, random_arguments
 
 import tilestep as ts
-from tilestep.ops.recurrent.definition import Sizes
+from tilestep.ops.recurrent import Sizes
 
 
 def assert_gradients_match_differences(cell, hidden, save=(), **options):
@@ -34,7 +34,7 @@ def test_a_body_that_uses_its_width_sees_all_of_it():
 
 def test_the_usual_cells_can_be_divided_among_units():
     for cell in (ts.cells.elman, ts.cells.gru, ts.cells.lstm, ts.cells.peephole_lstm, ts.cells.slstm):
-        assert not cell.traits(Sizes(150, 150)).coupled
+        assert not cell.sized(Sizes(150, 150)).coupled
 
 
 def test_products_of_parameters_with_each_other():

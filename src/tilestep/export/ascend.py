@@ -16,18 +16,17 @@ from tilestep.backends.ascend.simulate import POISON, simulate
 from tilestep.backends.ascend.timeline import trace
 from tilestep.backends.cpu.target import host
 from tilestep.export.ascend_host import header, source
-from tilestep.export.ascend_layout import CONSTANTS, STATUS_BYTES, WORKSPACE, Layout
+from tilestep.export.ascend_layout import CONSTANTS, STATUS_BYTES, WORKSPACE, Lowered
 from tilestep.export.header import SIGNATURE, check_name
 from tilestep.export.stacks import stack_outline
 from tilestep.files import replacing
 from tilestep.ops.ascend import new_program
-from tilestep.ops.ascend.recurrent import add_stack
 from tilestep.ops.recurrent import Stack
 from tilestep.runtime.arrays import Array, as_array
 from tilestep.runtime.program import Buffer, Program
 
 
-class AscendPlan(Layout):
+class AscendPlan(Lowered):
     """A program, lowered for one chip. `kernels` holds each launch's instructions."""
 
     def simulate(
@@ -45,7 +44,7 @@ class AscendPlan(Layout):
         views = [_seen(homes[buffer.allocation], buffer) for buffer in self.arguments]
         for given, buffer, view in zip(inputs, program.inputs, views, strict=False):
             view[...] = _checked(given, buffer)
-        homes[WORKSPACE] = np.full(STATUS_BYTES + program.temporary_bytes, POISON, np.uint8)
+        homes[WORKSPACE] = np.full(STATUS_BYTES + self.placement.nbytes, POISON, np.uint8)
         homes[CONSTANTS] = np.frombuffer(self.constants, np.uint8)
         events = [(k.name, simulate(k, self.cores_for(k), homes, seed, checks)) for k in self.kernels]
         if timeline is not None:
@@ -129,7 +128,7 @@ def to_ascend(
         for argument in stack_outline(what, host(), 1 if batch is None else batch, steps, inputs).arguments:
             if argument.allocation.kind == "input":
                 empty.input(argument.allocation.name, [size.fixed for size in argument.shape], argument.dtype)
-        add_stack(empty, what)
+        what.add_to(empty, {buffer.allocation.name: buffer for buffer in empty.inputs})
         return AscendPlan(empty, target, empty.threads)
     if not isinstance(what, Program):
         raise TypeError(

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from tilestep.backends.ascend import cpp
 from tilestep.backends.ascend.code import Kernel
-from tilestep.export.ascend_layout import CONSTANTS, STATUS_BYTES, WORKSPACE, Layout
+from tilestep.export.ascend_layout import CONSTANTS, STATUS_BYTES, WORKSPACE, Lowered
 from tilestep.export.header import SIGNATURE, distinct_labels
 from tilestep.runtime.program import Buffer
 from tilestep.version import __version__
@@ -32,7 +32,7 @@ _LAUNCH = """\
 """
 
 
-def _parameters(name: str, layout: Layout, spelling: str) -> str:
+def _parameters(name: str, layout: Lowered, spelling: str) -> str:
     pairs = zip(layout.arguments, distinct_labels(layout.arguments), strict=True)
     arrays = [f"{'' if b.allocation.written else 'const '}void *{spelling.format(label)}" for b, label in pairs]
     arrays += ["const void *constants"] * bool(layout.constants)
@@ -46,7 +46,7 @@ def _description(buffer: Buffer) -> str:
     return text + "; written" * buffer.allocation.written
 
 
-def header(name: str, layout: Layout) -> str:
+def header(name: str, layout: Lowered) -> str:
     macro, labels = name.upper(), distinct_labels(layout.arguments)
     arrays = {label: _description(buffer) for label, buffer in zip(labels, layout.arguments, strict=True)}
     statuses = [f"    {macro}_{status} = {n}, /* {text} */" for n, (status, text) in enumerate(_STATUSES.items())]
@@ -94,7 +94,7 @@ int {name}_finish(const void *workspace, void *stream);
 """
 
 
-def source(name: str, layout: Layout) -> str:
+def source(name: str, layout: Lowered) -> str:
     names = [f"{name}_{n}_{cpp.identifier(kernel.name)}" for n, kernel in enumerate(layout.kernels)]
     kernels = "\n".join(cpp.definition(kernel, names[n], n) for n, kernel in enumerate(layout.kernels))
     kernels = re.sub(r"(?m)^ +#", "#", kernels)
@@ -127,7 +127,7 @@ def source(name: str, layout: Layout) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _prepare(name: str, layout: Layout) -> Iterator[str]:
+def _prepare(name: str, layout: Lowered) -> Iterator[str]:
     macro, gang = name.upper(), max((kernel.gang for kernel in layout.kernels), default=1)
     yield f"int {name}_prepare(int64_t clusters, {name}_tiling *tiling)"
     yield "{"
@@ -146,7 +146,7 @@ def _prepare(name: str, layout: Layout) -> Iterator[str]:
     yield "}"
 
 
-def _run(name: str, layout: Layout, names: list[str], ffts: bool) -> Iterator[str]:
+def _run(name: str, layout: Lowered, names: list[str], ffts: bool) -> Iterator[str]:
     macro = name.upper()
     homes: dict[object, str] = {WORKSPACE: "workspace", CONSTANTS: "constants"}
     labels = distinct_labels(layout.arguments)

@@ -5,13 +5,14 @@ from __future__ import annotations
 from tilestep.backends.ascend.chips import VECTOR_CORES, Chip, rounded_up
 from tilestep.backends.ascend.code import Kernel, Tensor
 from tilestep.backends.ascend.lower import lower
+from tilestep.runtime.placement import place
 from tilestep.runtime.program import Allocation, Buffer, Launch, Program
 
 WORKSPACE, CONSTANTS = "workspace", "constants"  # the homes that are not arguments
 STATUS_BYTES = 512  # the workspace holds the status word, then the temporaries, and then each core's own room
 
 
-class Layout:
+class Lowered:
     def __init__(self, program: Program, chip: Chip, cores: int) -> None:
         self.program, self.chip, self.cores = program, chip, cores
         self.arguments = program.inputs + program.outputs
@@ -20,10 +21,13 @@ class Layout:
                 raise ValueError(f"{buffer.allocation.name} has strides {buffer.strides}; an NPU takes none below 0")
         if program.aliased:
             raise ValueError("the program's arguments may overlap; on an NPU they must be apart")
+        if program.jumps:
+            raise ValueError("the program has branches or loops between its launches, which an NPU cannot run")
+        self.placement = place(program)
         self.constants = bytearray()
         self._starts: dict[Allocation, int] = {}
         self.kernels = [self._lowered(launch) for launch in program.launches]
-        self.room_start = STATUS_BYTES + rounded_up(program.temporary_bytes, STATUS_BYTES)
+        self.room_start = STATUS_BYTES + rounded_up(self.placement.nbytes, STATUS_BYTES)
         rooms = [kernel.private_bytes * self.cores_for(kernel) for kernel in self.kernels]
         self.workspace_bytes = self.room_start + max(rooms, default=0)
 
@@ -54,7 +58,7 @@ class Layout:
         home: Allocation | str = allocation
         start = 0
         if allocation.kind == "temporary":
-            home, start = WORKSPACE, STATUS_BYTES + allocation.start
+            home, start = WORKSPACE, STATUS_BYTES + self.placement.starts[allocation]
         elif allocation.kind == "constant":
             home, start = CONSTANTS, self._held(allocation)
         low, high = (start + bound for bound in buffer.bounds())

@@ -31,7 +31,7 @@ def _program(stack: Stack, target: Target, batch: int, steps: int, inputs: Seque
     leading = (batch, steps) if stack.batch_first else (steps, batch)
     depth = stack.num_layers * (1 + stack.bidirectional)
     shapes: dict[str, t.Shape] = {"x": (*leading, stack.input_size)}
-    shapes |= {f"{name}0": (depth, batch, n) for name, n in zip(cell.states, cell.widths(sizes), strict=True)}
+    shapes |= {f"{name}0": (depth, batch, n) for name, n in cell.sized(sizes).states.items()}
     optional = {"lengths": (batch,), "mask": leading, "reset": leading, "keep": (depth, batch, sizes.output)}
     shapes |= {name: optional[name] for name in OPTIONAL_INPUTS if name in inputs}
     shapes |= {name: (*leading, sizes.of(width)) for name, width in cell.step_inputs.items()}

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import tilestep.language as ts
 from tilestep.language import Tile
-from tilestep.ops.recurrent import Cell, Gates, cell, cells
+from tilestep.ops.recurrent import Cell, cell, cells
+from tilestep.ops.recurrent.cells import Gates
 from tilestep.ops.recurrent.cells.activations import relu
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 import tilestep.language as ts
@@ -10,20 +12,8 @@ from tilestep.onnx.costs import saving
 from tilestep.onnx.moves import Memory, Value, settled
 from tilestep.onnx.operators import WEIGHTS, Recurrence
 from tilestep.ops.copying import add_copy
-from tilestep.ops.recurrent import (
-    TORCH_NAMES,
-    CellDefinition,
-    Direction,
-    Layer,
-    Results,
-    Stack,
-    add_layer,
-    check_weights,
-    expect,
-    held_by,
-    padded_rows,
-    torch_name,
-)
+from tilestep.ops.recurrent import CellDefinition, FrozenWeights, expect, torch_name
+from tilestep.ops.recurrent import Recurrence as Call
 from tilestep.runtime.kernel import kernel
 from tilestep.runtime.program import Buffer
 
@@ -33,7 +23,7 @@ _STATES = ("initial_h", "initial_c")
 class Recurrent:
     def __init__(self, recurrence: Recurrence, precision: str | None) -> None:
         self.recurrence, self.precision = recurrence, precision
-        self.output, self._packed = recurrence.node.name, list[Layer]()
+        self.output, self._packed = recurrence.node.name, dict[range, FrozenWeights]()
         first = recurrence.cells[0]
         # Directions share a layer, unless their activations differ.
         alike = all(cell is first for cell in recurrence.cells)
@@ -65,11 +55,23 @@ class Recurrent:
             None if _is_zero(given.get(role)) else across(memory.buffer(given[role])) for role in _STATES[: len(final)]
         ]
         lengths = memory.buffer(given["sequence_lens"]) if "sequence_lens" in given else None
-        rows = padded_rows(program, steps, batch, lengths)
-        for layer, (_, group) in zip(self._layers(memory, given, hidden), self._groups, strict=True):
-            own, reverse = slice(group.start, group.stop), recurrence.reverse or group.start == 1
-            results = Results(y and y.view(slice(None), slice(None), own), [state.view(own) for state in final])
-            add_layer(program, layer._replace(reverse=reverse), x, rows, [s and s.view(own) for s in initial], results)
+        for cell, group in self._groups:
+            own, call = (
+                slice(group.start, group.stop),
+                Call(cell, "stack", 1, len(group), recurrence.reverse or group.start == 1),
+            )
+            sources = {"x": x, "lengths": lengths} | {
+                f"{k}0": s and s.view(own) for k, s in zip(cell.states, initial, strict=True)
+            }
+            targets = {name: state.view(own) for name, state in zip(cell.states, final, strict=True)}
+            targets |= {"y": y.view(slice(None), slice(None), own)} if y else {}
+            if not recurrence.frozen:
+                sources |= _named(cell, {k: memory.buffer(v) for k, v in self._weights(given).items()}, group, hidden)
+            elif group not in self._packed:
+                self._packed[group] = FrozenWeights(
+                    cell, _named(cell, self._weights(given), group, hidden), self.precision
+                )
+            call.add_forward(program, {k: v for k, v in sources.items() if v}, targets, self._packed.get(group))
         # The operators keep the state of an empty sequence, whereas ONNX Runtime gives zeros.
         for before, after in zip(initial, final, strict=True):
             if before and not steps:
@@ -111,36 +113,22 @@ class Recurrent:
                     raise ValueError(f"{role} has type {given[role].dtype}; expected {wanted}")
         return steps, batch, x.shape[2], hidden
 
-    def _layers(self, memory: Memory, given: dict[str, Value], hidden: int) -> list[Layer]:
+    def _weights(self, given: dict[str, Value]) -> dict[str, Value]:
         weights = {role: given[role] for role in WEIGHTS if role in given}
         weights.setdefault("B", np.zeros((self.recurrence.directions, 2 * given["W"].shape[1]), given["W"].dtype))
-        if not self.recurrence.frozen:
-            buffers = {role: memory.buffer(value) for role, value in weights.items()}
-            layers = []
-            for cell, own in self._groups:
-                directions = [_direction(cell, buffers, d, hidden) for d in own]
-                layers.append(Layer(cell, check_weights(cell, directions[0]), directions))
-            return layers
-        if not self._packed:
-            self._packed = [
-                self._freeze(cell, [_direction(cell, weights, d, hidden) for d in own]) for cell, own in self._groups
-            ]
-        return [held_by(memory.program, layer) for layer in self._packed]
+        return weights
 
-    def _freeze(self, cell: CellDefinition, directions: list[Direction]) -> Layer:
-        named = {
-            torch_name(part, 0, d): array
-            for d, direction in enumerate(directions)
-            for part, array in (dict(zip(TORCH_NAMES, direction, strict=False)) | direction.params).items()
-        }
-        return Stack(cell, named, precision=self.precision).layers[0]
+
+def _named(cell: CellDefinition, weights: dict[str, Value], group: range, hidden: int) -> dict[str, Any]:
+    parts = [_direction(cell, weights, d, hidden) for d in group]
+    return {torch_name(part, 0, d): value for d, own in enumerate(parts) for part, value in own.items()}
 
 
 def _is_zero(state: Value | None) -> bool:
     return state is None or (not isinstance(state, Buffer) and not state.any())
 
 
-def _direction(cell: CellDefinition, weights: dict[str, Value], d: int, hidden: int) -> Direction:
+def _direction(cell: CellDefinition, weights: dict[str, Value], d: int, hidden: int) -> dict[str, Value]:
     """Views of W, R, B and P, which are all arrays or all buffers."""
 
     def part(role: str, first: int, gates: int, as_rows: bool = False) -> Value:
@@ -153,9 +141,8 @@ def _direction(cell: CellDefinition, weights: dict[str, Value], d: int, hidden: 
     params = {"peepholes": part("P", 0, 3, True)} if "P" in weights else {}
     if recurrent < gates:
         params = {"weight_hn": part("R", recurrent, 1), "bias_hn": part("B", gates + recurrent, 1, True)}
-    return Direction(
-        part("W", 0, gates), part("R", 0, recurrent), part("B", 0, gates), part("B", gates, recurrent), params
-    )
+    biases = {"b_ih": part("B", 0, gates), "b_hh": part("B", gates, recurrent)}
+    return {"w_ih": part("W", 0, gates), "w_hh": part("R", 0, recurrent)} | biases | params
 
 
 @kernel

@@ -14,12 +14,15 @@ from tilestep.onnx.layers import Recurrent
 from tilestep.onnx.moves import Memory, Move, viewed_as
 from tilestep.onnx.stage import Host
 from tilestep.onnx.values import InvalidInput, Values, conformed
-from tilestep.ops.recurrent import described
 from tilestep.runtime.arrays import Array, layout
 from tilestep.runtime.lengths import Described, Family, plan_for_length
 from tilestep.runtime.memo import PlanCache
 from tilestep.runtime.plan import Plan, run_into
 from tilestep.runtime.program import Buffer, Program
+
+
+def _described(arrays: Mapping[str, Array]) -> dict[str, Described]:
+    return {name: Described.of(array) for name, array in arrays.items()}
 
 
 class Region:
@@ -46,10 +49,10 @@ class Region:
         declared = self.host.declared
         arrays = [conformed(value, name, declared.get(name)) for name, value in zip(self.inputs, given, strict=True)]
         named = dict(zip(self.inputs, arrays, strict=True))
-        plan = self._plans.get(tuple(map(layout, arrays)), lambda: self._plan(described(named)))
+        plan = self._plans.get(tuple(map(layout, arrays)), lambda: self._plan(_described(named)))
         self._plans.recent = plan.entry
         if ledger:
-            ledger.saved += self._trace(Memory(Program(threads=self.host.threads), {}, dry=False), described(named))[1]
+            ledger.saved += self._trace(Memory(Program(threads=self.host.threads), {}, dry=False), _described(named))[1]
             names = ", ".join(part.output for part in self.parts if isinstance(part, Recurrent))
             ledger.notes.append(
                 f"tilestep runs {names} as one call\n" + "\n".join(f"  {line}" for line in str(plan).split("\n"))

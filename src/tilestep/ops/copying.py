@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import tilestep.language as ts
-from tilestep.ir.types import arithmetic_type
 from tilestep.runtime.kernel import kernel
 from tilestep.runtime.program import Buffer, Program
 
@@ -30,7 +29,7 @@ def _sum(terms: ts.Tensor | None, target: ts.Tensor, accumulate: ts.Tile) -> Non
         if terms is None:
             target[place] = 0
             continue
-        total = ts.var(terms[0, *place], arithmetic_type(terms.dtype))
+        total = ts.var(terms[0, *place], ts.arithmetic_type(terms.dtype))
         for term in ts.range(1, terms.shape[0]):
             total += terms[term, *place]
         with ts.when(accumulate):

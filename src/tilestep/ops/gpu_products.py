@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import tilestep.language as ts
-from tilestep.backends.cuda.emit import power_of_two
-from tilestep.ir.types import arithmetic_type
 from tilestep.ops.copying import add_sum
 from tilestep.runtime.cuda import CudaProgram
 from tilestep.runtime.kernel import kernel
@@ -16,7 +14,7 @@ _SCAN = 2048
 
 
 def tile_size(size: int, most: int, least: int = 16) -> int:
-    return max(least, min(most, power_of_two(max(1, size))))
+    return max(least, min(most, ts.next_power_of_two(max(1, size))))
 
 
 def _splits(program: CudaProgram, blocks: int, slices: int) -> int:
@@ -31,7 +29,7 @@ def add_product(program: CudaProgram, a: Buffer, b: Buffer, out: Buffer, bias: B
     tile = tile_size(height, most), step, tile_size(width, most)
     grid, slices = (ts.cdiv(width, tile[2]), ts.cdiv(height, tile[0])), ts.cdiv(depth, step)
     splits = 1 if bias or not out.size else _splits(program, grid[0] * grid[1], slices)
-    parts = out.view(None) if splits == 1 else program.temporary((splits, *out.shape), arithmetic_type(a.dtype))
+    parts = out.view(None) if splits == 1 else program.temporary((splits, *out.shape), ts.arithmetic_type(a.dtype))
     turned = tuple(factor.strides[0] < factor.strides[1] for factor in (a, b))  # each is read along its dense axis
     factors = [factor.transpose(1, 0) if turn else factor for factor, turn in zip((a, b), turned, strict=True)]
     constants = {"tile": tile, "turned": turned}
@@ -53,7 +51,7 @@ def _product(
 ) -> None:
     height, step, width = tile
     rows, columns = ts.span(ts.worker(1) * height, height), ts.span(ts.worker(0) * width, width)
-    total = ts.var(ts.zeros((height, width), arithmetic_type(a.dtype)))
+    total = ts.var(ts.zeros((height, width), ts.arithmetic_type(a.dtype)))
     for number in ts.range(ts.worker(2) * slices, (ts.worker(2) + 1) * slices):
         inner = ts.span(number * step, step)
         left = a[inner, rows].T if turned[0] else a[rows, inner]
@@ -65,7 +63,7 @@ def _product(
 def add_column_sums(program: CudaProgram, matrix: Buffer, out: Buffer) -> None:
     bands, slices = ts.cdiv(out.size, _SUM_COLUMNS), ts.cdiv(matrix.shape[0], _SUM_ROWS)
     splits = _splits(program, bands, slices)
-    parts = out.view(None) if splits == 1 else program.temporary((splits, out.size), arithmetic_type(matrix.dtype))
+    parts = out.view(None) if splits == 1 else program.temporary((splits, out.size), ts.arithmetic_type(matrix.dtype))
     program.launch(_column_sums, (bands, splits), matrix, parts, ts.cdiv(slices, splits))
     if splits > 1:
         add_sum(program, parts, out)
@@ -74,7 +72,7 @@ def add_column_sums(program: CudaProgram, matrix: Buffer, out: Buffer) -> None:
 @kernel(checked=False)
 def _column_sums(matrix: ts.Tensor, out: ts.Tensor, slices: ts.Tile) -> None:
     columns = ts.span(ts.worker(0) * _SUM_COLUMNS, _SUM_COLUMNS)
-    total = ts.var(ts.zeros((_SUM_ROWS, _SUM_COLUMNS), arithmetic_type(matrix.dtype)))
+    total = ts.var(ts.zeros((_SUM_ROWS, _SUM_COLUMNS), ts.arithmetic_type(matrix.dtype)))
     for number in ts.range(ts.worker(1) * slices, (ts.worker(1) + 1) * slices):
         total += matrix[ts.span(number * _SUM_ROWS, _SUM_ROWS), columns].filled(0)
     out[ts.worker(1), columns] = total.sum(0)

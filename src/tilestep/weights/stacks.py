@@ -14,10 +14,10 @@ from tilestep.ir.types import FLOATS, DType
 from tilestep.ops.recurrent import (
     TORCH_NAMES,
     CellDefinition,
+    FrozenWeights,
     cells,
     gru_cell,
     lstm_cell,
-    read_layers,
     rnn_cell,
     torch_name,
 )
@@ -168,8 +168,9 @@ class GRU(Stack):
 
 def _reset_before(weights: Arrays) -> Arrays:
     converted: Arrays = {}
-    for number, layer in enumerate(read_layers(cells.gru, weights)):
-        for d in range(layer.directions):
+    checked = FrozenWeights(cells.gru, weights)
+    for number in range(checked.layers):
+        for d in range(checked.directions):
             names = {part: torch_name(part, number, d) for part in TORCH_NAMES}
             parts = reset_before({part: weights[name] for part, name in names.items() if name in weights})
             converted |= {torch_name(part, number, d): array for part, array in parts.items()}

@@ -6,7 +6,7 @@ from typing import Any
 
 from tilestep.ops.operator import Operator, P
 from tilestep.ops.recurrent import cells
-from tilestep.ops.recurrent.call import Call, Pullback
+from tilestep.ops.recurrent.calls import Call, Pullback
 from tilestep.ops.recurrent.cells.variants import lstm_cell
 from tilestep.ops.recurrent.results import Result
 

@@ -1,16 +1,29 @@
-"""What `ts.gru` and `ts.lstm` compute, as plain float64 NumPy. Arguments and results are the operators' own."""
+"""What the recurrences compute, as plain float64 NumPy. `gru` and `lstm` take and give what the operators do."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+import tilestep.language as ts
+from tilestep.ir.table import OPS
+from tilestep.ops.recurrent.core.signature import Signature
+from tilestep.ops.recurrent.core.step import PlainStep
+from tilestep.ops.recurrent.core.weights import direction_of
 from tilestep.ops.recurrent.results import Result
 from tilestep.runtime.arrays import Array, as_array
 
 Step = Callable[..., tuple[list[Array], dict[str, Array]]]
+_MEANINGS: dict[str, Any] = {name: row.meaning for name, row in OPS.items()} | {
+    "const": lambda value, device: value,
+    "arange": lambda size, dtype, device: np.arange(size).astype(dtype),
+    # All of every tile is valid, whatever number of rows the cell was traced with.
+    "fill": lambda x, *_: x,
+    **dict.fromkeys(["dot", "batched_dot"], lambda a, b, *_: a @ b),
+}
 
 
 def _sigmoid(x: Array) -> Array:
@@ -47,6 +60,49 @@ def lstm(
     return _recur(step, {"h": h0, "c": c0}, *tensors, **options)
 
 
+def run(signature: Signature, arrays: Mapping[str, Array]) -> list[Array]:
+    """The results of a call of any cell."""
+    call, cell, packed = signature.call, signature.cell, "batch_sizes" in arrays
+    plain, arrays = PlainStep(call.cell, cell.sizes, ts.float64, _MEANINGS), {k: _wide(v) for k, v in arrays.items()}
+    results = {name: np.zeros(shape) for name, shape in signature.shapes.items()}
+
+    def by_step(array: Array) -> Array:
+        return array if packed else signature.by_step(array)
+
+    def step(params: dict[str, Array], x: Array, u: Array, *states: Array, **inputs: Array) -> Any:
+        u_gates = np.split(u, cell.hidden_gates, 1) if cell.hidden_gates else []
+        named = plain.apply_cell(np.split(x, cell.gates, 1), u_gates, states, params | inputs)
+        return [named[name] for name in cell.states], {f"gates.{name}": named[name] for name in call.save}
+
+    shared = {name: by_step(arrays[name]) for name in ("mask", "reset") if name in arrays}
+    shared |= {name: arrays[name].astype(int) for name in ("lengths", "batch_sizes") if name in arrays}
+    inputs = [{name: by_step(arrays[name]) for name in cell.step_inputs}]
+    inputs.append({name: signature.by_sequence(arrays[name]) for name in cell.sequence_inputs})
+    x = by_step(arrays["x"])
+    for layer in range(call.layers):
+        sides = []
+        for d in range(call.directions):
+            number = layer * call.directions + d
+            w_ih, w_hh, *biases, params = direction_of(
+                call.cell, arrays, partial(call.weight_name, layer=layer, direction=d)
+            )
+            given = ["keep", *(f"{name}0" for name in cell.states)]
+            own = {name: signature.by_layer(arrays[name])[number] for name in given if name in arrays}
+            initial = {k: own.get(f"{k}0", np.zeros((signature.batch, width))) for k, width in cell.states.items()}
+            weights = w_ih, np.zeros((0, cell.output)) if w_hh is None else w_hh, *biases
+            options = {"keep": own.get("keep"), "reverse": call.reverse or d == 1, "save_gates": True, "inputs": inputs}
+            result = _recur(partial(step, params), initial, x, *weights, **options, **shared)
+            sides.append(result.y)
+            for name in cell.states:
+                signature.by_layer(results[name])[number] = result[name]
+            for name, saved in zip(call.save, result.gates or (), strict=True):
+                np.split(by_step(results[f"gates.{name}"]), signature.depth, -1)[number][...] = saved
+        x = np.concatenate(sides, -1)
+    if "y" in results:
+        by_step(results["y"])[...] = x
+    return list(results.values())
+
+
 def _wide(value: Any, default: Any = None) -> Any:
     return default if value is None else as_array(value, "an argument").astype(np.float64)
 
@@ -67,9 +123,11 @@ def _recur(
     keep: Any = None,
     reverse: bool = False,
     save_gates: bool = False,
+    inputs: Sequence[Mapping[str, Array]] = ({}, {}),
 ) -> Result:
+    """`inputs` are the cell's own: those for each step, and those for each sequence."""
     x, w_ih, w_hh, b_ih, b_hh = _wide(x), _wide(w_ih), _wide(w_hh), _wide(b_ih, 0), _wide(b_hh, 0)
-    hidden, leading = w_hh.shape[1], x.shape[:-1]
+    width, leading = w_hh.shape[1], x.shape[:-1]
     if batch_sizes is None:
         live = np.arange(len(x))[:, None] < _wide(lengths, np.full(x.shape[1], len(x)))
         position = np.arange(live.size).reshape(live.shape)
@@ -77,24 +135,29 @@ def _recur(
         live = np.arange(max(batch_sizes, default=0)) < np.asarray(batch_sizes)[:, None]
         position = live.cumsum().reshape(live.shape) - 1
     total, batch = int(np.prod(leading)), live.shape[1]
-    x, reset = x.reshape(total, x.shape[-1]), _wide(reset, np.zeros(leading)).reshape(total) != 0
-    mask = _wide(mask, np.ones(leading)) != 0
-    mask, keep = (
-        mask.reshape(total, mask.shape[-1] if mask.ndim > len(leading) else 1),
-        _wide(keep, np.ones((batch, hidden))),
-    )
-    states = [_wide(state, np.zeros((batch, hidden))) for state in initial.values()]
-    names = step(*[np.zeros((0, len(w_ih)))] * 2, *(state[:0] for state in states))[1]
-    outputs = {name: np.zeros((total, hidden)) for name in ("y", *names)}
 
-    for t in reversed(range(len(live))) if reverse else range(len(live)):
-        rows, at = live[t], position[t, live[t]]
-        old = [np.where(reset[at, None], 0, state[rows]) for state in states]
-        new, gates = step(x[at] @ w_ih.T + b_ih, (old[0] * keep[rows]) @ w_hh.T + b_hh, *old)
+    def as_rows(array: Array) -> Array:
+        return array.reshape(total, array.shape[-1] if array.ndim > len(leading) else 1)
+
+    x, keep = as_rows(x), _wide(keep, np.ones((batch, width)))
+    mask, reset = as_rows(_wide(mask, np.ones(leading))) != 0, as_rows(_wide(reset, np.zeros(leading))) != 0
+    by_step = {name: as_rows(array) for name, array in inputs[0].items()}
+    states = [_wide(state, np.zeros((batch, width))) for state in initial.values()]
+
+    def advance(rows: Array, at: Array) -> dict[str, Array]:
+        old = [np.where(reset[at], 0, state[rows]) for state in states]
+        own = {name: array[at] for name, array in by_step.items()} | {k: v[rows] for k, v in inputs[1].items()}
+        new, gates = step(x[at] @ w_ih.T + b_ih, (old[0] * keep[rows]) @ w_hh.T + b_hh, *old, **own)
         for state, before, after in zip(states, old, new, strict=True):
             state[rows] = np.where(mask[at], after, before)
-        for name, value in ({"y": new[0]} | gates).items():
-            outputs[name][at] = np.where(mask[at], value, 0)
+        return {name: np.where(mask[at], value, 0) for name, value in ({"y": new[0]} | gates).items()}
 
-    y, *saved = (output.reshape(*leading, hidden) for output in outputs.values())
-    return Result.split([y, *states, *saved], tuple(initial), tuple(names) if save_gates else ())
+    no_rows = np.zeros(0, int)
+    outputs = {name: np.zeros((total, value.shape[1])) for name, value in advance(no_rows, no_rows).items()}
+    for t in reversed(range(len(live))) if reverse else range(len(live)):
+        at = position[t, live[t]]
+        for name, value in advance(live[t], at).items():
+            outputs[name][at] = value
+
+    y, *saved = (output.reshape(*leading, output.shape[1]) for output in outputs.values())
+    return Result.split([y, *states, *saved], tuple(initial), tuple(outputs)[1:] if save_gates else ())

@@ -2,120 +2,19 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from typing import Any
 
-from tilestep.backends.cpu.target import Target, host
-from tilestep.ir.types import DType, Shape, float64
-from tilestep.language.definition import leaves, rebuilt
-from tilestep.ops.recurrent.arguments import (
-    Batch,
-    check_weights,
-    described,
-    expect,
-    explain_failure,
-    gathered,
-    initial_states,
-    new_program,
-    packed_batch,
-    refuse_unknown,
-    step_axes,
-)
-from tilestep.ops.recurrent.definition import CellDefinition
-from tilestep.ops.recurrent.layer import Direction, Layer, add_packing
-from tilestep.ops.recurrent.stacking import add_stack
-from tilestep.ops.recurrent.words import PRECISIONS
-from tilestep.runtime.arrays import Array, aligned_empty, as_array, layout
-from tilestep.runtime.lengths import Described, Family, plan_for_length
-from tilestep.runtime.memo import PlanCache
+from tilestep.ops.recurrent.core.definition import CellDefinition
+from tilestep.ops.recurrent.core.signature import gathered, initial_states, refuse_unknown
+from tilestep.ops.recurrent.core.weights import FrozenWeights
+from tilestep.ops.recurrent.recurrence import Recurrence
+from tilestep.runtime.arrays import Array, as_array
 from tilestep.runtime.plan import Plan, delivered, run_into
-from tilestep.runtime.program import Buffer, Program
+from tilestep.runtime.planner import Planner
+from tilestep.runtime.program import Buffer, Layout, Program
 
-TORCH_NAMES = {"w_ih": "weight_ih", "w_hh": "weight_hh", "b_ih": "bias_ih", "b_hh": "bias_hh"}
 PICKLE_FORMAT = 1
-_KEY = re.compile(r"(.+)_l(0|[1-9]\d*)(_reverse)?")
-
-
-def torch_name(part: str, layer: int, direction: int) -> str:
-    return f"{TORCH_NAMES.get(part, part)}_l{layer}{'_reverse' * direction}"
-
-
-def read_layers(cell: CellDefinition, weights: Mapping[str, Any]) -> list[Layer]:
-    """Checks arrays or buffers under PyTorch's names, and sorts them into layers."""
-    parts = [*TORCH_NAMES.values(), *cell.params]
-    matches = [_KEY.fullmatch(key) if isinstance(key, str) else None for key in weights]
-    if strangers := [key for key, match in zip(weights, matches, strict=True) if not match or match[1] not in parts]:
-        raise ValueError(
-            f"weights has {strangers[0]!r}; {cell.name} takes {', '.join(f'{part}_l0' for part in parts)} and so on"
-        )
-    count = 1 + max((int(match[2]) for match in matches if match), default=0)
-    directions = 1 + any(match and match[3] for match in matches)
-    layers: list[Layer] = []
-    for number in range(count):
-        own: list[Direction] = []
-        for d in range(directions):
-            w_ih, w_hh, b_ih, b_hh, *params = (weights.get(torch_name(part, number, d)) for part in parts)
-            own.append(Direction(w_ih, w_hh, b_ih, b_hh, dict(zip(cell.params, params, strict=True))))
-            sizes = check_weights(cell, own[d], lambda part: torch_name(part, number, d))  # noqa: B023
-            first = layers[0].weights[0] if layers else own[0]
-            assert isinstance(first, Direction)
-            for part, array, model in zip(parts, own[d][:4], first[:4], strict=False):
-                name = torch_name(part, number, d)
-                if (array is None) != (model is None):
-                    raise ValueError(f"weights has one of {torch_name(part, 0, 0)} and {name} without the other")
-                if array is not None:
-                    shape = (
-                        (model.shape[0], directions * first.sizes(cell).output)
-                        if number and part == "weight_ih"
-                        else model.shape
-                    )
-                    expect(name, array, shape, f"to go with {torch_name(part, 0, 0)}", model.dtype)
-        layers.append(Layer(cell, sizes, own))
-    return layers
-
-
-def frozen(layer: Layer, target: Target, precision: str | None) -> Layer:
-    """A layer of arrays, with a packed copy of them in their place."""
-    program, arrays = Program(target=target), leaves(list(layer.weights))
-    buffers = [program.input_like("weights", array) for array in arrays]
-    packed: dict[Buffer, Array] = {}
-
-    def allocate(shape: Shape, dtype: DType) -> Buffer:
-        buffer = program.output("packed", shape, dtype)
-        packed[buffer] = aligned_empty(shape, dtype)
-        return buffer
-
-    layer = add_packing(
-        program, layer._replace(weights=rebuilt(list(layer.weights), iter(buffers))), allocate, precision
-    )
-    Plan(program)(*arrays, out=list(packed.values()))
-    return layer._replace(weights=rebuilt(layer.weights, (packed[buffer] for buffer in leaves(layer.weights))))
-
-
-def held_by(program: Program, layer: Layer) -> Layer:
-    """A frozen layer, with its arrays as the program's constants."""
-    return layer._replace(weights=rebuilt(layer.weights, map(program.constant, leaves(layer.weights))))
-
-
-def add_call(
-    program: Program,
-    layers: Sequence[Layer],
-    buffers: Mapping[str, Buffer],
-    inputs: int,
-    dtype: DType,
-    packed: int | None,
-    batch_first: bool,
-) -> None:
-    """Checks a call with `torch.nn.LSTM`'s shapes, and adds its launches and outputs: y, then the states."""
-    cell, sizes, directions = layers[0].cell, layers[0].sizes, layers[0].directions
-    unbatched = packed is None and len(buffers["x"].shape) == 2
-    batch, depth = Batch(program, buffers, inputs, dtype, packed, batch_first, unbatched), len(layers) * directions
-    states = list(zip(cell.states, cell.widths(sizes), strict=True))
-    initial = [batch.per_sequence(f"{name}0", depth, width) for name, width in states]
-    y = batch.output("y", directions, sizes.output)
-    final = [batch.state_output(name, depth, width) for name, width in states]
-    add_stack(program, layers, batch.x, batch.rows, initial, y, final, batch.extras(cell, sizes, depth))
 
 
 def _flat(out: Any) -> tuple[Any, ...]:
@@ -142,27 +41,24 @@ class Stack:
     ) -> None:
         if not isinstance(weights, Mapping):
             raise TypeError(f"weights has type {type(weights).__name__}; expected a mapping such as a state_dict")
-        # The packed form suits only this CPU, so a plain copy serves for pickling and for other targets.
-        self._weights = {name: as_array(value, str(name)).copy() for name, value in weights.items()}
-        layers, first = read_layers(cell, self._weights), self._weights["weight_ih_l0"]
-        if precision is not None and precision not in PRECISIONS:
-            raise ValueError(f"precision is {precision!r}; expected 'int16', 'int8', or None for that of the weights")
-        if precision and first.dtype == float64:
-            raise ValueError(f"precision is {precision!r}, but the weights are float64; convert them to float32")
-        self.precision = precision
-        self.cell, self._batch_first = cell, bool(batch_first)
+        self.frozen = FrozenWeights(
+            cell, {name: as_array(value, str(name)) for name, value in weights.items()}, precision
+        )
+        # Copied only now that the sizes have been checked. It serves for pickling, and for packing for each target.
+        self.frozen.arrays = self.weights()
+        self.recurrence = Recurrence(
+            cell, "stack", self.frozen.layers, self.frozen.directions, batch_first=bool(batch_first)
+        )
+        self.cell, self.precision, first = cell, precision, self.frozen.arrays["weight_ih_l0"]
         self.input_size, self.dtype = first.shape[1], first.dtype
-        self.hidden_size, self.output_size = layers[0].sizes
-        self.num_layers, self.bidirectional = len(layers), layers[0].directions == 2
-        self.layers = [frozen(layer, host(), precision) for layer in layers]
+        self.hidden_size, self.output_size = self.frozen.sizes
+        self.num_layers, self.bidirectional = self.frozen.layers, self.frozen.directions == 2
         self._single_state = len(cell.states) == 1
-        self._plans: PlanCache[Plan] = PlanCache()
-        self._recent: list[PlanCache[Plan]] = [PlanCache() for _ in range(4)]  # with and without state and lengths
-        self._families: PlanCache[Family] = PlanCache()
+        self._planner = Planner(self._build, varying=lambda inputs, _: self.recurrence.step_axes(inputs))
 
     @property
     def batch_first(self) -> bool:
-        return self._batch_first
+        return self.recurrence.batch_first
 
     def __call__(
         self, x: Any, state: Any = None, lengths: Any = None, *, out: Any = None, **inputs: Any
@@ -171,8 +67,8 @@ class Stack:
         result: Any = None
         states = () if state is None else (state,) if self._single_state else state
         if not inputs and type(states) is tuple and (state is None or len(states) == len(self.cell.states)):
-            # A stream repeats its shapes, and the last entry point checks them in far less time than Python can.
-            entry = self._recent[(state is None) + 2 * (lengths is None)].recent
+            # A stream repeats its shapes, and the recent plans check them in far less time than Python can.
+            entry = self._planner.recent[(state is None) + 2 * (lengths is None)]
             given = (x, *states) if lengths is None else (x, *states, lengths)
             if out is None:
                 result = entry(*given)
@@ -181,16 +77,13 @@ class Stack:
                 if result is None and type(fresh := entry(*given)) is tuple:  # say, the state is updated in place
                     result = delivered(fresh, targets)
         if type(result) is not tuple:
-            result = self._run(x, state, lengths, out, inputs)
+            arrays = self._arrays(x, state, lengths, inputs)
+            is_usual = not inputs and len(arrays) == 1 + (lengths is not None) + (state is not None) * len(
+                self.cell.states
+            )
+            plan = self._plan(arrays, (state is None) + 2 * (lengths is None) if is_usual else None)
+            result = run_into(plan, list(arrays.values()), out if out is None else _flat(out))
         return result if self._single_state else (result[0], result[1:])
-
-    def _run(self, x: Any, state: Any, lengths: Any, out: Any, inputs: dict[str, Any]) -> Any:
-        arrays = self._arrays(x, state, lengths, inputs)
-        plan = self._plan(arrays)
-        explain_failure(arrays, arrays["x"].shape[self.batch_first and arrays["x"].ndim == 3])
-        if not inputs and len(arrays) - (lengths is not None) == 1 + (state is not None) * len(self.cell.states):
-            self._recent[(state is None) + 2 * (lengths is None)].recent = plan.entry
-        return run_into(plan, list(arrays.values()), out if out is None else _flat(out))
 
     def plan(self, x: Any, state: Any = None, lengths: Any = None, **inputs: Any) -> Plan:
         return self._plan(self._arrays(x, state, lengths, inputs))
@@ -201,38 +94,28 @@ class Stack:
         given = {"x": as_array(x, "x")} | initial_states(self.cell, state) | {"lengths": lengths}
         return gathered(given | {name: inputs.get(name) for name in names})
 
-    def _plan(self, arrays: dict[str, Array]) -> Plan:
-        def program(inputs: Mapping[str, Described]) -> Program:
-            program = new_program(inputs)
-            self.add_to(program, dict(zip(inputs, program.inputs, strict=True)), packed)
-            return program
+    def _plan(self, arrays: dict[str, Array], kind: Hashable = None) -> Plan:
+        layouts = {name: Layout.of(array) for name, array in arrays.items()}
+        return self._planner.plan(layouts, self.recurrence.with_values(arrays).packed_batch, kind=kind)
 
-        def build() -> Plan:
-            inputs = described(arrays)
-            return plan_for_length(
-                self._families, packed, inputs, step_axes(self.cell, inputs, self.batch_first), program
-            )
+    def _build(self, inputs: Mapping[str, Layout], packed_batch: int | None) -> Program:
+        program = Program.taking(inputs)
+        self.add_to(program, dict(zip(inputs, program.inputs, strict=True)), packed_batch)
+        return program
 
-        packed = packed_batch(arrays)
-        return self._plans.get((packed, *arrays, *map(layout, arrays.values())), build)
-
-    def add_to(self, program: Program, buffers: Mapping[str, Buffer], packed: int | None = None) -> None:
+    def add_to(self, program: Program, buffers: Mapping[str, Buffer], packed_batch: int | None = None) -> None:
         """Adds a call to a program, for the program's own target. `buffers` has "x", and perhaps "h0" and the rest."""
-        layers = self.layers
-        if program.target != host():
-            layers = [frozen(layer, program.target, self.precision) for layer in read_layers(self.cell, self._weights)]
-        held = [held_by(program, layer) for layer in layers]
-        add_call(program, held, buffers, self.input_size, self.dtype, packed, self.batch_first)
+        self.recurrence._replace(packed_batch=packed_batch).add_forward(program, buffers, frozen=self.frozen)
 
     def weights(self) -> dict[str, Array]:
         """A copy of the weights, under PyTorch's names."""
-        return {name: array.copy() for name, array in self._weights.items()}
+        return {name: array.copy() for name, array in self.frozen.arrays.items()}
 
     def __getstate__(self) -> dict[str, Any]:
         return {
             "format": PICKLE_FORMAT,
             "cell": self.cell,
-            "weights": self._weights,
+            "weights": self.frozen.arrays,
             "batch_first": self.batch_first,
             "precision": self.precision,
         }

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import tilestep.language as ts
 from tilestep.language import Tile
-from tilestep.ops.recurrent.api import cell
+from tilestep.ops.recurrent.calls import cell
 from tilestep.ops.recurrent.cells.activations import Activation, activate, clamped
 
 Gates = tuple[Tile, ...]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilestep.ops.recurrent import cells
-from tilestep.ops.recurrent.api import Cell
+from tilestep.ops.recurrent.calls import Cell
 from tilestep.ops.recurrent.cells.activations import Activation, spelt_out
 
 _ONNX_ACTIVATIONS = {

@@ -9,12 +9,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import tilestep.language as ts
-from tilestep.backends.cpu.target import Target
-from tilestep.ir.types import DType, Shape, arithmetic_type
-from tilestep.ops.recurrent.words import Coding, encode_row, joined, weight_factors
+from tilestep.backends import Target
+from tilestep.ops.recurrent.core.layer import A
+from tilestep.ops.recurrent.cpu.quantization import Coding, encode_row, joined, weight_factors
 from tilestep.runtime.kernel import kernel
 from tilestep.runtime.program import Buffer, Program
 
@@ -22,12 +22,12 @@ PLAIN_ROWS = 4  # multiplied by a plain matrix at once
 _PACK_DEPTH = 64
 _PACK_SECONDS_PER_BYTE = 1e-10
 
-Allocate = Callable[[Shape, DType], Buffer]
+Allocate = Callable[[ts.Shape, ts.DType], Buffer]
 
 
-def block_units(target: Target, gates: int, hidden: int, dtype: DType) -> int:
+def block_units(target: Target, gates: int, hidden: int, dtype: ts.DType) -> int:
     """Hidden units in a block: whole vectors, about four to a panel, unless there are fewer units than that."""
-    lanes = target.vector_bytes // arithmetic_type(dtype).itemsize
+    lanes = target.vector_bytes // ts.arithmetic_type(dtype).itemsize
     units = lanes * (4 if gates == 1 else 2 if gates == 2 else 1)
     while units > lanes and -hidden % units >= lanes and hidden < 8 * units:
         units //= 2
@@ -36,17 +36,18 @@ def block_units(target: Target, gates: int, hidden: int, dtype: DType) -> int:
     return min(units, 1 << (hidden - 1).bit_length())
 
 
-class Matrix(NamedTuple):
-    weights: Any
-    bias: Any  # [directions, blocks, 1, gates * units] if packed, [gates, hidden] if plain; or None
-    scales: Any = None  # of an integer coding, [directions, blocks, 2, gates * units]: each column's step, and its sum
+class Matrix(NamedTuple, Generic[A]):
+    weights: A
+    bias: A | None  # [directions, blocks, 1, gates * units] if packed, [gates, hidden] if plain
+    scales: A | None = None  # of an integer coding, [directions, blocks, 2, gates * units]: each column's step and sum
 
 
-Matrices = Any  # a packed Matrix, or a tuple with a plain one for each direction
+Matrices = Matrix[A] | list[Matrix[A]]  # packed, or a plain one for each direction
 
 
-def plain(weights: Buffer, bias: Buffer | None, hidden: int) -> Matrix:
-    return Matrix(*(part and part.split(0, part.shape[0] // hidden, hidden) for part in (weights, bias)))
+def plain(weights: Buffer, bias: Buffer | None, hidden: int) -> Matrix[Buffer]:
+    gates = weights.shape[0] // hidden
+    return Matrix(weights.split(0, gates, hidden), bias and bias.split(0, gates, hidden))
 
 
 def strips_for(rows: Any, strip: int) -> Any:
@@ -54,40 +55,40 @@ def strips_for(rows: Any, strip: int) -> Any:
     return (rows + strip // 4) // strip
 
 
-def _strip(number: ts.Tile, strip: int, count: Any) -> Any:
+def _strip(number: ts.Tile, strip: int, count: ts.Tile) -> ts.Span:
     return ts.span(number * strip, strip, count - number * strip)
 
 
 def packed(
     program: Program,
-    parts: Sequence[tuple[Buffer, Any]],
+    parts: Sequence[tuple[Buffer, Buffer | None]],
     hidden: int,
     units: int,
     coding: Coding | None,
     allocate: Allocate,
-) -> Matrix:
+) -> Matrix[Buffer]:
     """Adds the launches that pack each direction's (weights, bias)."""
     (weights, bias), blocks = parts[0], ts.cdiv(hidden, units)
-    gates, depth = weights.shape[0] // hidden, weights.shape[1]
+    gates, depth = int(weights.shape[0]) // hidden, int(weights.shape[1])
 
-    def panels(rows: int, dtype: DType) -> Buffer:
+    def panels(rows: int, dtype: ts.DType) -> Buffer:
         return allocate((len(parts), blocks, rows, gates * units), dtype)
 
     matrix = Matrix(
         panels(coding.words(depth), ts.int32) if coding else panels(depth, weights.dtype),
-        bias and panels(1, arithmetic_type(bias.dtype)),
+        bias and panels(1, ts.arithmetic_type(bias.dtype)),
         panels(2, ts.float32) if coding and coding.scaled else None,
     )
     for d, part in enumerate(parts):
         source = plain(*part, hidden)
-        target = Matrix(*(buffer and buffer.view(d).split(2, gates, units) for buffer in matrix))
+        target = ts.rebuilt(matrix, (buffer.view(d).split(2, gates, units) for buffer in ts.leaves(matrix)))
         seconds = weights.size * weights.dtype.itemsize * _PACK_SECONDS_PER_BYTE
         program.launch(_pack, blocks, source, target, constants={"coding": coding}, seconds=seconds)
     return matrix
 
 
 @kernel(checked=False)
-def _pack(source: Matrix, target: Matrix, *, coding: Coding | None) -> None:
+def _pack(source: Matrix[ts.Tensor], target: Matrix[ts.Tensor], *, coding: Coding | None) -> None:
     block, units, depth = ts.worker(), target.weights.static_size(3), source.weights.shape[2]
     own = ts.span(block * units, units)
     for gate in ts.range(source.weights.shape[0]):
@@ -98,7 +99,7 @@ def _pack(source: Matrix, target: Matrix, *, coding: Coding | None) -> None:
                 yield rows[own, ts.span(first, _PACK_DEPTH)].astype(ts.float32).filled(0)
 
         factors: Any = 1
-        if coding and coding.scaled:
+        if coding and target.scales is not None:
             largest, squares, sums = (ts.var(ts.zeros((units, 1))) for _ in range(3))
             for piece in pieces():
                 largest.set(ts.maximum(largest, abs(piece).max(1, keepdims=True)))
@@ -114,7 +115,7 @@ def _pack(source: Matrix, target: Matrix, *, coding: Coding | None) -> None:
             tiles = [rows[own, ts.span(start, _PACK_DEPTH)].filled(0) for start in starts]
             tile = joined([tile.astype(ts.float32) * factors for tile in tiles], coding.weights) if coding else tiles[0]
             target.weights[block, ts.span(first, _PACK_DEPTH), gate, :] = tile.T
-        if source.bias is not None:
+        if source.bias is not None and target.bias is not None:
             target.bias[block, 0, gate, :] = source.bias[gate, own].filled(0)
 
 
@@ -131,7 +132,7 @@ def _cut_columns(source: ts.Tensor, panels: ts.Tensor) -> None:
         panels[panel, depth, :] = source[depth, ts.span(panel * width, width)]
 
 
-def product_shape(rows: int, gates: int, hidden: int, units: int) -> Shape:
+def product_shape(rows: int, gates: int, hidden: int, units: int) -> ts.Shape:
     """Of what a `Product` writes. An odd number of blocks keeps the rows out of each other's cache sets."""
     return rows, ts.cdiv(hidden, units) | 1, max(1, gates) * units
 
@@ -144,7 +145,7 @@ class Product:
 
     def __init__(
         self,
-        matrix: Matrices,
+        matrix: Matrices[ts.Tensor],
         direction: ts.Tile,
         rows: ts.Tensor,
         depth: int,
@@ -160,35 +161,41 @@ class Product:
         if strip:
             self.columns = ts.scratch((ts.cdiv(self.capacity, strip), depth, strip), rows.dtype)
 
-    def compute(self, count: Any, blocks: Callable[[], Iterator[ts.Tile]], out: ts.Tensor) -> None:
+    def compute(self, count: int | ts.Tile, blocks: Callable[[], Iterator[ts.Tile]], out: ts.Tensor) -> None:
         """For the first `count` rows."""
         if not isinstance(self.matrix, Matrix):
-            return self._in_place(count, blocks, out)
+            return self._in_place(self.matrix, count, blocks, out)
         if self.coding:
             for row in ts.range(count):
                 encode_row(self.coding, self.rows.at(row), self.depth, self.words.at(row), self.factors.at(row))
         for block in blocks():
-            self._by_panel(ts.span(0, self.capacity, count), block, out)
+            self._by_panel(self.matrix, ts.span(0, self.capacity, count), block, out)
 
-    def _by_panel(self, live: Any, block: ts.Tile, out: ts.Tensor) -> None:
-        (weights, bias, scales), coding, panel = self.matrix, self.coding, (self.direction, block)
+    def _by_panel(self, matrix: Matrix[ts.Tensor], live: ts.Span, block: ts.Tile, out: ts.Tensor) -> None:
+        (weights, bias, scales), coding, panel = matrix, self.coding, (self.direction, block)
         if coding:
             product = ts.dot_packed(self.words[live, : coding.words(self.depth)], weights[panel], *coding)
         else:
             product = self.rows[live, : self.depth] @ weights[panel]
-        if coding and coding.scaled:
+        if coding and scales is not None:
             product = product.astype(ts.float32) * scales[*panel, 0] * self.factors[live, :1]
             if coding.weights == ts.int8:
                 product = ts.fma(self.factors[live, 1:2], scales[*panel, 1], product)
         out[live, block, :] = product if bias is None else product + bias[panel]
 
-    def _in_place(self, count: Any, blocks: Callable[[], Iterator[ts.Tile]], out: ts.Tensor) -> None:
+    def _in_place(
+        self,
+        matrices: list[Matrix[ts.Tensor]],
+        count: int | ts.Tile,
+        blocks: Callable[[], Iterator[ts.Tile]],
+        out: ts.Tensor,
+    ) -> None:
         strip, units = self.strip, self.units
         strips = strips_for(count, strip) if strip else 0
         for number in ts.range(strips) if strip else ():
             self.columns[number] = self.rows[_strip(number, strip, count), : self.depth].filled(0).T
-        for direction, (weights, bias, _) in enumerate(self.matrix):
-            with ts.when(self.direction == direction) if len(self.matrix) > 1 else nullcontext():
+        for direction, (weights, bias, _) in enumerate(matrices):
+            with ts.when(self.direction == direction) if len(matrices) > 1 else nullcontext():
                 for block in blocks():
                     own = ts.span(block * units, units, None if weights.static_size(1) % units else units)
                     for gate in ts.range(weights.static_size(0)):
@@ -196,7 +203,9 @@ class Product:
                             product = product if bias is None else product + bias[gate, own]
                             out[some, block, ts.span(gate * units, units, units)] = product.filled(0)
 
-    def _products(self, weights: ts.Tensor, own: Any, strips: Any, count: Any) -> Iterator[tuple[Any, ts.Tile]]:
+    def _products(
+        self, weights: ts.Tensor, own: ts.Span, strips: int | ts.Tile, count: int | ts.Tile
+    ) -> Iterator[tuple[ts.Span, ts.Tile]]:
         """A strip gives the transposed product, whose scalars are the weights. The other rows give inner products."""
         if self.strip:
             scalars = weights[own, : self.depth].astype(self.rows.dtype)
@@ -206,9 +215,9 @@ class Product:
             some = ts.span(first, min(self.capacity, PLAIN_ROWS), 1 if self.capacity == 1 else count - first)
             yield some, self.rows[some, : self.depth] @ weights[own, : self.depth].T
 
-    def gates(self, out: ts.Tensor, slots: Any, first: Any, width: int) -> list[ts.Tile]:
-        """Each gate's `width` units, from unit `first` on, out of what `compute` wrote."""
-        units, blocks = self.units, ts.cdiv(width, self.units)
-        chosen = ts.span(first // units, blocks, blocks)
-        tiles = [out[slots, chosen, start : start + units] for start in range(0, out.static_size(2), units)]
-        return [tile.reshape(slots.size, blocks * units)[:, :width] for tile in tiles]
+    def gates(self, out: ts.Tensor, rows: ts.Span, own: ts.Span) -> list[ts.Tile]:
+        """Each gate's `own` units, out of what `compute` wrote."""
+        units, blocks = self.units, ts.cdiv(own.size, self.units)
+        chosen = ts.span(own.start // units, blocks, blocks)
+        tiles = [out[rows, chosen, start : start + units] for start in range(0, out.static_size(2), units)]
+        return [tile.reshape(rows.size, blocks * units)[:, : own.size] for tile in tiles]

@@ -14,10 +14,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import tilestep.language as ts
-from tilestep.backends.cpu.target import Target
-from tilestep.ir.types import DType
+from tilestep.backends import Target
 
-PRECISIONS = ("int16", "int8")
 _SHALLOWEST = 32  # in a shallower product, coding the activations takes longer than it saves
 _SHALLOWEST_INTEGER = 64  # raw features vary too much in size for one scale, and few of them cost little
 _ACTIVATION_LENGTH, _WEIGHT_LENGTH = 32_500, 65_000  # with room for rounding, at any depth allowed
@@ -25,8 +23,8 @@ _TINY = 1e-30
 
 
 class Coding(NamedTuple):
-    activations: DType
-    weights: DType
+    activations: ts.DType
+    weights: ts.DType
 
     @property
     def parts(self) -> int:
@@ -40,11 +38,11 @@ class Coding(NamedTuple):
         return ts.cdiv(depth, self.parts)
 
 
-def coding_for(target: Target, precision: str | None, dtype: DType, depth: int) -> Coding | None:
+def coding_for(target: Target, precision: str | None, dtype: ts.DType, depth: int) -> Coding | None:
     if depth < (_SHALLOWEST_INTEGER if precision else _SHALLOWEST):
         return None
     if precision == "int8":
-        return Coding(ts.uint8 if target.x86 else ts.int8, ts.int8)  # as each architecture's instruction takes them
+        return Coding(target.isa.left_bytes, ts.int8)  # as each architecture's instruction takes them
     if precision:
         return Coding(ts.int16, ts.int16)
     # Intel's cores take as long over a pair of bfloat16 as over two float32.
@@ -53,7 +51,7 @@ def coding_for(target: Target, precision: str | None, dtype: DType, depth: int) 
     return None
 
 
-def joined(parts: Sequence[ts.Tile], dtype: DType) -> ts.Tile:
+def joined(parts: Sequence[ts.Tile], dtype: ts.DType) -> ts.Tile:
     """Words from floats that are in the range of `dtype`. The first part goes in the low bits."""
     bits = 8 * dtype.itemsize
     word: Any = 0

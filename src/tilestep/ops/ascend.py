@@ -6,8 +6,7 @@ import numbers
 from typing import Any
 
 from tilestep.backends.ascend.chips import CHIPS
-from tilestep.ops.ascend import recurrent
-from tilestep.ops.recurrent.call import Call
+from tilestep.ops.recurrent import AscendProgram, Call, gathered
 from tilestep.ops.repeat_interleave.ascend import schedule as repeat
 from tilestep.ops.repeat_interleave.operators import repeat_interleave
 from tilestep.runtime.program import Program
@@ -19,7 +18,7 @@ _USUAL_CORES = min(chip.cores for chip in CHIPS.values())
 def new_program(cores: int) -> Program:
     if not isinstance(cores, numbers.Integral) or not 1 <= cores <= MAX_CORES:
         raise ValueError(f"cores is {cores!r}; expected a whole number from 1 to {MAX_CORES}")
-    return Program(threads=int(cores))
+    return AscendProgram(threads=int(cores))
 
 
 def schedule(operator: Any, /, *args: Any, cores: int = _USUAL_CORES, **options: Any) -> Program:
@@ -34,7 +33,10 @@ def schedule(operator: Any, /, *args: Any, cores: int = _USUAL_CORES, **options:
     if operator is repeat_interleave:
         repeat.add_call(program, *args, **options)
     elif hasattr(operator, "request") and isinstance(call := operator.request(*args, **options), Call):
-        recurrent.add_call(program, call)
+        arrays = gathered(call.given)
+        for name, array in arrays.items():
+            program.input(name, array.shape, array.dtype)
+        call.recurrence().with_values(arrays).add_phase(program, "inference")
     else:
         raise TypeError(
             f"{operator!r} has no schedule for an NPU; expected ts.gru, ts.lstm, a cell or ts.repeat_interleave"

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from functools import lru_cache
+from math import prod
 from typing import NamedTuple
 
-from tilestep.backends.cpu.target import Target
-from tilestep.ir.types import DType, arithmetic_type
-from tilestep.language import cdiv
-from tilestep.ops.recurrent.definition import CellDefinition, Sizes
-from tilestep.ops.recurrent.matrices import PLAIN_ROWS, block_units, strips_for
-from tilestep.ops.recurrent.words import Coding, coding_for
+from tilestep.backends import Target
+from tilestep.ir.symbols import maximum, minimum
+from tilestep.language import DType, arithmetic_type, cdiv
+from tilestep.ops.recurrent.core.definition import SizedCell
+from tilestep.ops.recurrent.cpu.matrices import PLAIN_ROWS, block_units, strips_for
+from tilestep.ops.recurrent.cpu.quantization import Coding, coding_for
 from tilestep.runtime.system import Caches
 
 GROUP_ROWS = 64  # the most sequences that one worker takes through time
 CHUNK_ROWS = 96  # the input product is done for this many rows at a time
+_SHORT_CHUNKS = (1, 16)  # or these, for a short sequence: less scratch, and less to compile
 _BRIEF_ROWS = 24  # with no more rows than this in a call, rearranging weights costs more than it gains
-
 _BRIEF_STEP = 128  # the same for a single step, whose rows can fill the vectors
 
 # A typical core, in cycles. Only the ratios steer the choice.
@@ -39,9 +40,28 @@ class Machine(NamedTuple):
     threads: int
 
 
+class CellCost(NamedTuple):
+    """A cell as plain numbers, so that the caches here do not keep it alive."""
+
+    gates: int
+    hidden_gates: int
+    hidden: int
+    output: int
+    coupled: bool
+    operations: int
+    has_product: bool
+    own_weights: int  # elements, in its own products
+
+    @staticmethod
+    def of(cell: SizedCell) -> CellCost:
+        own = sum(prod(shape) for shape in cell.params.values() if len(shape) == 2) * cell.has_product
+        return CellCost(
+            cell.gates, cell.hidden_gates, *cell.sizes, cell.coupled, cell.operations, cell.has_product, own
+        )
+
+
 class Problem(NamedTuple):
-    cell: CellDefinition
-    sizes: Sizes
+    cell: CellCost
     inputs: int
     dtype: DType
     directions: int
@@ -58,22 +78,21 @@ class Problem(NamedTuple):
     @property
     def hidden_bytes(self) -> int:
         """Of one direction's hidden weights."""
-        return self.cell.hidden_gates * self.sizes.hidden * self.sizes.output * self.weight_bytes
+        return self.cell.hidden_gates * self.cell.hidden * self.cell.output * self.weight_bytes
 
     @property
     def brief(self) -> bool:
         return self.steps * self.batch <= (_BRIEF_STEP if self.steps == 1 else _BRIEF_ROWS)
 
 
-class Layout(NamedTuple):
-    """What a recurrence kernel is compiled for, besides its tensors. The steps and the batch size are not here."""
+class Tiling(NamedTuple):
+    """What a recurrence kernel is compiled for, besides its cell and tensors. Steps and batch size are not here."""
 
-    cell: CellDefinition
-    sizes: Sizes
     units: int  # in a block
     tile_units: int  # for an application of a cell that is not coupled, and for a panel of the backward product
     tile_rows: int
     capacity: int  # sequences in a group
+    chunk_rows: int  # of an input product
     shared: bool  # workers share each step's hidden units, and meet after it
     alternate: bool  # the weights overflow a cache, so odd steps walk them backwards and find the last still there
     brief: bool  # matrices among the cell's parameters are used where they lie
@@ -82,21 +101,18 @@ class Layout(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    layout: Layout
-    lanes: int  # workers that share a step
+    tiling: Tiling
+    shares: int  # workers that share a step
     groups: int
     directions: int
     seconds: float  # estimated, on one thread
     elapsed: float  # the same, as scheduled
     why: str
 
-    @property
-    def replicated(self) -> bool:
-        return self.layout.shared and self.layout.cell.traits(self.layout.sizes).coupled
-
-    @property
-    def grid(self) -> tuple[int, int, int]:
-        return self.lanes, self.groups, self.directions
+    def grid(self, batch: int) -> tuple[int, int, int]:
+        """For any `batch`, and not only the one that the schedule was chosen for."""
+        capacity = self.tiling.capacity
+        return self.shares, maximum(cdiv(batch, capacity), minimum(batch, self.groups)), self.directions
 
 
 def product_seconds(target: Target, multiplications: int) -> float:
@@ -105,52 +121,52 @@ def product_seconds(target: Target, multiplications: int) -> float:
 
 @lru_cache(maxsize=256)
 def choose(problem: Problem, machine: Machine) -> Schedule:
-    cell, (hidden, _), batch, threads = problem.cell, problem.sizes, problem.batch, machine.threads
-    traits = cell.traits(problem.sizes)
+    cell, hidden, batch, threads = problem.cell, problem.cell.hidden, problem.batch, machine.threads
     units = block_units(machine.target, cell.gates, hidden, problem.dtype)
     vector = _vector(problem, machine)
     widest = max(units, vector * machine.target.registers // 8)
-    tile_choices = [widest] if traits.coupled else [n for n in (widest, widest // 2, widest // 4) if n >= units]
+    tile_choices = [widest] if cell.coupled else [n for n in (widest, widest // 2, widest // 4) if n >= units]
 
     fewest = cdiv(batch, GROUP_ROWS)
     costs: dict[tuple[int, int, int], float] = {}
-    for lanes in range(1, min(threads, cdiv(hidden, tile_choices[-1])) + 1):
-        gangs = threads // lanes
+    for shares in range(1, min(threads, cdiv(hidden, tile_choices[-1])) + 1):
+        gangs = threads // shares
         balanced = cdiv(cdiv(fewest * problem.directions, gangs) * gangs, problem.directions)
         for groups in {fewest, min(batch, balanced), min(batch, max(fewest, gangs // problem.directions))}:
-            for tile in tile_choices if lanes > 1 else tile_choices[:1]:
-                costs[lanes, groups, tile] = _cycles(problem, machine, lanes, groups, tile, units)
-    lanes, groups, tile = min(costs, key=costs.__getitem__)
+            for tile in tile_choices if shares > 1 else tile_choices[:1]:
+                costs[shares, groups, tile] = _cycles(problem, machine, shares, groups, tile, units)
+    shares, groups, tile = min(costs, key=costs.__getitem__)
     alone = _cycles(problem, machine._replace(threads=1), 1, fewest, tile_choices[0], units)
 
     capacity = 1 if batch == groups else GROUP_ROWS
-    tile_rows = 1 if capacity == 1 or not traits.has_product else PLAIN_ROWS if problem.brief else 12
-    hidden_bytes = problem.hidden_bytes // lanes
+    tile_rows = 1 if capacity == 1 or not cell.has_product else PLAIN_ROWS if problem.brief else 12
+    hidden_bytes = problem.hidden_bytes // shares
     alternate = hidden_bytes > machine.caches.l1 * 3 // 4
     first_strip, second_strip = (_strip_for(rows, vector) for rows in _rows_at_once(problem, groups))
-    layout = Layout(
-        cell,
-        problem.sizes,
+    tiling = Tiling(
         units,
         tile,
         tile_rows,
         capacity,
-        lanes > 1,
+        next((n for n in _SHORT_CHUNKS if capacity == 1 and problem.steps <= n), CHUNK_ROWS),
+        shares > 1,
         alternate,
-        problem.brief and traits.has_product,
+        problem.brief and cell.has_product,
         (first_strip * problem.plain[0], second_strip * problem.plain[1]),
         problem.codings,
     )
-    parts = {"directions": problem.directions, "batch": groups, "hidden": lanes}
+    parts = {"directions": problem.directions, "batch": groups, "hidden": shares}
     name = "+".join(f"split-{axis}" for axis, count in parts.items() if count > 1) or "serial"
     why = (
         f"{name}: {problem.directions} direction(s) x {groups} group(s) of up to {cdiv(batch, groups)} row(s) "
-        f"x {lanes} share(s) of {hidden} hidden units, on up to {threads} thread(s). Each share reads "
+        f"x {shares} share(s) of {hidden} hidden units, on up to {threads} thread(s). Each share reads "
         f"{hidden_bytes / 1024:,.0f} KiB of hidden weights a step (L2 holds {machine.caches.l2 // 1024:,}). "
-        f"Estimated {costs[lanes, groups, tile] / _HERTZ * 1e6:,.1f} us, the least of {len(costs)} candidate(s); "
+        f"Estimated {costs[shares, groups, tile] / _HERTZ * 1e6:,.1f} us, the least of {len(costs)} candidate(s); "
         f"one thread would take {alone / _HERTZ * 1e6:,.1f} us."
     )
-    return Schedule(layout, lanes, groups, problem.directions, alone / _HERTZ, costs[lanes, groups, tile] / _HERTZ, why)
+    return Schedule(
+        tiling, shares, groups, problem.directions, alone / _HERTZ, costs[shares, groups, tile] / _HERTZ, why
+    )
 
 
 def _rows_at_once(problem: Problem, groups: int) -> tuple[int, int]:
@@ -182,12 +198,12 @@ def worth_packing(problem: Problem, machine: Machine) -> tuple[bool, bool]:
         coding = coding_for(machine.target, None, problem.dtype, depth)
         packed = max(_ROWS_PER_READ, rows / (coding.parts if coding else 1))
         plain = max(_ROWS_PER_READ, _plain_rows(rows, strip, vector)) * (_IN_PLACE + _TURNING_OVER * vector / depth)
-        is_cached = problem.cell.gates * problem.sizes.hidden * depth * problem.weight_bytes <= machine.caches.l2
+        is_cached = problem.cell.gates * problem.cell.hidden * depth * problem.weight_bytes <= machine.caches.l2
         saved = (plain - packed) * problem.steps * problem.batch / rows
         return saved > (_PACKING_IN_CACHE if is_cached else _PACKING)
 
-    depths = problem.inputs, problem.sizes.output
-    first, second = map(pays, _rows_at_once(problem, schedule.groups), schedule.layout.strips, depths)
+    depths = problem.inputs, problem.cell.output
+    first, second = map(pays, _rows_at_once(problem, schedule.groups), schedule.tiling.strips, depths)
     return first and not problem.brief, second and not problem.brief
 
 
@@ -195,34 +211,24 @@ def _vector(problem: Problem, machine: Machine) -> int:
     return machine.target.vector_bytes // arithmetic_type(problem.dtype).itemsize
 
 
-def _cycles(problem: Problem, machine: Machine, lanes: int, groups: int, tile: int, units: int) -> float:
-    cell, (hidden, output), steps = problem.cell, problem.sizes, problem.steps
-    traits, (chunk_rows, rows) = cell.traits(problem.sizes), _rows_at_once(problem, groups)
-    vector = _vector(problem, machine)
+def _cycles(problem: Problem, machine: Machine, shares: int, groups: int, tile: int, units: int) -> float:
+    cell, hidden, output, steps = problem.cell, problem.cell.hidden, problem.cell.output, problem.steps
+    (chunk_rows, rows), vector = _rows_at_once(problem, groups), _vector(problem, machine)
     share = cdiv(hidden, units) * units
-    if lanes > 1 and traits.coupled:
-        share = cdiv(share // units, lanes) * units
-    elif lanes > 1:
+    if shares > 1 and cell.coupled:
+        share = cdiv(share // units, shares) * units
+    elif shares > 1:
         tiles = cdiv(hidden, tile)
-        share = max(
-            min(share, (lane + 1) * tiles // lanes * tile) - lane * tiles // lanes * tile for lane in range(lanes)
-        )
-    input_weights, hidden_weights = (
-        0 if problem.backward else cell.gates * share * problem.inputs,
-        cell.hidden_gates * share * output,
-    )
-    hidden_weights += sum(
-        problem.sizes.of(shape[0]) * problem.sizes.of(shape[-1])
-        for shape in cell.params.values()
-        if traits.has_product and len(shape) == 2
-    )
+        share = max(min(share, (n + 1) * tiles // shares * tile) - n * tiles // shares * tile for n in range(shares))
+    input_weights = 0 if problem.backward else cell.gates * share * problem.inputs
+    hidden_weights = cell.hidden_gates * share * output + cell.own_weights
     chunk = chunk_rows // rows
 
     def product(weights: int, rows: int, resident: int) -> float:
         """`resident` weights are cycled through before these are needed again."""
         size, caches = resident * problem.weight_bytes, machine.caches
         in_l1, in_l2, in_l3 = (
-            min(1.0, 0.75 * capacity / max(size, 1)) for capacity in (caches.l1, caches.l2, caches.l3 / lanes)
+            min(1.0, 0.75 * capacity / max(size, 1)) for capacity in (caches.l1, caches.l2, caches.l3 / shares)
         )
         per_byte = (
             (in_l2 - in_l1) / (_L2_VECTORS_PER_CYCLE * machine.target.vector_bytes)
@@ -239,14 +245,14 @@ def _cycles(problem: Problem, machine: Machine, lanes: int, groups: int, tile: i
     step = product(input_weights, chunk_rows, both) / chunk + product(
         hidden_weights, rows, hidden_weights if chunk > 2 else both
     )
-    operations = traits.operations * (3 if problem.backward else 1)
-    step += _STEP_LATENCY + rows * cdiv(hidden if traits.coupled else share, vector) * operations / _VECTORS_PER_CYCLE
+    operations = cell.operations * (3 if problem.backward else 1)
+    step += _STEP_LATENCY + rows * cdiv(hidden if cell.coupled else share, vector) * operations / _VECTORS_PER_CYCLE
     total = steps * (step + rows * problem.inputs / vector)
-    if lanes > 1:
-        gates = (cell.hidden_gates + cell.gates * traits.coupled) * hidden
-        shared_bytes = 4 * (gates if problem.backward != traits.coupled else output)
-        total += max(steps - (not traits.coupled), 0) * (
-            _BARRIER + _BARRIER_PER_WORKER * lanes + rows * shared_bytes * _CYCLES_PER_SHARED_BYTE
+    if shares > 1:
+        gates = (cell.hidden_gates + cell.gates * cell.coupled) * hidden
+        shared_bytes = 4 * (gates if problem.backward != cell.coupled else output)
+        total += max(steps - (not cell.coupled), 0) * (
+            _BARRIER + _BARRIER_PER_WORKER * shares + rows * shared_bytes * _CYCLES_PER_SHARED_BYTE
         )
     gangs = groups * problem.directions
-    return total * cdiv(gangs, machine.threads // lanes) + _TEAM_LAUNCH * (min(machine.threads, gangs * lanes) > 1)
+    return total * cdiv(gangs, machine.threads // shares) + _TEAM_LAUNCH * (min(machine.threads, gangs * shares) > 1)

@@ -2,54 +2,60 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Generic, NamedTuple
 
 import tilestep.language as ts
-from tilestep.ir.types import arithmetic_type
-from tilestep.ops.recurrent.rows import Rows
-from tilestep.ops.recurrent.schedule import product_seconds
+from tilestep.ops.recurrent.core.layer import A, Batch
+from tilestep.ops.recurrent.core.step import Index
+from tilestep.ops.recurrent.cpu.schedule import product_seconds
 from tilestep.runtime.kernel import kernel
 from tilestep.runtime.program import Buffer, Program
 
 _DEPTH = 128  # rows at a time: one panel of them stays in L1
+_SUMMED_ROWS = 16  # in the gates' own type; those sums are added in float64
 _TALL, _PANELS = 240, 4  # a worker's tile of a weight gradient
 _PANEL_COSTS = {64: 1.0, 48: 1.02, 80: 1.03, 32: 1.1, 16: 1.5}  # by width, for each column
 _INPUT_ROWS, _INPUT_WIDTH, _INPUT_DEPTH = 240, 384, 128
-_BY_STEP, _BY_TURN = 0, 2  # where each kind of position stands in an entry of the table
+_BY_STEP, _BY_ITERATION = 0, 2  # where each kind of position stands in an entry of the table
 
 
-class Table(NamedTuple):
-    """The rows of a stretch that took a step: each is (step, row) in the caller's tensors, then (turn, sequence)."""
+class Table(NamedTuple, Generic[A]):
+    """A segment's rows that took a step: each is (step, row) in the caller's tensors, then (iteration, sequence)."""
 
-    entries: Any
-    count: Any
+    entries: A
+    count: A
 
 
 class Factor(NamedTuple):
-    buffer: Buffer  # [steps or turns, batch, width]
-    by_turn: bool
+    buffer: Buffer  # [steps or iterations, batch, width]
+    by_iteration: bool
 
 
-def add_table(program: Program, table: Table, rows: Rows, mask: Buffer | None, backwards: bool) -> None:
-    program.launch(_list_rows, 1, table, rows, mask, backwards, seconds=0)
+def add_table(
+    program: Program, table: Table[Buffer], batch: Batch[Buffer, int], mask: Buffer | None, backwards: bool
+) -> None:
+    program.launch(_list_rows, 1, table, batch, mask, backwards, seconds=0)
 
 
 @kernel(checked=False)
-def _list_rows(table: Table, rows: Rows, mask: ts.Tensor | None, backwards: ts.Tile) -> None:
-    count, (first, end) = ts.var(0), rows.turns
-    for turn in ts.range(first, end):
-        step = ts.where(backwards, rows.steps - 1 - turn, turn)
-        for row in ts.range(rows.batch if rows.offsets is None else rows.offsets[step + 1] - rows.offsets[step]):
-            place = (step, row) if rows.offsets is None else (0, rows.offsets[step] + row)
-            with ts.when(True if rows.lengths is None else step < rows.lengths[row]):
-                for column, value in enumerate((*place, turn - first, row)):
+def _list_rows(
+    table: Table[ts.Tensor], batch: Batch[ts.Tensor, ts.Tile], mask: ts.Tensor | None, backwards: ts.Tile
+) -> None:
+    count, (first, end) = ts.var(0), batch.segment or (0, batch.steps)
+    for iteration in ts.range(first, end):
+        step = ts.where(backwards, batch.steps - 1 - iteration, iteration)
+        for row in ts.range(batch.size if batch.offsets is None else batch.offsets[step + 1] - batch.offsets[step]):
+            place = (step, row) if batch.offsets is None else (0, batch.offsets[step] + row)
+            with ts.when(True if batch.lengths is None else step < batch.lengths[row]):
+                for column, value in enumerate((*place, iteration - first, row)):
                     table.entries[count, column] = value
                 count += 1 if mask is None else mask[place].any()
     table.count[0] = count
 
 
-def _row(tensor: ts.Tensor, table: Table, entry: ts.Tile, by_turn: bool) -> ts.Tensor:
-    column = _BY_TURN if by_turn else _BY_STEP
+def _row(tensor: ts.Tensor, table: Table[ts.Tensor], entry: ts.Tile, by_iteration: bool) -> ts.Tensor:
+    column = _BY_ITERATION if by_iteration else _BY_STEP
     return tensor.at(table.entries[entry, column], table.entries[entry, column + 1])
 
 
@@ -61,7 +67,13 @@ def _panel_for(width: int) -> tuple[int, float]:
 
 
 def add_weight_gradient(
-    program: Program, table: Table, left: Factor, right: Factor, out: Buffer, sums: Buffer | None, accumulate: bool
+    program: Program,
+    table: Table[Buffer],
+    left: Factor,
+    right: Factor,
+    out: Buffer,
+    sums: Buffer | None,
+    accumulate: bool,
 ) -> None:
     """`out` (+)= left.T @ right over the table's rows, and `sums` (+)= the column sums of left."""
     flip = _panel_for(out.shape[1])[1] > 1.05 * _panel_for(out.shape[0])[1]  # the other factor fills the lanes better
@@ -73,7 +85,7 @@ def add_weight_gradient(
         across = min(program.threads, ts.cdiv(width, lanes))
     while across * down % program.threads and across * down < 4 * program.threads and height >= 24 * (down + 1):
         down += 1
-    constants = {"by_turn": (scalars.by_turn, vectors.by_turn), "flip": flip, "lanes": lanes}
+    constants = {"by_iteration": (scalars.by_iteration, vectors.by_iteration), "flip": flip, "lanes": lanes}
     seconds = product_seconds(program.target, table.entries.shape[0] * out.size)
     arguments = table, scalars.buffer, vectors.buffer, out, sums, accumulate
     program.launch(_weight_gradient, (across, down), *arguments, constants=constants, seconds=seconds)
@@ -81,41 +93,43 @@ def add_weight_gradient(
 
 @kernel(checked=False, flush_subnormals=True)
 def _weight_gradient(
-    table: Table,
+    table: Table[ts.Tensor],
     scalars: ts.Tensor,
     vectors: ts.Tensor,
     out: ts.Tensor,
     sums: ts.Tensor | None,
     accumulate: ts.Tile,
     *,
-    by_turn: tuple[bool, bool],
+    by_iteration: tuple[bool, bool],
     flip: bool,
     lanes: int,
 ) -> None:
-    dtype, count = arithmetic_type(out.dtype), table.count[0]
+    dtype, count = ts.arithmetic_type(out.dtype), table.count[0]
     top, bottom = (scalars.shape[2] * (ts.worker(1) + i) // ts.workers(1) for i in (0, 1))
     first, end = (ts.cdiv(vectors.shape[2], lanes) * (ts.worker(0) + i) // ts.workers(0) for i in (0, 1))
     tall = ts.span(0, _TALL, bottom - top)
     a, b = ts.scratch((_DEPTH, _TALL), dtype), ts.scratch((_PANELS, _DEPTH + 1, lanes), dtype)
     summed = _PANELS * lanes if flip else _TALL  # the left factor's columns
-    total, column_sums = ts.scratch((_PANELS, _TALL, lanes), dtype), ts.scratch(summed, dtype)
+    total, column_sums = ts.scratch((_PANELS, _TALL, lanes), dtype), ts.scratch(summed, ts.float64)
     column_sums[:] = 0
     for panel in ts.range(end - first):
         total[panel, tall, :] = 0
     for start in ts.range(0, count, _DEPTH):
         deep = ts.span(0, _DEPTH, count - start)
         for i in ts.range(ts.minimum(count - start, _DEPTH)):
-            a[i, tall] = _row(scalars, table, start + i, by_turn[0])[ts.span(top, _TALL, bottom - top)]
-            source = _row(vectors, table, start + i, by_turn[1])
+            a[i, tall] = _row(scalars, table, start + i, by_iteration[0])[ts.span(top, _TALL, bottom - top)]
+            source = _row(vectors, table, start + i, by_iteration[1])
             for panel in ts.range(end - first):
                 b[panel, i, :] = source[ts.span((first + panel) * lanes, lanes)].filled(0)
         for panel in ts.range(end - first):
             total[panel, tall, :] += a[deep, tall].T @ b[panel, deep, :]
             if sums is not None and flip:
-                column_sums[ts.span(panel * lanes, lanes)] += b[panel, deep, :].sum(0)
+                for few in _few_at_a_time(count - start):
+                    column_sums[ts.span(panel * lanes, lanes)] += b[panel, few, :].sum(0)
         if sums is not None and not flip:
             with ts.when(ts.worker(0) == 0):
-                column_sums[tall] += a[deep, tall].sum(0)
+                for few in _few_at_a_time(count - start):
+                    column_sums[tall] += a[few, tall].sum(0)
 
     own = ts.span(top, _TALL, bottom - top)
     for panel in ts.range(end - first):
@@ -127,7 +141,12 @@ def _weight_gradient(
             _put(sums, ts.span(first * lanes if flip else top, summed, valid), column_sums[:], accumulate)
 
 
-def _put(tensor: ts.Tensor, place: Any, tile: ts.Tile, accumulate: ts.Tile) -> None:
+def _few_at_a_time(left: ts.Tile) -> Iterator[ts.Span]:
+    for first in ts.range(0, ts.minimum(left, _DEPTH), _SUMMED_ROWS):
+        yield ts.span(first, _SUMMED_ROWS, left - first)
+
+
+def _put(tensor: ts.Tensor, place: Index | tuple[Index, Index], tile: ts.Tile, accumulate: ts.Tile) -> None:
     with ts.when(accumulate):
         tensor[place] += tile
     with ts.otherwise():
@@ -135,7 +154,7 @@ def _put(tensor: ts.Tensor, place: Any, tile: ts.Tile, accumulate: ts.Tile) -> N
 
 
 def add_input_gradient(
-    program: Program, table: Table, gates: Buffer, weights: Buffer, out: Buffer, accumulate: bool
+    program: Program, table: Table[Buffer], gates: Buffer, weights: Buffer, out: Buffer, accumulate: bool
 ) -> None:
     """`out` (+)= gates @ weights, at the table's rows."""
     (lanes, _), rows, width = _panel_for(out.shape[2]), table.entries.shape[0], out.shape[2]
@@ -161,7 +180,14 @@ def add_input_gradient(
 
 @kernel(checked=False, flush_subnormals=True)
 def _input_gradient(
-    table: Table, gates: ts.Tensor, weights: ts.Tensor, out: ts.Tensor, accumulate: ts.Tile, *, tall: int, width: int
+    table: Table[ts.Tensor],
+    gates: ts.Tensor,
+    weights: ts.Tensor,
+    out: ts.Tensor,
+    accumulate: ts.Tile,
+    *,
+    tall: int,
+    width: int,
 ) -> None:
     top, bottom = (table.count[0] * (ts.worker(1) + i) // ts.workers(1) for i in (0, 1))
     live, columns, wide = ts.span(0, tall, bottom - top), ts.span(ts.worker(0) * width, width), ts.span(0, width)

@@ -1,0 +1,148 @@
+"""The forward recurrence, for any cell: a hoisted input product, then a hidden product and the cell for each step."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Generic, NamedTuple
+
+import tilestep.language as ts
+from tilestep.ops.recurrent.core.definition import SizedCell
+from tilestep.ops.recurrent.core.layer import A, Results
+from tilestep.ops.recurrent.core.step import fed
+from tilestep.ops.recurrent.core.tape import Tape
+from tilestep.ops.recurrent.cpu.matrices import Matrices, Product, product_shape
+from tilestep.ops.recurrent.cpu.schedule import Tiling
+from tilestep.ops.recurrent.cpu.worker import Common, Count, Worker, whole
+from tilestep.runtime.kernel import kernel
+
+
+class Exchange(NamedTuple, Generic[A]):
+    """What the shares of a step pass each other; every array is [directions, groups, 2, ...]."""
+
+    state: A | None = None  # the first state
+    from_input: A | None = None  # or, if the cell is replicated, the two products
+    from_hidden: A | None = None
+
+
+@kernel(checked=False, flush_subnormals=True, elastic=True)
+def recurrence(
+    common: Common[ts.Tensor, ts.Tile],
+    x: ts.Tensor,
+    w_ih: Matrices[ts.Tensor],
+    w_hh: Matrices[ts.Tensor] | None,
+    initial: Sequence[ts.Tensor | None],
+    results: Results[ts.Tensor],
+    tape: Tape[ts.Tensor] | None,
+    exchange: Exchange[ts.Tensor],
+    *,
+    cell: SizedCell,
+    tiling: Tiling,
+    tapes_segment: bool,
+) -> None:
+    """With `tapes_segment`, the tape covers only this launch's iterations."""
+    for tensor in ts.leaves((w_ih, w_hh)):  # each new static size restarts the trace, so ask early
+        tensor.static_size(-1), tensor.static_size(-2)
+    x.static_size(2)
+    worker = _Forward(cell, tiling, common, ts.arithmetic_type(x.dtype))
+    worker.begin(x, w_ih, w_hh, initial, results)
+    chunk = tiling.chunk_rows // worker.group.count
+    for number in ts.range(ts.cdiv(worker.end - worker.first, chunk)):
+        first = worker.first + number * chunk
+        end = ts.minimum(first + chunk, worker.end)
+        from_input = worker.from_input if exchange.from_input is None else worker.half_of(exchange.from_input, number)
+        worker.multiply_inputs(first, end, from_input)
+        done = ts.var(0)
+        for iteration in ts.range(first, end):
+            step = worker.step_at(iteration)
+            live = worker.group.live(step)
+            shared = exchange.from_hidden
+            from_hidden = worker.from_hidden if shared is None else worker.half_of(shared, iteration)
+            worker.reset_states(step, live)
+            worker.multiply_hidden(iteration, step, live, from_hidden)
+            if worker.replicated:
+                ts.barrier(axis=0)
+            outgoing = None if exchange.state is None else worker.half_of(exchange.state, iteration)
+            for rows in worker.each_row(0, live, tiling.tile_rows):
+                for units in worker.own_units():
+                    place = worker.place(step, rows, units)
+                    own, in_chunk = place.columns(cell.hidden), ts.span(done + rows.start, rows.size, rows.valid)
+                    x_gates = worker.input.gates(from_input, in_chunk, own)
+                    u_gates = worker.hidden.gates(from_hidden, rows, own) if worker.hidden else []
+                    parts = [place.columns(width) for width in worker.widths]
+                    old = [state[rows, part] for state, part in zip(worker.states, parts, strict=True)]
+                    on_tape = worker.in_segment(iteration, place) if tapes_segment else None
+                    new = worker.forward(place, x_gates, u_gates, old, worker.operands(place), results, tape, on_tape)
+                    for state, part, value in zip(worker.states, parts, new, strict=True):
+                        state[rows, part] = value
+                    if outgoing is not None:
+                        outgoing[rows, parts[0]] = new[0]
+            worker.clear_padding(step, live)
+            done += live
+            if outgoing is not None:
+                with ts.when(iteration + 1 < worker.end):
+                    ts.barrier(axis=0)
+                    worker.receive(outgoing, live)
+    with worker.once():
+        for state, final, width in zip(worker.states, results.states, worker.widths, strict=True):
+            worker.store_rows(state, final, width)
+
+
+class _Forward(Worker):
+    def begin(
+        self,
+        x: ts.Tensor,
+        w_ih: Matrices[ts.Tensor],
+        w_hh: Matrices[ts.Tensor] | None,
+        initial: Sequence[ts.Tensor | None],
+        results: Results[ts.Tensor],
+    ) -> None:
+        self.x, self.results, self.depth = x, results, x.static_size(2)
+        cell, tiling = self.cell, self.tiling
+        self.load_states(initial)
+        self.inputs = self.scratch(tiling.chunk_rows, self.depth)
+        self.fed = self.states[0] if self.extras.keep is None else self.scratch(tiling.capacity, cell.output)
+
+        def product(which: int, matrix: Matrices[ts.Tensor], rows: ts.Tensor, depth: int) -> Product:
+            return Product(
+                matrix, self.direction, rows, depth, tiling.units, tiling.codings[which], tiling.strips[which]
+            )
+
+        self.input = product(0, w_ih, self.inputs, self.depth)
+        self.hidden = None if w_hh is None else product(1, w_hh, self.fed, cell.output)
+        self.from_input, self.from_hidden = (
+            ts.scratch(product_shape(rows, gates, cell.hidden, tiling.units), self.dtype)
+            for rows, gates in ((tiling.chunk_rows, cell.gates), (tiling.capacity, cell.hidden_gates))
+        )
+
+    def multiply_inputs(self, first: ts.Tile, end: ts.Tile, out: ts.Tensor) -> None:
+        """Gathers the live rows of these iterations, so that padding is never read, and multiplies them all at once."""
+        count = ts.var(0)
+        for iteration in ts.range(first, end):
+            step = self.step_at(iteration)
+            for rows in self.each_row(0, self.group.live(step)):
+                self.inputs[ts.span(count, 1, 1), : self.depth] = self.x[self.group.at(step, rows)]
+                count += 1
+        self.input.compute(count, self.own_blocks, out)
+
+    def multiply_hidden(self, iteration: ts.Tile, step: ts.Tile, live: Count, out: ts.Tensor) -> None:
+        if self.hidden is None:
+            return
+        if self.extras.keep is not None:
+            for rows in self.each_row(0, live):
+                own = rows, whole(self.cell.output)
+                self.fed[own] = fed(self.states[0][own], self.keep(self.place(step, rows)))
+        self.hidden.compute(live, lambda: self.own_blocks(iteration), out)
+
+    def clear_padding(self, step: ts.Tile, live: Count) -> None:
+        if self.batch.lengths is not None and self.batch.offsets is None:
+            for rows in self.each_row(live, self.group.count):
+                for units in self.own_units():
+                    for name, tensor in self.results.by_step(self.cell):
+                        with self.once():
+                            self.place(step, rows, units).put(tensor, self.cell.widths[name], 0)
+
+    def receive(self, exchanged: ts.Tensor, live: Count) -> None:
+        """In whole vectors, so that many cache lines cross between the cores at once."""
+        for rows in self.each_row(0, live):
+            own = rows, whole(self.cell.output)
+            self.states[0][own] = exchanged[own]

@@ -1,0 +1,199 @@
+"""Adds a layer's backward pass to a program.
+
+It goes through time in segments, so that the gates' gradients take little memory. With `recompute`, the tape holds
+only the states between segments, and each segment is run forward again when it is reached.
+"""
+
+from __future__ import annotations
+
+import tilestep.language as ts
+from tilestep.ops.copying import add_copy, add_sum
+from tilestep.ops.recurrent.core.layer import ALL, Direction, Gradients, Layer, Results
+from tilestep.ops.recurrent.core.tape import (
+    StepGradients,
+    Tape,
+    joined,
+    new_step_gradients,
+    side,
+    side_by_side,
+    tape_parts,
+    tape_width,
+)
+from tilestep.ops.recurrent.cpu.backward import reverse_recurrence
+from tilestep.ops.recurrent.cpu.gradient_products import (
+    Factor,
+    Table,
+    add_input_gradient,
+    add_table,
+    add_weight_gradient,
+)
+from tilestep.ops.recurrent.cpu.layer import (
+    Prepared,
+    add_layer,
+    exchange_buffer,
+    machine_of,
+    prepare,
+    problem_of,
+    stacked_params,
+)
+from tilestep.ops.recurrent.cpu.matrices import cut_columns
+from tilestep.ops.recurrent.cpu.schedule import choose
+from tilestep.ops.recurrent.cpu.worker import Common
+from tilestep.runtime.program import Buffer, Program
+
+_SEGMENT_ROWS = 768  # at least, so that adding to the weight gradients is a small part of making them
+_SEGMENT_BYTES = 2 << 20
+
+
+def _cut(layer: Layer, count: int) -> list[Layer]:
+    steps = layer.batch.steps
+    return [layer.over(steps * i // count, steps * (i + 1) // count) for i in range(count)]
+
+
+def _checkpoints(layer: Layer) -> list[list[Buffer]]:
+    """The states before each segment."""
+    assert layer.tape
+    return [side_by_side(layer.tape.view(i), list(layer.cell.states.values())) for i in range(layer.tape.shape[0])]
+
+
+def add_checkpointed(program: Program, layer: Layer, prepared: Prepared[Buffer]) -> None:
+    """The forward pass, with `recompute`."""
+    states = [*_checkpoints(layer), layer.new_states(program)]
+    for given, first in zip(layer.initial, states[0], strict=True):
+        add_copy(program, given, first)
+    for i, segment in enumerate(_cut(layer, len(states) - 1)):
+        results = layer.results._replace(states=states[i + 1])
+        add_layer(program, segment._replace(initial=states[i], results=results), prepared)
+    for last, final in zip(states[-1], layer.results.states, strict=True):
+        if final:
+            add_copy(program, last, final)
+
+
+def add_backward(program: Program, layer: Layer, wanted: Gradients, recompute: bool) -> None:
+    """Each gradient is added up in the arithmetic type, or a bias's in float64, and rounded once."""
+    biases = [bias for direction in wanted.weights for bias in (direction.b_ih, direction.b_hh)]
+
+    def total_of(buffer: Buffer) -> Buffer:
+        dtype = ts.float64 if any(buffer is bias for bias in biases) else layer.arithmetic
+        return buffer if buffer.dtype == dtype else program.temporary(buffer.shape, dtype)
+
+    summed = wanted.x, wanted.weights
+    totals = ts.rebuilt(summed, map(total_of, ts.leaves(summed)))
+    _Backward(program, layer, wanted._replace(x=totals[0], weights=totals[1]), recompute).add_segments()
+    for total, gradient in zip(ts.leaves(totals), ts.leaves(summed), strict=True):
+        if total is not gradient:
+            add_copy(program, total, gradient)
+
+
+def _segment_count(layer: Layer) -> int:
+    batch, row_bytes = layer.batch, layer.directions * layer.cell.gates * layer.cell.hidden * layer.arithmetic.itemsize
+    live = ts.cdiv(layer.x.shape[0] * layer.x.shape[1], batch.steps)
+    iterations = ts.cdiv(max(_SEGMENT_ROWS, _SEGMENT_BYTES // row_bytes), max(1, live, batch.size // 4))
+    return int(max(1, batch.steps // iterations))
+
+
+class _Backward:
+    def __init__(self, program: Program, layer: Layer, totals: Gradients, recompute: bool) -> None:
+        self.program, self.layer, self.totals, self.recompute = program, layer, totals, recompute
+        self.checkpoints = _checkpoints(layer) if recompute else []
+        self.segments = _cut(layer, len(self.checkpoints) or _segment_count(layer))
+        self.iterations = ts.cdiv(layer.batch.steps, len(self.segments))
+        self.schedule = choose(problem_of(layer.over(0, self.iterations), backward=True), machine_of(program))
+        self.table = Table(
+            *(program.temporary(shape, ts.int64) for shape in [(self.iterations * layer.batch.size, 4), (1,)])
+        )
+
+    def _by_iteration(self, width: int) -> Buffer:
+        """Directions outermost, as different threads write them."""
+        shape = self.layer.directions, self.iterations, self.layer.batch.size, width
+        return self.program.temporary(shape, self.layer.arithmetic).transpose(1, 2, 0, 3)
+
+    def add_segments(self) -> None:
+        program, layer, totals, cell, schedule = self.program, self.layer, self.totals, self.layer.cell, self.schedule
+        program.note(f"{cell}, backward in {len(self.segments)} segment(s). {schedule.why}")
+        grid, count = schedule.grid(layer.batch.size), len(self.segments)
+        out = new_step_gradients(program, layer, totals, self._by_iteration, grid[1], ts.float64)
+        # An elastic kernel may run twice, so it cannot add to a total itself.
+        shares = {name: program.temporary(t.shape, t.dtype) for name, t in totals.sequence_inputs.items()}
+        out, carried = out._replace(sequence_inputs=shares), [layer.new_states(program), layer.new_states(program)]
+        w_hh, params = self._hidden_panels(), stacked_params(program, layer.weights, program.temporary)
+        exchange = exchange_buffer(program, layer, schedule) if schedule.tiling.shared and cell.coupled else None
+        prepared, whole = None, layer.tape
+        if self.recompute:
+            prepared = prepare(program, layer)
+            whole = self._by_iteration(tape_width(cell, layer.extras.keep is not None)).transpose(2, 0, 1, 3)
+        assert whole
+        tape, x_is_cleared = tape_parts(layer, whole), self._clear_x()
+        for given, carry in zip(layer.results.states, carried[count % 2], strict=True):
+            add_copy(program, given, carry)
+        for i, segment in reversed(list(enumerate(self.segments))):
+            if prepared:
+                again = segment._replace(
+                    initial=self.checkpoints[i], results=Results(None, [None] * len(cell.states), {})
+                )
+                add_layer(program, again, prepared, tape, tapes_segment=True)
+            program.launch(
+                reverse_recurrence,
+                grid,
+                Common(segment.batch, layer.extras, params, layer.reverse),
+                *(w_hh, tape, layer.results._replace(states=carried[1 - i % 2]), out, carried[i % 2], exchange),
+                constants={"cell": cell, "tiling": schedule.tiling, "tapes_segment": self.recompute},
+                seconds=schedule.seconds,
+            )
+            for d, direction in enumerate(layer.weights):
+                add_table(program, self.table, segment.batch, layer.extras.mask, layer.reverse or d == 1)
+                self._add_weight_gradients(tape, out, d, totals.weights[d], accumulate=i + 1 < count)
+                if totals.x:
+                    gates = side(joined(out.x), d)
+                    add_input_gradient(program, self.table, gates, direction.w_ih, totals.x, x_is_cleared or d > 0)
+            for name, share in shares.items():
+                add_sum(program, share.view(None), totals.sequence_inputs[name], accumulate=True)
+        for carry, gradient in zip(carried[0], totals.initial, strict=True):
+            if gradient:
+                add_copy(program, carry, gradient)
+
+    def _clear_x(self) -> bool:
+        """The first launch to write the gradient of x sets it, unless that would leave some of it out."""
+        batch, mask = self.layer.batch, self.layer.extras.mask
+        interleaved = self.layer.directions > 1 and len(self.segments) > 1
+        clears = bool((batch.lengths and not batch.offsets) or mask or interleaved)
+        if clears and self.totals.x:
+            add_copy(self.program, None, self.totals.x)
+        return clears
+
+    def _hidden_panels(self) -> Buffer | None:
+        """The hidden weights, with their columns cut into panels."""
+        sources = [direction.w_hh for direction in self.layer.weights if direction.w_hh]
+        if not sources:
+            return None
+        (depth, width), panel = sources[0].shape, self.schedule.tiling.tile_units
+        if len(sources) == 1 and self.layer.batch.steps <= 2 and width % panel == 0:
+            return sources[0].split(1, width // panel, panel).transpose(1, 0, 2).view(None)
+        packed = self.program.temporary((len(sources), ts.cdiv(width, panel), depth, panel), sources[0].dtype)
+        for d, source in enumerate(sources):
+            cut_columns(self.program, source, packed.view(d))
+        return packed
+
+    def _add_weight_gradients(
+        self, tape: Tape[Buffer], out: StepGradients[Buffer], d: int, wanted: Direction[Buffer | None], accumulate: bool
+    ) -> None:
+        program, cell = self.program, self.layer.cell
+
+        def add(left: Buffer, right: Factor, total: Buffer | None, sums: Buffer | None, accumulate: bool) -> None:
+            if sums and not total:  # only the bias is trained: a product with one column brings its sums
+                right = right._replace(buffer=right.buffer.view(ALL, ALL, slice(1)))
+                total = program.temporary((left.shape[3], 1), left.dtype)
+                add_copy(program, None, total)
+            if total:
+                add_weight_gradient(program, self.table, Factor(side(left, d), True), right, total, sums, accumulate)
+
+        add(joined(out.x), Factor(self.layer.x, False), wanted.w_ih, wanted.b_ih, accumulate)
+        if cell.hidden_gates:
+            fed = Factor(side(tape.fed or tape.states[0], d), self.recompute)
+            add(joined((out.u or out.x)[: cell.hidden_gates]), fed, wanted.w_hh, wanted.b_hh, accumulate)
+        for name, total in wanted.params.items():
+            if total and name in out.params:
+                matrix = total.view(None) if len(total.shape) == 1 else total
+                add_sum(program, out.params[name].view(ALL, d), matrix, accumulate)
+            for i, (left, right) in enumerate(out.outers[name] if total else []):
+                add(left, Factor(side(right, d), True), total, None, accumulate or i > 0 or name in out.params)

@@ -4,7 +4,6 @@ The interpreter runs blocks one after another, so a barrier could never complete
 that yields where it spins, and the blocks take turns: the barrier's own code runs too.
 """
 
-import linecache
 from contextlib import contextmanager
 from functools import cache
 
@@ -12,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 import triton.language as tl
-from language.programs import Generator, reshaped
+from language.programs import Generator, kernel_of
 from triton.runtime import interpreter
 
 import tilestep as ts
@@ -139,15 +138,12 @@ def array_of(tensor):
 
 def generated(seed):
     """A program of one launch, the memory that it works on, and each argument as (which memory, a view of it)."""
-    source, names = Generator(seed), {"ts": ts, "reshaped": reshaped, "key": np.s_}
-    file = f"generated kernel {seed}"
-    linecache.cache[file] = len(source.source), None, source.source.splitlines(True), file
-    exec(compile(source.source, file, "exec"), names)
+    source = Generator(seed)
     memory = [array.copy() for array, _ in source.memory] + [np.array(source.run_time)]
     views = [(-1, memory[-1]), *((base, view(memory[base])) for base, view in source.views.values())]
     program = CudaProgram(aliased=len(views) > len(memory))
     buffers = [program.input_like(f"t{i}", view) for i, (_, view) in enumerate(views)]
-    program.launch(ts.kernel(checked=seed % 3 > 0)(names["generated"]), 1, *buffers)
+    program.launch(kernel_of(source, seed), 1, *buffers)
     return program, memory, views, source.source
 
 

@@ -402,13 +402,17 @@ def assert_same(found, expected, message=""):
     np.testing.assert_array_equal(found.astype(wide), expected.astype(wide), message)
 
 
-def check(seed):
-    """Runs one program on both back ends, and gives the rows of the op table that it used."""
-    program, names = Generator(seed), {"ts": ts, "reshaped": reshaped, "key": np.s_}
-    file = f"generated kernel {seed}"
+def kernel_of(program, seed):
+    file, names = f"generated kernel {seed}", {"ts": ts, "reshaped": reshaped, "key": np.s_}
     linecache.cache[file] = len(program.source), None, program.source.splitlines(True), file
     exec(compile(program.source, file, "exec"), names)
-    kernel = ts.kernel(checked=seed % 3 > 0)(names["generated"])
+    return ts.kernel(checked=seed % 3 > 0)(names["generated"])
+
+
+def check(seed):
+    """Runs one program on both back ends, and gives the rows of the op table that it used."""
+    program = Generator(seed)
+    kernel = kernel_of(program, seed)
 
     def arguments():
         memory = [guarded_copy(*entry) for entry in program.memory]

@@ -9,6 +9,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from tilestep.backends.cpu import windows
 from tilestep.backends.cpu.target import Target
 
 LOCK = threading.RLock()
@@ -33,15 +34,9 @@ def _new_machine(target: Target, for_this_process: bool) -> Any:
 _machine = cache(_new_machine)
 
 
-_COMMON = 'attributes #0 = { nounwind "no-builtins" }'
-# Windows walks every stack by unwind tables, and an object that uses floats refers to _fltused.
-_WINDOWS = """attributes #0 = { nounwind "no-builtins" uwtable }
-$_fltused = comdat any
-@_fltused = weak_odr global i32 0, comdat"""
-
-
 def _optimised(text: str, target: Target, machine: Any) -> Any:
-    module = llvm.parse_assembly(f"{text}\n{_WINDOWS if 'windows' in target.triple else _COMMON}")
+    attributes, support = windows.needs(target) if "windows" in target.triple else ("", "")
+    module = llvm.parse_assembly(f'{text}\n{support}\nattributes #0 = {{ nounwind "no-builtins" {attributes} }}')
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     module.verify()
     # Vectors and unrolling are explicit already.

@@ -142,6 +142,3 @@ def _unbroadcast(gradient: Tile, shape: Shape) -> Tile:
         if size < gradient.shape[axis]:
             gradient = gradient.sum(axis, keepdims=True)
     return ts.broadcast_to(gradient, shape)
-
-
-pull_back = gradients

@@ -112,9 +112,6 @@ class Local:
         self.code.store(self.sample.like(value), self.address)
 
 
-Slot = Local
-
-
 class Module:
     def __init__(self) -> None:
         self.declarations: dict[str, str] = {}

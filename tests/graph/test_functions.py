@@ -6,6 +6,7 @@ import torch
 from graph_checks import check, normal, plan_for, planner_for
 from torch.nn import functional
 
+import tilestep as ts
 import tilestep.graph as g
 
 
@@ -229,3 +230,39 @@ def test_sizes_that_change_share_a_build():
         (y,) = plan_for(planner, x)(x)
         np.testing.assert_allclose(y, expected.reshape(batch, -1) + np.arange(24 * length) * 1e-3, atol=2e-5)
     assert len(builds) == 1
+
+
+def test_only_the_part_of_a_result_that_is_read_is_computed():
+    x, w = normal(30, 20), normal(20, 100)
+    y = x @ w
+    plan = check(lambda x: (z := g.matmul(x, w))[5:, :40] * z[5:, 30:70], [x], y[5:, :40] * y[5:, 30:70])
+    assert plan.program.launches[0].args[0].shape == (25, 70)
+
+
+@pytest.mark.parametrize("precision, error", [("int16", 5e-4), ("int8", 3e-2)])
+def test_precision_applies_to_products_and_convolutions(precision, error):
+    x, w, dense = normal(2, 27, 50) * np.geomspace(1e-3, 1, 50, dtype=np.float32), normal(40, 27, 3), normal(1000, 64)
+    x[0, 0, 7] = np.nan
+
+    def function(x):
+        return [g.conv(x, g.asarray(w), pads=[(1, 1)]), g.matmul(x[1, :20].reshape(1, -1), dense)]
+
+    results = plan_for(planner_for(function, precision), x)(x)
+    exact = in_torch(functional.conv1d, x, w, padding=1), x[1, :20].reshape(1, -1).astype(float) @ dense
+    for result, expected in zip(results, exact, strict=True):
+        assert (np.isnan(result) == np.isnan(expected)).all()
+        assert 1e-6 < np.nanmax(abs(result - expected) / abs(expected).max(1, keepdims=True)) < error
+
+
+@pytest.mark.parametrize("steps", [1, 9])
+def test_a_recurrent_layer(steps):
+    torch.manual_seed(0)
+    model = torch.nn.LSTM(20, 24, bidirectional=True).requires_grad_(False)
+    weights = [
+        dict(zip(["w_ih", "w_hh", "b_ih", "b_hh"], [p.numpy() for p in own], strict=True)) for own in model.all_weights
+    ]
+    x, h = normal(20, 3, steps), normal(2, 3, 24)
+    y, finals = model(torch.from_numpy(x.T.copy()), (torch.from_numpy(h), torch.zeros(2, 3, 24)))
+    check(
+        lambda x, h: g.recurrence(ts.cells.lstm, x.T, weights, [h, None]), [x, h], [y.reshape(steps, 3, 2, 24), *finals]
+    )

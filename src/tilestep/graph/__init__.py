@@ -48,6 +48,7 @@ from tilestep.graph.graph import Graph, Work, build, trace
 from tilestep.graph.indexing import cumsum, gather, indices_along, scatter, take
 from tilestep.graph.nodes import Operator, Unsupported, label
 from tilestep.graph.normalisation import log_softmax, softmax, standardised
+from tilestep.graph.recurrent import recurrence, recurrent
 
 __all__ = [
     "Array",
@@ -98,6 +99,8 @@ __all__ = [
     "pad",
     "power",
     "promoted",
+    "recurrence",
+    "recurrent",
     "rint",
     "scatter",
     "sigmoid",

@@ -14,7 +14,8 @@ from tilestep.graph import views
 from tilestep.graph.arithmetic import Iota, Product, broadcast, broadcast_shapes
 from tilestep.graph.array import Array, asarray, elementwise, promoted
 from tilestep.graph.index_map import IndexMap, Step
-from tilestep.graph.nodes import apply
+from tilestep.graph.nodes import apply, current_precision
+from tilestep.graph.precision import in_integers
 from tilestep.graph.views import Piece
 from tilestep.ir import types as t
 from tilestep.ir.symbols import as_size
@@ -178,19 +179,24 @@ def contract(operands: Sequence[Array], inputs: Sequence[Sequence[Any]], output:
     summed = [name for name in sizes if name not in output and sizes[name] != 1]
     order = [*output, *summed]
     shape = [sizes[name] for name in order]
+    last, dtype = range(len(output), len(order)), operands[0].dtype
+    if len(operands) == 2 and all(x.dtype in (t.int8, t.uint8, t.int16) for x in operands):
+        dtype = t.int32
+        if {x.dtype for x in operands} != {t.uint8, t.int8}:  # CPUs have instructions for that pair, and for int16
+            operands = [x.astype(t.int16) for x in operands]
+    elif len(operands) == 2:
+        dtype = (operands := promoted(*operands))[0].dtype
     spread = [_spread(x, list(names), order, shape) for x, names in zip(operands, inputs, strict=True)]
-    last = range(len(output), len(order))
     if len(spread) == 1:
         return spread[0].sum(last)
-    if all(x.dtype.kind in "iu" and x.dtype.itemsize < 4 and x.dtype != t.uint16 for x in spread):
-        dtype = t.int32
-    else:
-        dtype = (spread := promoted(*spread))[0].dtype
     a, b = [
         {name for name, n in zip(names, x.shape, strict=True) if n != 1}
         for x, names in zip(operands, inputs, strict=True)
     ]
     if summed and math.prod(shape) != 0 and (a ^ b) - set(summed) and a & b >= set(summed):
+        precision = current_precision() if t.is_float(dtype) else None
+        if precision and (result := in_integers(spread[0], spread[1], len(summed), precision)) is not None:
+            return result.astype(dtype)
         return Array(apply(Product(len(summed)), *[x.value for x in spread])[0]).astype(dtype)
     wide = t.arithmetic_type(dtype)
     return (spread[0].astype(wide) * spread[1].astype(wide)).sum(last).astype(dtype)

@@ -7,15 +7,16 @@ it in place repeats no work. Views never stand in the way: they only change the 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tilestep.graph.arithmetic import Gather, Iota, Map, Product, Reduce
 from tilestep.graph.index_map import IndexMap, Step
-from tilestep.graph.nodes import Block, Node, Value
+from tilestep.graph.nodes import Block, Node, Value, is_concrete
 from tilestep.graph.views import View, unviewed
 from tilestep.ir.symbols import Symbol, recorded
+from tilestep.ir.types import Shape
 
 FUSED = (Map, Reduce, Product, Gather, Iota)
 _MOST_TERMS = 48
@@ -26,6 +27,7 @@ _NEAR = 3  # elementwise operations after a reduction, such as exp(x - max), tha
 @dataclass(eq=False)
 class Group:
     root: Node
+    box: IndexMap  # the part of the root that anything reads
     sizes: list[int]  # of its loop axes: the root's, and then those that are reduced
     rows: frozenset[int] | None = None  # see `Statement`
     members: set[Node] = field(default_factory=set)
@@ -54,7 +56,13 @@ def source_of(value: Value, index: IndexMap) -> tuple[Value, IndexMap]:
 
 def groups_of(block: Block) -> dict[Node, Group]:
     """By their roots."""
-    stored = {unviewed(value)[0] for value in block.results}
+    stored: dict[Value, list[IndexMap]] = defaultdict(list)  # with the views that are read from memory
+
+    def store(values: Iterable[Value]) -> None:
+        for source, index in map(unviewed, values):
+            stored[source].append(index)
+
+    store(block.results)
     reads: dict[Value, dict[Hashable, _Read]] = defaultdict(dict)
     distances = _distances_from_reductions(block)
     groups = {}
@@ -62,7 +70,7 @@ def groups_of(block: Block) -> dict[Node, Group]:
         if isinstance(node.operator, View):
             continue
         if not isinstance(node.operator, FUSED):
-            stored.update(unviewed(value)[0] for value in node.inputs)
+            store(node.inputs)
             continue
         (value,) = node.outputs
         own = list(reads.pop(value, {}).values())
@@ -71,17 +79,35 @@ def groups_of(block: Block) -> dict[Node, Group]:
                 read.group.members.add(node)
             continue
         if value in stored or not _joins(node, own, distances.get(value, _NEAR + 1)):
-            group = groups[node] = Group(node, list(value.shape))
-            index = IndexMap.identity(value.shape)
+            index = _box_around([*stored[value], *[read.index for read in own]], value.shape)
+            group = groups[node] = Group(node, index, list(index.shape))
             own = [_Read(group, index, index.axes)]
         for read in own:
             for position, (operand, inner) in enumerate(zip(node.inputs, _enter(node, read), strict=True)):
                 source, index = source_of(operand, inner.index)
                 if isinstance(node.operator, Product) or (isinstance(node.operator, Gather) and not position):
-                    stored.add(source)
+                    store([operand])
                 else:
                     reads[source].setdefault((read.group, index_key(index)), inner._replace(index=index))
     return groups
+
+
+def _box_around(indices: list[IndexMap], shape: Shape) -> IndexMap:
+    start, sizes = [0] * len(shape), list(shape)
+    for axis, size in enumerate(shape):
+        ends = []
+        for index in indices:
+            reaches = [
+                (n - 1) * step.length
+                for n, step in zip(index.shape, index.steps, strict=True)
+                if step and step.axis == axis
+            ]
+            if not is_concrete([size, index.start[axis], *reaches]):
+                break
+            ends += [index.start[axis] + sum(n for n in reaches if n * sign > 0) for sign in (-1, 1)]
+        else:
+            start[axis], sizes[axis] = min(ends), max(ends) + 1 - min(ends)
+    return IndexMap.box(start, sizes)
 
 
 def _distances_from_reductions(block: Block) -> dict[Value, int]:

@@ -109,10 +109,10 @@ class Lowering:
 
     def _fused(self, group: Group) -> None:
         (value,), draft = group.root.outputs, Draft(self.program, self._region, group)
-        draft.read(value, IndexMap.identity(value.shape))
+        draft.read(value, group.box)
         labels = [node.label for node in sorted(group.members, key=lambda node: node.number) if node.label]
         self._label = ", ".join(dict.fromkeys(labels)) or None
-        self._store(draft, self._new(value, draft.order(len(value.shape))))
+        self._store(draft, self._new(value, draft.order(len(value.shape))).viewed(group.box))
 
     def _reshaped(self, source: Region, shape: Shape) -> Region:
         if region := source.reshaped(shape):

@@ -4,39 +4,41 @@ from __future__ import annotations
 
 import hashlib
 import weakref
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 import tilestep.language as ts
 from tilestep.runtime.arrays import Array, aligned_empty
-from tilestep.runtime.program import Buffer
-from tilestep.runtime.sizes import is_symbol
+from tilestep.runtime.program import Buffer, Launch
+from tilestep.runtime.sizes import is_symbol, is_zero
 
 _copies: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
 
 
-def fingerprint(array: Array) -> Hashable:
-    return (
-        array.dtype,
-        array.shape,
-        hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).digest(),
-    )
+def _fingerprint(array: Array) -> Hashable:
+    return array.dtype, array.shape, hashlib.sha256(array.reshape(-1).view(np.uint8).data).digest()
 
 
 def shared_copy(array: Array) -> Array:
     """Dense and aligned."""
     copy = aligned_empty(array.shape, array.dtype)
     copy[...] = array
-    return _copies.setdefault(fingerprint(copy), copy)
+    return _copies.setdefault(_fingerprint(copy), copy)
 
 
-def contents(buffer: Buffer) -> Any:
-    """The array that a buffer stands for, with one position along each axis that it does not move along; or None."""
+def share_constants(launches: Iterable[Launch]) -> None:
+    """Replaces each dense constant of these launches by an equal one that another plan holds, if there is one."""
+    for allocation in {arg.allocation for launch in launches for arg in launch.args if type(arg) is Buffer}:
+        if (array := allocation.array) is not None and array.flags.c_contiguous:
+            allocation.array = _copies.setdefault(_fingerprint(array), array)
+
+
+def contents(buffer: Buffer, whole: bool = False) -> Array | None:
+    """A constant's elements. Unless `whole`, there is one position along each axis that it does not move along."""
     shape = tuple(
-        [size if is_symbol(stride) or stride else 1 for size, stride in zip(buffer.shape, buffer.strides, strict=True)]
+        [size if whole or not is_zero(stride) else 1 for size, stride in zip(buffer.shape, buffer.strides, strict=True)]
     )
     if buffer.allocation.kind != "constant" or any(map(is_symbol, (*shape, *buffer.strides, buffer.offset))):
         return None

@@ -11,9 +11,10 @@ import numpy as np
 
 import tilestep.language as ts
 from tilestep.ops.dense.constants import contents, shared_copy
-from tilestep.ops.dense.loops import add_copy, block_for, share
+from tilestep.ops.dense.loops import add_copy, add_loops, block_for, share
 from tilestep.ops.dense.nest import Arguments, Nest, Place, describe, is_dense_along
-from tilestep.ops.dense.statement import Dot, Statement, tidied
+from tilestep.ops.dense.statement import Dot, Literal, Statement, tidied
+from tilestep.runtime.arrays import Array
 from tilestep.runtime.kernel import kernel
 from tilestep.runtime.program import Buffer, Program
 from tilestep.runtime.sizes import is_symbol, is_zero, recorded
@@ -21,6 +22,7 @@ from tilestep.runtime.sizes import is_symbol, is_zero, recorded
 _ROWS = 96  # that meet a panel while it is in the nearest caches
 _VECTORS_PER_SECOND = 6e9  # of multiply-adds
 _SECONDS_PER_BYTE = 1.5e-11
+_PACKED_TYPES = ((ts.int16, ts.int16), (ts.uint8, ts.int8))
 _COPYING = 6  # a vector, in the time of multiplying one
 
 
@@ -31,6 +33,7 @@ class Depth:
     term: int
     axis: int
     is_packed: bool  # the second operand is [..., panels, depth, lanes]
+    parts: tuple[ts.DType, ts.DType] | None  # the operands are words that each hold several of these
 
 
 def free_axes(sizes: ts.Shape, own: ts.Shape, other: ts.Shape) -> list[int]:
@@ -63,12 +66,16 @@ def cost_in_vectors(
 def add_product(program: Program, statement: Statement) -> None:
     if statement.out.size == 0:
         return
-    number, dot = next((i, term) for i, term in enumerate(statement.terms) if isinstance(term, Dot))
-    weights = contents(statement.buffers[dot.vectors])
+    number, dot = _dot_of(statement)
+    weights, parts = contents(statement.buffers[dot.vectors]), None
     if weights is None:
-        statement = _with_dense_vectors(program, statement, dot)
-    statement = tidied(statement, None if weights is None else dot.vectors)
-    dot = statement.terms[number]  # type: ignore[assignment]
+        statement = tidied(_with_dense_vectors(program, statement, dot))
+    else:
+        statement = tidied(statement, dot.vectors)
+        weights = _regrouped(weights, statement.merged)
+        if (types := (statement.buffers[dot.scalars].dtype, weights.dtype)) in _PACKED_TYPES:
+            (statement, weights), parts = _in_words(program, statement, weights), types
+    _, dot = _dot_of(statement)
     a, b, sizes = statement.buffers[dot.scalars], statement.buffers[dot.vectors], statement.sizes
 
     def longest(axes: Sequence[int]) -> Any:
@@ -77,9 +84,7 @@ def add_product(program: Program, statement: Statement) -> None:
     columns = free_axes(sizes, b.strides, a.strides)
     lane = longest([axis for axis in columns if weights is not None or is_dense_along(b, axis)] or columns)
     row, depth = longest(free_axes(sizes, a.strides, b.strides)), longest(dot.axes)
-    lanes = (
-        program.target.vector_bytes // statement.out.dtype.itemsize if b.dtype.itemsize == 8 else program.target.lanes
-    )
+    lanes = program.target.vector_bytes // max(4, b.dtype.itemsize)
     width = _panel_width(sizes[lane], lanes, weights is not None)
     blocks: list[int | None] = [None] * len(sizes)
     blocks[lane], blocks[depth] = width, block_for(sizes[depth], 512 if is_symbol(sizes[depth]) else 2048)
@@ -110,9 +115,9 @@ def add_product(program: Program, statement: Statement) -> None:
             *[axis for axis in axes if axis in dot.axes],
             depth,
         ]
-        panels = _packed(weights, [statement.merged[axis] for axis in axes], axes.index(lane), width)
+        panels = _packed(weights, axes, axes.index(lane), width)
         nest = arrange(dot.vectors, program.constant(panels), axes)
-    constants = {"nest": nest, "depth": Depth(number, depth, weights is not None)}
+    constants = {"nest": nest, "depth": Depth(number, depth, weights is not None, parts)}
     program.launch(product, workers, arguments, constants=constants, seconds=seconds, label=statement.label)
 
 
@@ -151,12 +156,56 @@ def _row_block(rows: int, usual: int) -> int:
     return next((n for n in range(usual * 3 // 2, usual // 2, -1) if not rows % n), usual)
 
 
-def _packed(weights: Any, groups: Sequence[Sequence[int]], lane: int, width: int) -> Any:
-    """With an axis for each group of axes. That numbered `lane` is cut into panels, whose columns go last."""
+def _dot_of(statement: Statement) -> tuple[int, Dot]:
+    return next((number, term) for number, term in enumerate(statement.terms) if isinstance(term, Dot))
+
+
+def _regrouped(weights: Array, groups: Sequence[Sequence[int]]) -> Array:
+    """With an axis for each group of axes. The others have one position."""
     used = [axis for group in groups for axis in group]
-    distinct = weights[tuple([slice(None) if axis in used else slice(1) for axis in range(weights.ndim)])]
-    ordered = distinct.transpose(*used, *[axis for axis in range(weights.ndim) if axis not in used])
-    merged = ordered.reshape([math.prod(weights.shape[axis] for axis in group) for group in groups])
+    ordered = weights.transpose(*used, *[axis for axis in range(weights.ndim) if axis not in used])
+    return ordered.reshape([math.prod(weights.shape[axis] for axis in group) for group in groups])
+
+
+def _in_words(program: Program, statement: Statement, weights: Array) -> tuple[Statement, Array]:
+    """The same product of narrow integers, on 32-bit words that hold neighbours along the last axis of its depth."""
+    (number, dot), sizes = _dot_of(statement), list(statement.sizes)
+    a, count = statement.buffers[dot.scalars], 4 // weights.itemsize
+    axes, last = list(dot.axes), dot.axes[-1]
+    if not is_dense_along(a, last) or any(n % count != 0 for n in (sizes[last], *a.strides[:last])):
+        # Each row is copied to where its whole depth is one run of whole words.
+        depth, rows = statement.size(axes), [axis for axis in statement.axes_of(a) if axis not in axes]
+        copy = program.temporary([*[sizes[axis] for axis in rows], depth + -depth % count], a.dtype)
+        whole, leading = len(rows), [slice(None)] * len(rows)
+        add_copy(
+            program,
+            a.transpose(*rows, *axes),
+            copy.view(*leading, slice(depth)).split(whole, *sizes[axes[0] :]),
+            statement.label,
+        )
+        add_loops(
+            program, Statement(rest := copy.view(*leading, slice(depth, None)), rest.shape, [Literal(0, a.dtype)])
+        )
+        a = copy._replace(
+            strides=(*[copy.strides[rows.index(axis)] if axis in rows else 0 for axis in statement.kept], 1)
+        )
+        weights = weights.reshape(*weights.shape[: axes[0]], depth)
+        weights = np.pad(weights, [(0, 0)] * axes[0] + [(0, -depth % count)])
+        axes, last, sizes = axes[:1], axes[0], [*sizes[: axes[0]], copy.shape[-1]]
+    sizes[last] //= count
+    buffers = [each._replace(shape=tuple(sizes), strides=each.strides[: len(sizes)]) for each in statement.buffers]
+    strides = [stride if is_zero(stride) else stride // count for stride in a.strides[:last]]
+    buffers[dot.scalars] = a._replace(dtype=ts.int32, shape=tuple(sizes), strides=(*strides, 1))
+    buffers[dot.vectors] = buffers[dot.vectors]._replace(dtype=ts.int32)
+    terms = [*statement.terms[:number], replace(dot, axes=tuple(axes)), *statement.terms[number + 1 :]]
+    return replace(statement, sizes=tuple(sizes), buffers=buffers, terms=terms), np.ascontiguousarray(weights).view(
+        ts.int32
+    )
+
+
+def _packed(weights: Array, axes: Sequence[int], lane: int, width: int) -> Array:
+    """With these axes, in this order. That numbered `lane` is cut into panels, whose columns go last."""
+    merged = _regrouped(weights, [[axis] for axis in axes])
     padded = np.pad(merged, [(0, -size % width if axis == lane else 0) for axis, size in enumerate(merged.shape)])
     panels = padded.reshape(*merged.shape[:lane], -1, width, *merged.shape[lane + 1 :])
     return shared_copy(np.moveaxis(panels, lane + 1, -1))
@@ -174,7 +223,8 @@ def product(arguments: Arguments, *, nest: Nest, depth: Depth) -> None:
             at = nest.axes[dot.vectors].index(nest.lane)
             right[at] = right[at].start // right[at].size
         a = arguments.tensors[dot.scalars][(*[None] * (nest.row is None), *left)]
-        return a @ arguments.tensors[dot.vectors][tuple(right)]
+        b = arguments.tensors[dot.vectors][tuple(right)]
+        return ts.dot_packed(a, b, *depth.parts) if depth.parts else a @ b
 
     def block(place: Place) -> None:
         if all(type(count := place.passes(axis)) is int and count == 1 for axis in dot.axes):

@@ -1,8 +1,9 @@
 /* Calls an export named "model" on arrays held in files, and writes them back.
  *
- *     caller STEPS FILE...      "-" is NULL, and a file named twice is one array
+ *     caller SIZE,... FILE...      "-" is NULL, and a file named twice is one array
  *
- * The arrays and the workspace end at a page that cannot be touched. ARGUMENTS is given to the compiler. */
+ * The arrays and the workspace end at a page that cannot be touched. Any weights come last.
+ * SIZES and ARGUMENTS are given to the compiler. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -19,7 +20,8 @@ static void *guarded(size_t size) {
 }
 
 int main(int argc, char **argv) {
-    int64_t steps = atoll(argv[1]);
+    int64_t n[4] = {0};
+    for (int i = 0; i < 4 && *argv[1]; i++) n[i] = strtoll(argv[1] + (i > 0), &argv[1], 10);
     char **paths = argv + 2;
     void *a[64] = {0};
     size_t sizes[64] = {0}, size;
@@ -34,9 +36,23 @@ int main(int argc, char **argv) {
         if (fread(a[i] = guarded(sizes[i]), 1, sizes[i], file) != sizes[i]) abort();
         fclose(file);
     }
-    (void)steps;
-    int status = model_workspace_size(STEPS &size);
-    if (!status) status = model_run(STEPS ARGUMENTS guarded(size), size);
+    (void)n;
+    int status = model_workspace_size(SIZES &size);
+#ifdef MODEL_WORKSPACE_SIZE
+    if (!status && size > MODEL_WORKSPACE_SIZE) abort();
+#endif
+#ifdef MODEL_WEIGHTS_SIZE
+    void *weights = guarded(MODEL_WEIGHTS_SIZE), **plain = a + argc - 2 - MODEL_WEIGHT_ARRAYS;
+    if (!status) status = model_pack((const void *const *)plain, weights, MODEL_WEIGHTS_SIZE);
+    for (int i = 0; i < MODEL_WEIGHT_ARRAYS; i++) { /* a run must not need them */
+        memset(plain[i], 0xFF, sizes[plain - a + i]);
+        sizes[plain - a + i] = 0;
+    }
+#define WEIGHTS weights,
+#else
+#define WEIGHTS
+#endif
+    if (!status) status = model_run(SIZES WEIGHTS ARGUMENTS guarded(size), size);
     for (int i = 0; i < argc - 2; i++) {
         if (!sizes[i]) continue;
         FILE *file = fopen(paths[i], "wb");

@@ -44,13 +44,15 @@ class Built:
         subprocess.run([*compiler, source, object_file, *linking, "-o", program], check=True)
         self.command, self.folder = [*runner, program], folder
 
-    def __call__(self, *arrays, steps=0):
-        """Runs caller.c on dense arrays, in place. Gives the status and its message."""
+    def __call__(self, *arrays, steps=0, on=None):
+        """Runs caller.c on dense arrays, in place. Gives the status and its message. `on` is a CPU of QEMU's."""
         paths = ["-" if array is None else self.folder / str(id(array)) for array in arrays]
         given = [(array, path) for array, path in zip(arrays, paths, strict=True) if array is not None]
         for array, path in given:
             path.write_bytes(array.tobytes())
-        status, _, message = subprocess.check_output([*self.command, str(steps), *paths], text=True).partition(" ")
+        command = ["qemu-x86_64", "-cpu", on, self.command[-1]] if on else self.command
+        sizes = ",".join(map(str, steps if isinstance(steps, tuple) else [steps]))
+        status, _, message = subprocess.check_output([*command, sizes, *paths], text=True).partition(" ")
         for array, path in given:
             array.reshape(-1).view("u1")[:] = memoryview(path.read_bytes())
         return int(status), message
@@ -60,7 +62,8 @@ class Built:
 def link(tmp_path_factory):
     def build(exported, cpu="native", source=None):
         arguments = "".join(f"a[{i}]," for i in range(exported.header.count("* /*")))
-        flags = [f"-DARGUMENTS={arguments}", "-DSTEPS=" + "steps," * ("int64_t steps" in exported.header)]
+        sizes = "".join(f"n[{i}]," for i in range(exported.header.count("int64_t /*") // 2))
+        flags = [f"-DARGUMENTS={arguments}", f"-DSIZES={sizes}"]
         source = source or Path(__file__).with_name("caller.c")
         return Built(exported, tmp_path_factory.mktemp("c"), cpu, source, flags)
 

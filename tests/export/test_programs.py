@@ -71,7 +71,24 @@ def test_repeat_interleave_plan(link):
     run = link(to_c(ts.repeat_interleave.plan(x, counts, 0, output_size=6), "model"))
     assert run(x, counts, out)[0] == 0
     np.testing.assert_array_equal(out, x.repeat(counts, 0))
-    assert run(x, counts + 1, out)[0] >= 5
+    assert run(x, counts + 1, out)[0] >= 6
+
+
+def test_branches_and_loops(link):
+    @ts.kernel
+    def halve(n, count, going):
+        n[0], count[0] = n[0] // 2, count[0] + 1
+        going[0] = n[0] > 0
+
+    program = ts.Program()
+    n, count, going = (program.input(*each) for each in [("n", [1], int), ("count", [1], int), ("going", [1], bool)])
+    with program.when(going), program.repeat_while(going):
+        program.launch(halve, 1, n, count, going)
+    with program.otherwise():
+        program.launch(scale, 1, count.view(None), -1, count.view(None))
+    run = link(to_c(program, "model"))
+    for flag, expected in [(True, 5 + 10), (False, -5)]:
+        assert run(np.array([1000]), result := np.array([5]), np.array([flag]))[0] == 0 and result == expected
 
 
 def test_barriers(link):
@@ -100,7 +117,7 @@ def test_users_text_stays_text(link):
     run = link(exported)
     assert run(index, source, out)[0] == 0 and out[0] == 6
     status, message = run(index * -1, source, out)
-    assert status >= 5 and message == text
+    assert status >= 6 and message == text
     assert "out of bounds" in run(index * 2, source, out)[1]
     if shutil.which("g++"):
         subprocess.run(["g++", "-fsyntax-only", "-Werror", "-xc++", "-"], input=exported.header.encode(), check=True)
@@ -140,6 +157,9 @@ def test_wrong_arguments():
         (stack, {"steps": 1.5}, "steps is 1.5"),
         (stack, {"inputs": ["length"]}, "inputs has 'length'"),
         (scaling(), {"batch": 2}, "are for stacks"),
+        (stack, {"cpu": "neon,avx2"}, "only levels of x86"),
+        (stack, {"max_sizes": {"time": 4}}, "the free sizes are: steps"),
+        (stack, {"sizes": {"steps": 4}}, "are for whole models"),
         (scale, {}, r"cannot export a Kernel.*\.program"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):

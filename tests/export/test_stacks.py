@@ -1,8 +1,11 @@
 """Exported stacks, called from C and judged by PyTorch in float64."""
 
 import copy
+import platform
+import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import ml_dtypes
@@ -66,7 +69,32 @@ def test_ragged_bidirectional_batches(link, cpu):
         check(run, [x, *state, lengths], expected(module, x, state, lengths), steps)
     lengths[5] = steps + 1
     status, message = run(x, None, lengths, normal(67, steps, 42), normal(2, 67, 21), steps=steps)
-    assert status >= 5 and "lengths must lie" in message
+    assert status >= 6 and "lengths must lie" in message
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"), reason="needs QEMU on x86")
+def test_levels_of_x86_are_chosen_and_checked_at_run_time(link):
+    module, stack = model("GRU", 3, 21)
+    x, several = normal(5, 1, 3), link(to_c(stack, "model", cpu="avx512,sse2,avx2"))
+    for cpu in ("core2duo", "Haswell-noTSX", None):
+        check(partial(several, on=cpu), [x, None], expected(module, x), 5)
+    one, y, h = link(to_c(stack, "model", cpu="avx2")), normal(5, 1, 21), normal(1, 1, 21)
+    for cpu in ("core2duo", "SandyBridge", "Haswell,-xsave"):
+        assert one(x, None, y, h, steps=5, on=cpu) == (5, "this CPU lacks instructions that the code was compiled for")
+
+
+@pytest.mark.parametrize("cpu", ["sse2,avx2", "neon"])
+def test_weights_at_run_time(link, cpu):
+    _, stack = model("LSTM", 2, 20, 2)
+    exported = to_c(stack, "model", cpu=cpu, weights_at_run_time=True, max_sizes={"steps": 64})
+    assert exported.weight_bytes < 500 < exported.packed_bytes
+    run = link(exported, cpu.partition(",")[0])
+    other = torch.nn.LSTM(2, 20, 2).requires_grad_(False)
+    weights = [other.state_dict()[name].numpy() for name in stack.weights()]
+    for steps in (1, 64):
+        x = normal(steps, 1, 2)
+        check(lambda *arrays, steps: run(*arrays, *weights, steps=steps), [x, None, None], expected(other, x), steps)
+    assert run(x, None, None, x, x, x, *weights, steps=65)[0] == 2
 
 
 def test_state_is_updated_in_place(link):

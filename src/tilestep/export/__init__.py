@@ -1,24 +1,25 @@
-"""Stacks, plans and kernels as an object file and a C header, which need nothing else at run time."""
+"""Models, stacks, plans and kernels as an object file and a C header, which need nothing else at run time."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tilestep.backends.cpu import machine
+from tilestep.backends.cpu.target import CPUS as NAMED_CPUS
 from tilestep.backends.cpu.target import NAMED, Target, host
 from tilestep.export.driver import Driver
 from tilestep.export.header import SIGNATURE, check_name, header
-from tilestep.export.outline import outline
-from tilestep.export.stacks import stack_outline
+from tilestep.export.models import as_model, model_source
+from tilestep.export.stacks import stack_inputs, stack_source
+from tilestep.export.variants import Source
 from tilestep.files import replacing
 from tilestep.ops.recurrent import Stack
 from tilestep.runtime.plan import Plan
 from tilestep.runtime.program import Program
 
-CPUS = ("native", *NAMED)
+CPUS = ("native", *NAMED_CPUS)
 SYSTEMS = {"linux": "unknown-linux-gnu", "macos": "apple-macosx11.0.0", "windows": "pc-windows-msvc"}
 
 
@@ -26,6 +27,14 @@ class Exported(NamedTuple):
     name: str
     header: str
     object_code: bytes
+    weight_bytes: int = 0  # in the object; the rest is code
+    packed_bytes: int = 0  # that weights given at run time need
+    workspace_bytes: int | None = None  # for any run; None if a size has no maximum
+
+    def __str__(self) -> str:
+        workspace = "as the sizes need" if self.workspace_bytes is None else f"{self.workspace_bytes:,} bytes"
+        weights = f"{self.weight_bytes:,} bytes" + f", and {self.packed_bytes:,} at run time" * bool(self.packed_bytes)
+        return f"code: {len(self.object_code) - self.weight_bytes:,} bytes; weights: {weights}; workspace: {workspace}"
 
     def save(self, folder: str | os.PathLike[str] = ".") -> tuple[Path, Path]:
         """Writes NAME.h and NAME.o, and gives their paths. Neither is replaced until both are complete."""
@@ -40,7 +49,7 @@ class Exported(NamedTuple):
 
 
 def to_c(
-    what: Stack | Plan | Program,
+    what: Any,
     name: str,
     *,
     cpu: str = "native",
@@ -48,28 +57,55 @@ def to_c(
     batch: int | None = None,
     steps: int | None = None,
     inputs: Sequence[str] = (),
+    shapes: Mapping[str, Sequence[int | str]] | None = None,
+    sizes: Mapping[str, int] | None = None,
+    constants: Mapping[str, Any] | None = None,
+    precision: str | None = None,
+    max_sizes: Mapping[str, int] | None = None,
+    weights_at_run_time: bool = False,
 ) -> Exported:
-    """Compiles a frozen stack, an operator's `plan(...)` or a kernel's `program(...)` to `NAME_run` and its fellows.
+    """Compiles a model, a frozen stack, an operator's `plan(...)` or a kernel's `program(...)` to `NAME_run`.
 
-    A plan or a program has its shapes already. A stack takes `batch` sequences (one by default) and, unless `steps`
-    fixes it, any number of steps; `inputs` adds any of "lengths", "mask", "reset" and "keep" to its arguments.
+    A model is an ONNX file's path, a session or a frozen module. `shapes` gives its inputs' shapes, in which a name is
+    a free size; `sizes` fixes free sizes, and `constants` the values of inputs. A stack takes `batch` sequences (one by
+    default) and, unless `steps` fixes it, any number of steps; `inputs` adds any of "lengths", "mask", "reset" and
+    "keep" to its arguments. For either, `max_sizes` bounds free sizes, and `weights_at_run_time` leaves the weights out
+    and adds `NAME_pack`. `cpu` may list several levels of x86, with commas.
     """
     check_name(name)
-    target = _target(cpu, system)
-    if isinstance(what, Stack):
-        outlined = stack_outline(what, target, 1 if batch is None else batch, steps, inputs)
-    elif not isinstance(what, Plan | Program):
+    levels = _levels(cpu, system)
+    model = None if isinstance(what, Stack | Plan | Program) else as_model(what)
+    if not model and not isinstance(what, Stack | Plan | Program):
         raise TypeError(
-            f"cannot export a {type(what).__name__}; expected a frozen stack, "
+            f"cannot export a {type(what).__name__}; expected an ONNX file, a session, a frozen module or stack, "
             "an operator's .plan(...) or a kernel's .program(grid, ...)"
         )
-    elif batch is not None or steps is not None or inputs:
-        raise TypeError("batch, steps and inputs are for stacks; a plan or a program has its arguments already")
+    if not isinstance(what, Stack) and (batch is not None or steps is not None or inputs):
+        raise TypeError("batch, steps and inputs are for stacks; anything else has its arguments already")
+    if not model and (shapes or sizes or constants or precision):
+        raise TypeError("shapes, sizes, constants and precision are for whole models")
+    if model:
+        precision = precision or getattr(what, "precision", None)
+        source = model_source(model, shapes or {}, sizes or {}, constants or {}, precision, weights_at_run_time)
+    elif isinstance(what, Stack):
+        source = stack_source(what, stack_inputs(what, batch, steps, inputs), weights_at_run_time)
+    elif weights_at_run_time:
+        raise TypeError("weights_at_run_time is for models and stacks; a plan or a program has its arguments already")
     else:
-        outlined = outline([what.program if isinstance(what, Plan) else what])
-    text = str(Driver(name, outlined, target).module)
-    with machine.LOCK:
-        return Exported(name, header(name, outlined, target), machine.object_code(text, target, for_this_process=False))
+        program = what.program if isinstance(what, Plan) else what
+        source = Source(lambda sizes, target: program)
+    driver = Driver(name, source.limited(max_sizes or {}), levels)
+    weight_bytes = sum(map(len, driver.contents.constants))
+    return Exported(
+        name, header(driver), driver.object_code(), weight_bytes, driver.packed_bytes, driver.most_workspace_bytes
+    )
+
+
+def _levels(cpus: str, system: str | None) -> list[Target]:
+    levels = [_target(cpu, system) for cpu in dict.fromkeys(cpus.split(",") if isinstance(cpus, str) else [cpus])]
+    if len(levels) > 1 and any(level.isa.name != "x86_64" for level in levels):
+        raise ValueError(f"cpu is {cpus!r}; only levels of x86 can share an object")
+    return sorted(levels, key=lambda level: (level.vector_bytes, len(level.isa.features)))
 
 
 def _target(cpu: str, system: str | None) -> Target:

@@ -14,11 +14,10 @@ import numpy as np
 from tilestep.backends.ascend.chips import Chip, chip_named
 from tilestep.backends.ascend.simulate import POISON, simulate
 from tilestep.backends.ascend.timeline import trace
-from tilestep.backends.cpu.target import host
 from tilestep.export.ascend_host import header, source
 from tilestep.export.ascend_layout import CONSTANTS, STATUS_BYTES, WORKSPACE, Lowered
 from tilestep.export.header import SIGNATURE, check_name
-from tilestep.export.stacks import stack_outline
+from tilestep.export.stacks import stack_inputs
 from tilestep.files import replacing
 from tilestep.ops.ascend import new_program
 from tilestep.ops.recurrent import Stack
@@ -125,9 +124,8 @@ def to_ascend(
         if steps is None:
             raise ValueError("steps is missing; an NPU's plan is made for a fixed number of steps")
         # The same arguments as an export to C has.
-        for argument in stack_outline(what, host(), 1 if batch is None else batch, steps, inputs).arguments:
-            if argument.allocation.kind == "input":
-                empty.input(argument.allocation.name, [size.fixed for size in argument.shape], argument.dtype)
+        for name, (dtype, shape) in stack_inputs(what, batch, steps, inputs).items():
+            empty.input(name, [*map(int, shape)], dtype)
         what.add_to(empty, {buffer.allocation.name: buffer for buffer in empty.inputs})
         return AscendPlan(empty, target, empty.threads)
     if not isinstance(what, Program):

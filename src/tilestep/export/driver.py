@@ -1,228 +1,322 @@
-"""The exported functions, in LLVM IR: checks, then each launch's workers in turn."""
+"""The exported functions, in LLVM IR: they check their arguments, choose a variant and run its launches."""
 
 from __future__ import annotations
 
-import functools
-import operator
-from contextlib import ExitStack
+import math
+from collections.abc import Hashable, Sequence
 from enum import IntEnum
+from itertools import combinations
 
-import numpy as np
-from numpy.lib.array_utils import byte_bounds
-
-from tilestep.backends.cpu.emit import Code, Int, Module, Reg
-from tilestep.backends.cpu.interface import Context, fallible
-from tilestep.backends.cpu.lower import lower
+from tilestep.backends.cpu import machine
+from tilestep.backends.cpu.emit import Code, Int, Local, Module, Reg
 from tilestep.backends.cpu.target import Target
-from tilestep.export.outline import MAX_STEPS, Argument, Call, Line, Outline
-from tilestep.ir.nodes import Function, Op
-from tilestep.runtime.arrays import Array
+from tilestep.export import hoisting
+from tilestep.export.interface import describe
+from tilestep.export.launches import ALIGNMENT, Contents, Launcher, numbers_of
+from tilestep.export.sizes import Sizes
+from tilestep.export.variants import Source, Variant, variants
+from tilestep.export.x86_levels import define_level
+from tilestep.ir.symbols import Symbol
 from tilestep.runtime.native.fields import Fields
-from tilestep.runtime.native.layout import ALIGNMENT
-from tilestep.runtime.program import Allocation
+from tilestep.runtime.placement import place
+from tilestep.runtime.program import Allocation, Buffer, Program
 
-_GO_ON = "tilestep.go_on"  # no C name has a dot
+_LEVEL, _CHOICE, _NEEDED, _COPY = (f"tilestep.{name}" for name in ("level", "choice", "needed", "copy"))
+Span = tuple[Reg, Reg]  # of addresses
 
 
 class Status(IntEnum):
     OK = 0
     NULL_POINTER = 1
-    BAD_STEPS = 2
+    BAD_SIZE = 2
     SMALL_WORKSPACE = 3
     OVERLAP = 4
-    CHECK_FAILED = 5  # and up, one for each message
+    UNSUPPORTED_CPU = 5
+    CHECK_FAILED = 6  # and up, one for each message
 
 
 MESSAGES = {
     Status.OK: "success",
     Status.NULL_POINTER: "a pointer that is needed is NULL",
-    Status.BAD_STEPS: f"steps is negative or above {MAX_STEPS}",
-    Status.SMALL_WORKSPACE: "the workspace is too small",
+    Status.BAD_SIZE: "a size is out of range, or is one that the model cannot take",
+    Status.SMALL_WORKSPACE: "the workspace, or the memory for the weights, is too small",
     Status.OVERLAP: "an array that is written, or the workspace, overlaps another array",
+    Status.UNSUPPORTED_CPU: "this CPU lacks instructions that the code was compiled for",
 }
 
 
+class _Body:
+    """A variant for one level of CPU, with its memory laid out."""
+
+    def __init__(self, driver: Driver, level: int, variant: Variant) -> None:
+        self.level, self.variant, self.target = level, variant, driver.levels[level]
+        program = variant.program
+        self.hoisted = hoisting.hoisted(program)
+        self.arrays = [buffer for buffer in program.inputs + program.outputs if not buffer.allocation.steady]
+        self.arenas = [driver.contents.kernel(a.function, self.target).arena_bytes for a in program.launches]
+        named = {argument.name: buffer for argument, buffer in zip(driver.interface.arrays, self.arrays, strict=True)}
+        self.copied = {
+            buffer.allocation: buffer.size * buffer.dtype.itemsize
+            for argument, buffer in zip(driver.interface.arrays, self.arrays, strict=True)
+            if argument.is_optional or _is_read_late(program, buffer, [named[name] for name in argument.shares_with])
+        }
+        arenas = {number: size for number, size in enumerate(self.arenas) if size and number not in self.hoisted}
+        self.placement = place(program, arenas, ALIGNMENT, self.copied)
+
+
+def _is_read_late(program: Program, source: Buffer, outputs: list[Buffer]) -> bool:
+    """Whether an input may be read once the writing of any of these outputs has begun."""
+    if not outputs or program.jumps:
+        return bool(outputs)
+    used = [{arg.allocation for arg in launch.args if type(arg) is Buffer} for launch in program.launches]
+    first = next((i for i, some in enumerate(used) if any(output.allocation in some for output in outputs)), len(used))
+    return any(source.allocation in some for some in used[first:])
+
+
 class Driver:
-    def __init__(self, name: str, outline: Outline, target: Target) -> None:
-        self.name, self.outline, self.module = name, outline, Module()
-        self.messages = list(MESSAGES.values())
-        self.kernels: dict[Function, str] = {}
-        self.arena_bytes = 0
-        for call in outline.calls:
-            if call.function not in self.kernels:
-                symbol = self.kernels[call.function] = f"tilestep.kernel{len(self.kernels)}"
-                self.arena_bytes = max(self.arena_bytes, lower(call.function, target, self.module, symbol, "internal"))
-        self.module.function(_GO_ON, "i32", ["ptr"], "internal").give(0)
+    """`levels` are the CPUs to compile for, the most capable last. There are several only on x86."""
+
+    def __init__(self, name: str, source: Source, levels: Sequence[Target]) -> None:
+        self.name, self.levels, self.module = name, levels, Module()
+        self.size_type, self.is_x86 = levels[0].isa.size_type, levels[0].isa.name == "x86_64"
+        self.is_bounded = source.is_bounded or not source.sizes
+        self.contents = Contents(self.module, Status.CHECK_FAILED)
+        found = [(level, variant) for level, target in enumerate(levels) for variant in variants(source, target)]
+        self.interface = describe(source, [variant for level, variant in found if not level])
+        self.bodies = [_Body(self, level, variant) for level, variant in found]
+        self.packed_at: dict[Allocation, int] = {}
+        self.packed_bytes = 0
+        self._define_choice()
+        self._define_needed()
+        _define_copy(self.module)
+        if self.is_x86:
+            define_level(self.module, _LEVEL, levels)
         self._workspace_size()
+        if self.interface.weights:
+            self._pack()
         self._run()
         self._message()
-        if target.x86 and not target.has("sse4.1"):
-            _define_rounding(self.module)
+
+    def object_code(self) -> bytes:
+        """On x86 only the kernels use their level's instructions, so the rest runs on any CPU."""
+        first = self.levels[0]
+        target = Target.named("sse2", first.triple.partition("-")[2]) if self.is_x86 else first
+        with machine.LOCK:
+            return machine.object_code(str(self.module), target, for_this_process=False)
+
+    @property
+    def most_workspace_bytes(self) -> int | None:
+        """What `NAME_workspace_size` gives for the largest sizes; None unless all have been bounded."""
+        if not self.is_bounded:
+            return None
+        most = 0
+        for body in self.bodies:
+            variant, nbytes = body.variant, body.placement.nbytes
+            slots = variant.record.formula([nbytes])(variant.most) or []
+            most = max(most, slots[nbytes.slot] if type(nbytes) is Symbol else nbytes)
+        return most and most + ALIGNMENT
+
+    # Private functions
+
+    def _define_choice(self) -> None:
+        """Given the sizes and a level, the position of the body to run, or -1."""
+        code = self.module.function(_CHOICE, "i32", [*self._size_params, "i32"], "internal")
+        *sizes, level = code.params
+        for size, allowed in zip(sizes, self.interface.sizes.values(), strict=True):
+            with code.when((size < allowed[0]) | (size > allowed[-1])):
+                code.give(-1)
+        for position, body in enumerate(self.bodies):
+            following = code.label()
+            code.jump_if(level.differs(body.level), following)
+            Sizes(code, body.variant.conditions, sizes, following)
+            code.give(position)
+            code.place(following)
+        code.give(-1)
+
+    def _define_needed(self) -> None:
+        """The bytes of workspace for these sizes, and for any smaller ones that another body serves."""
+        code = self.module.function(_NEEDED, "i64", [*self._size_params, "i32"], "internal")
+        (*sizes, choice), most = code.params, code.constant(0)
+        for position, body in enumerate(self.bodies):
+            variant, nbytes, is_chosen = body.variant, body.placement.nbytes, choice.equals(position)
+            is_below = code.constant(True, "i1")
+            for size, least in zip(sizes, variant.least, strict=True):
+                is_below &= size >= least
+            limited = [
+                code.select(is_chosen, n, code.minimum(n, top)) for n, top in zip(sizes, variant.most, strict=True)
+            ]
+            own = Sizes(code, variant.record.formula([nbytes]), limited)[nbytes]
+            most = code.maximum(most, code.select(is_chosen | is_below, own, 0))
+        code.give(code.select(most > 0, most + ALIGNMENT, 0))
+
+    @property
+    def _size_params(self) -> list[str]:
+        return ["i64"] * len(self.interface.sizes)
+
+    # The public functions
 
     def _begin(self, suffix: str, *params: str) -> tuple[Code, list[Reg]]:
-        has_steps = self.outline.has_steps
-        code = self.code = self.module.function(f"{self.name}_{suffix}", "i32", ["i64"] * has_steps + list(params))
-        self.steps = code.params[0] if has_steps else code.constant(0)
-        self._refuse((self.steps < 0) | (self.steps > MAX_STEPS), Status.BAD_STEPS)
-        return code, code.params[has_steps:]
+        code = self.code = self.module.function(f"{self.name}_{suffix}", "i32", params)
+        return code, [Fields(param).word if param.element == "ptr" else param for param in code.params]
 
     def _refuse(self, condition: Reg, status: Status) -> None:
         with self.code.when(condition, rare=True):
             self.code.give(status)
 
-    def _at(self, line: Line) -> Reg:
-        return self.steps * line.per_step + line.fixed if line.per_step else self.code.constant(line.fixed)
+    def _level(self) -> Reg:
+        level = self.code.call(_LEVEL, "i32") if self.is_x86 else self.code.constant(0, "i32")
+        self._refuse(level < 0, Status.UNSUPPORTED_CPU)
+        return level
 
-    def _data(self, contents: bytes, alignment: int = 1) -> Reg:
-        declarations = self.module.declarations
-        symbol, escaped = f"tilestep.data{len(declarations)}", contents.hex("\\")
-        literal = f'[{len(contents)} x i8] c"\\{escaped}"' if contents else "[0 x i8] zeroinitializer"
-        declarations[symbol] = f'@"{symbol}" = private constant {literal}, align {alignment}'
-        return self.code.address_of(symbol)
+    def _choose(self, sizes: list[Reg]) -> tuple[Reg, Reg]:
+        """The body, and the bytes of workspace."""
+        code = self.code
+        choice = code.call(_CHOICE, "i32", *sizes, self._level())
+        self._refuse(choice < 0, Status.BAD_SIZE)
+        needed = code.call(_NEEDED, "i64", *sizes, choice)
+        self._refuse(self._widened(code.resize(needed, self.size_type)).differs(needed), Status.BAD_SIZE)
+        return choice, needed
 
-    def _layout(self) -> tuple[dict[Allocation, Reg], Reg]:
-        """Where the temporaries and the copies of the states lie, after the arena; and the workspace's size."""
-        code, outline = self.code, self.outline
-        regions = {argument.allocation: {argument.high} for argument in outline.arguments if argument.is_state}
-        starts, end = {}, code.constant(self.arena_bytes)
-        for allocation, ends in (regions | outline.temporaries).items():
-            starts[allocation] = _aligned(end)
-            end = starts[allocation] + functools.reduce(code.maximum, map(self._at, sorted(ends)), code.constant(0))
-        return starts, code.select(end > 0, end + ALIGNMENT, 0)
+    def _widened(self, size: Reg) -> Reg:
+        return self.code.resize(size, "i64", signed=False)
 
     def _workspace_size(self) -> None:
-        code, (result,) = self._begin("workspace_size", "ptr")
-        self._refuse(Fields(result).word.equals(0), Status.NULL_POINTER)
-        code.store(self._layout()[1], result)
+        code, (*sizes, result) = self._begin("workspace_size", *self._size_params, "ptr")
+        _, needed = self._choose(sizes)
+        self._refuse(result.equals(0), Status.NULL_POINTER)
+        code.store(code.resize(needed, self.size_type), Fields(result).pointer)
         code.give(Status.OK)
 
     def _run(self) -> None:
-        arguments = self.outline.arguments
-        code, (*pointers, given) = self._begin("run", *["ptr"] * (len(arguments) + 1), "i64")
-        *addresses, workspace = (Fields(pointer).word for pointer in pointers)
-        starts, needed = self._layout()
-        self._refuse(code.compare("ult", given, needed), Status.SMALL_WORKSPACE)
-        self._check(addresses, workspace, needed)
+        count, has_weights = len(self.interface.sizes), bool(self.interface.weights)
+        pointers = ["ptr"] * (has_weights + len(self.interface.arrays) + 1)
+        code, (*params, workspace, given) = self._begin("run", *self._size_params, *pointers, self.size_type)
+        sizes, addresses = params[:count], params[count + has_weights :]
+        choice, needed = self._choose(sizes)
+        self._refuse(code.compare("ult", self._widened(given), needed), Status.SMALL_WORKSPACE)
+        self._refuse(workspace.equals(0) & (needed > 0), Status.NULL_POINTER)
+        packed = params[count] if has_weights else code.constant(0)
+        if has_weights:
+            self._refuse(packed.equals(0), Status.NULL_POINTER)
+        self._check(sizes, addresses, (workspace, workspace + needed), (packed, packed + self.packed_bytes))
+        for position, body in enumerate(self.bodies):
+            with code.when(choice.equals(position)):
+                self._run_body(body, sizes, addresses, _aligned(workspace), _aligned(packed))
+                code.give(Status.OK)
 
-        arena = _aligned(workspace)
-        self.bases = {argument.allocation: address for argument, address in zip(arguments, addresses, strict=True)}
-        self.bases |= {allocation: arena + start for allocation, start in starts.items()}
-        for argument, address in zip(arguments, addresses, strict=True):
-            if argument.is_state:
-                self._copy_state(argument, address)
-        context = Fields(code.allocate(f"[{Context.SIZE} x i64]"))
-        context[Context.ARENA] = arena
-        context[Context.BARRIER] = context[Context.POLL] = code.address_of(_GO_ON)
-        most = max((len(call.words) for call in self.outline.calls), default=0)
-        words = Fields(code.allocate(f"[{most} x i64]"))
-        for call in self.outline.calls:
-            self._launch(call, words, context)
+    def _check(self, roots: list[Reg], addresses: list[Reg], workspace: Span, packed: Span) -> None:
+        code, first, arguments = self.code, self.bodies[0], self.interface.arrays
+        bounds = [
+            b.bounds() if a.strides else (0, b.size * b.dtype.itemsize)
+            for a, b in zip(arguments, first.arrays, strict=True)
+        ]
+        sizes = Sizes(code, first.variant.record.formula([high for _, high in bounds]), roots)
+        arrays = []
+        for argument, address, (low, high) in zip(arguments, addresses, bounds, strict=True):
+            if not argument.is_optional:
+                self._refuse(address.equals(0) & (sizes[high] > low), Status.NULL_POINTER)
+            span = address + low, code.select(address.equals(0), address + low, address + sizes[high])
+            self._refuse(_overlap(span, workspace), Status.OVERLAP)
+            if argument.is_written:
+                self._refuse(_overlap(span, packed), Status.OVERLAP)
+            arrays.append((argument, span))
+        self._refuse(_overlap(workspace, packed), Status.OVERLAP)
+        for (a, first_span), (b, second_span) in combinations(arrays, 2):
+            if (a.is_written or b.is_written) and not first.variant.program.aliased:
+                is_allowed = first_span[0].equals(second_span[0]) & (b.name in a.shares_with)
+                self._refuse(_overlap(first_span, second_span) & ~is_allowed, Status.OVERLAP)
+
+    def _run_body(self, body: _Body, roots: list[Reg], addresses: list[Reg], workspace: Reg, packed: Reg) -> None:
+        code, (starts, arenas, _) = self.code, body.placement
+        numbers = [*numbers_of(body.variant), *starts.values(), *arenas.values(), *body.copied.values()]
+        sizes = Sizes(code, body.variant.record.formula(numbers), roots)
+        bases = {allocation: workspace + sizes[start] for allocation, start in starts.items()}
+        bases |= {allocation: packed + start for allocation, start in self.packed_at.items()}
+        named = {argument.name: address for argument, address in zip(self.interface.arrays, addresses, strict=True)}
+        for argument, buffer, address in zip(self.interface.arrays, body.arrays, addresses, strict=True):
+            allocation, base = buffer.allocation, Local(code, address)
+            if allocation in body.copied:  # the kernels then read a copy, whatever order they write in
+                needs_copy = address.equals(0)
+                for name in argument.shares_with:
+                    needs_copy |= address.equals(named[name])
+                with code.when(needs_copy):
+                    code.call(_COPY, "void", bases[allocation], address, sizes[body.copied[allocation]])
+                    base.set(bases[allocation])
+            bases[allocation] = base.get()
+        launcher = Launcher(self.contents, body.variant, body.target, sizes, bases)
+        launcher.steps({number: workspace + sizes[start] for number, start in arenas.items()}, set(body.hoisted))
+
+    def _pack(self) -> None:
+        self._lay_out_weights()
+        code, (arrays, memory, given) = self._begin("pack", "ptr", "ptr", self.size_type)
+        level, packed = self._level(), _aligned(memory)
+        self._refuse(arrays.equals(0) | memory.equals(0), Status.NULL_POINTER)
+        self._refuse(code.compare("ult", self._widened(given), self.packed_bytes), Status.SMALL_WORKSPACE)
+        addresses = []
+        for i, weight in enumerate(self.interface.weights):
+            address = Fields(code.load(code.offset(Fields(arrays).pointer, i, "ptr"), "ptr")).word
+            span = address, address + math.prod(weight.shape) * weight.dtype.itemsize  # type: ignore[arg-type]
+            self._refuse(address.equals(0), Status.NULL_POINTER)
+            self._refuse(_overlap(span, (memory, memory + self.packed_bytes)), Status.OVERLAP)
+            addresses.append(address)
+        for body in self.bodies:
+            with code.when(level.equals(body.level)):
+                bases = {allocation: packed + start for allocation, start in self.packed_at.items()}
+                weights = [buffer for buffer in body.variant.program.inputs if buffer.allocation.steady]
+                for buffer, address in zip(weights, addresses, strict=True):
+                    if buffer.allocation in bases:
+                        code.call(_COPY, "void", bases[buffer.allocation], address, buffer.size * buffer.dtype.itemsize)
+                    bases[buffer.allocation] = address
+                sizes = Sizes(code, body.variant.record.formula([]), [])
+                launcher = Launcher(self.contents, body.variant, body.target, sizes, bases)
+                for number in body.hoisted:
+                    launcher.launch(number, packed)
         code.give(Status.OK)
 
-    def _check(self, addresses: list[Reg], workspace: Reg, needed: Reg) -> None:
-        code, arguments = self.code, self.outline.arguments
-        self._refuse(workspace.equals(0) & (needed > 0), Status.NULL_POINTER)
-        spans = []
-        for argument, address in zip(arguments, addresses, strict=True):
-            is_absent = address.equals(0)
-            is_empty = functools.reduce(
-                operator.or_, [self._at(n).equals(0) for n in argument.shape], is_absent.like(0)
-            )
-            if not argument.is_state:
-                self._refuse(is_absent & ~is_empty, Status.NULL_POINTER)
-            low = address + self._at(argument.low)
-            spans.append((low, code.select(is_absent | is_empty, low, address + self._at(argument.high))))
-
-        def refuse_overlap(a: tuple[Reg, Reg], b: tuple[Reg, Reg]) -> None:
-            self._refuse(code.minimum(a[1], b[1]) > code.maximum(a[0], b[0]), Status.OVERLAP)
-
-        for i, argument in enumerate(arguments):
-            refuse_overlap(spans[i], (workspace, workspace + needed))
-            for j, other in enumerate(arguments[:i]):
-                written = argument.allocation.written or other.allocation.written
-                if written and not (self.outline.aliased or argument.is_state or other.is_state):
-                    refuse_overlap(spans[i], spans[j])
-
-    def _copy_state(self, argument: Argument, source: Reg) -> None:
-        """The kernels read this copy, so the final state may overwrite the caller's whatever their schedule."""
-        code, size, target = self.code, argument.high.fixed, self.bases[argument.allocation]
-        whole = size // 16 * 16
-        for given in code.either(source.differs(0)):
-            for start, stop, lanes in ((0, whole, 16), (whole, size, 1)):
-                with code.loop(start, stop, lanes) as at:
-                    part = (
-                        code.load(Fields(source + at).pointer, "i8", lanes) if given else code.constant(0, "i8", lanes)
-                    )
-                    code.store(part, Fields(target + at).pointer)
-
-    def _base(self, allocation: Allocation | None) -> Int:
-        if allocation is None:
-            return 0
-        if allocation not in self.bases:
-            assert allocation.array is not None
-            contents, first = _image(allocation.array)
-            self.bases[allocation] = Fields(self._data(contents, ALIGNMENT)).word + first
-        return self.bases[allocation]
-
-    def _launch(self, call: Call, words: Fields, context: Fields) -> None:
-        code = self.code
-        for i, word in enumerate(call.words):
-            words[i] = self._at(word.number) + self._base(word.base)
-        with ExitStack() as loops:
-            for axis, line in reversed(list(enumerate(call.grid))):
-                size = context[Context.WORKERS + axis] = self._at(line)
-                context[Context.WORKER + axis] = loops.enter_context(code.loop(0, size))
-            failed = code.call(self.kernels[call.function], "i32", words.pointer, context.pointer)
-            checked = call.function.options.checked
-            statuses = [self._status(op) if checked or op.name == "check" else 0 for op in fallible(call.function)]
-            if any(statuses):
-                table = self._data(np.array([0, *statuses], "<i4").tobytes(), 4)
-                with code.when(failed.differs(0), rare=True):
-                    code.give(code.load(code.offset(table, failed, "i32"), "i32"))
-
-    def _status(self, op: Op) -> int:
-        is_check = op.name == "check"
-        message = (
-            op.attrs["message"] if is_check else f"{op.name} of {op.operands[0].name or 'scratch'} is out of bounds"
-        )
-        if message not in self.messages[Status.CHECK_FAILED :]:
-            self.messages.append(message)
-        return self.messages.index(message, Status.CHECK_FAILED)
+    def _lay_out_weights(self) -> None:
+        """After an arena: what the hoisted launches write, and the weights that the others read as they are."""
+        arena_bytes = max((body.arenas[number] for body in self.bodies for number in body.hoisted), default=0)
+        for level in range(len(self.levels)):
+            end, starts = arena_bytes, dict[Hashable, int]()
+            for body in (body for body in self.bodies if body.level == level):
+                program = body.variant.program
+                rest = [launch for number, launch in enumerate(program.launches) if number not in body.hoisted]
+                read = {arg.allocation for launch in rest for arg in launch.args if type(arg) is Buffer}
+                nbytes = {b.allocation: b.size * b.dtype.itemsize for b in program.inputs if b.allocation in read}
+                for allocation, identity in hoisting.contents(program, body.hoisted).items():
+                    if allocation.kind == "temporary" or allocation in nbytes:
+                        if identity not in starts:
+                            starts[identity] = end + -end % ALIGNMENT
+                            end = starts[identity] + nbytes.get(allocation, allocation.nbytes)
+                        self.packed_at[allocation] = starts[identity]
+            self.packed_bytes = max(self.packed_bytes, end + ALIGNMENT)
 
     def _message(self) -> None:
-        code = self.code = self.module.function(f"{self.name}_message", "ptr", ["i32"])
-        for status, message in enumerate(self.messages):
+        code = self.module.function(f"{self.name}_message", "ptr", ["i32"])
+        for status, message in enumerate([*MESSAGES.values(), *self.contents.messages]):
             with code.when(code.params[0].equals(status)):
-                code.give(self._data(message.encode(errors="replace") + b"\0"))
-        code.give(self._data(b"unknown status\0"))
+                code.give(self.contents.data(code, message.encode(errors="replace") + b"\0"))
+        code.give(self.contents.data(code, b"unknown status\0"))
 
 
 def _aligned(address: Reg) -> Reg:
     return address + (ALIGNMENT - 1) & -ALIGNMENT
 
 
-def _image(array: Array) -> tuple[bytes, int]:
-    """The bytes that an array spans, and where its first element is. What lies between its elements is left out."""
-    if not array.size:
-        return b"", 0
-    low, high = byte_bounds(array)
-    image, first = bytearray(high - low), array.ctypes.data - low
-    np.ndarray(array.shape, array.dtype, image, first, array.strides)[...] = array
-    return bytes(image), first
+def _overlap(a: Span, b: Span) -> Reg:
+    return a[0].code.minimum(a[1], b[1]) > a[0].code.maximum(a[0], b[0])
 
 
-def _define_rounding(module: Module) -> None:
-    """SSE2 cannot round, so LLVM calls the C library for that. These private functions take the calls."""
-    names = []
-    for element, suffix, whole_from in (("float", "f", 2.0**23), ("double", "", 2.0**52)):
-        for name in ("rint", "floor"):
-            names.append(f'ptr @"{name}{suffix}"')
-            code = module.function(name + suffix, element, [element], "internal")
-            x = code.params[0]
-            size = code.intrinsic("fabs", x)
-            nearest = code.select(size < whole_from, code.intrinsic("copysign", size + whole_from - whole_from, x), x)
-            code.give(nearest if name == "rint" else code.select(nearest > x, nearest - 1.0, nearest))
-    kept = f"[{len(names)} x ptr] [{', '.join(names)}]"
-    module.declarations["llvm.compiler.used"] = (
-        f'@llvm.compiler.used = appending global {kept}, section "llvm.metadata"'
-    )
+def _define_copy(module: Module) -> None:
+    """`copy(target, source, bytes)`. A source of 0 gives zeros."""
+    code = module.function(_COPY, "void", ["i64"] * 3, "internal", "noinline")
+    target, source, size = code.params
+    pieces: list[tuple[Int, Int, int]] = [(0, size & -64, 64), (size & -64, size & -4, 4), (size & -4, size, 1)]
+    for is_given in code.either(source.differs(0)):
+        for start, stop, lanes in pieces:
+            with code.loop(start, stop, lanes) as at:
+                part = (
+                    code.load(Fields(source + at).pointer, "i8", lanes) if is_given else code.constant(0, "i8", lanes)
+                )
+                code.store(part, Fields(target + at).pointer)
+    code.give()

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Sequence
 
-from tilestep.backends.cpu.target import Target
-from tilestep.export.driver import MESSAGES, Status
-from tilestep.export.outline import Argument, Line, Outline
+from tilestep.export.driver import MESSAGES, Driver, Status
+from tilestep.export.interface import Argument, Size, identifiers, names_in, spelt
 from tilestep.ir import types as t
 from tilestep.runtime.program import Buffer
 from tilestep.version import __version__
@@ -17,6 +15,13 @@ SIGNATURE = "/* Made by tilestep"
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
 _C_TYPES = {dtype: f"{dtype.name}_t" for dtype in t.INTEGERS} | dict.fromkeys(t.HALVES, "uint16_t")
 _C_TYPES |= {t.bool_: "uint8_t", t.float32: "float", t.float64: "double"}
+_SIGNS = {"add": "({} + {})", "sub": "({} - {})", "mul": "({} * {})"}
+_IN_WORDS = _SIGNS | {"name": "{}", "truediv": "({} / {})", "floordiv": "floor({} / {})", "mod": "({} mod {})"}
+_IN_WORDS |= {"min": "min({}, {})", "max": "max({}, {})", "floor": "floor({})"}
+_DIVIDE = "TILESTEP_FLOOR_DIVIDE"  # C's own division rounds towards zero
+_IN_C = _SIGNS | {"name": "(int64_t)(n_{})", "truediv": "((double){} / {})", "floordiv": _DIVIDE + "({}, {})"}
+_IN_C |= {"mod": "(({0} % {1} + {1}) % {1})", "floor": "((int64_t){0} - ((int64_t){0} > {0}))"}
+_IN_C |= {"min": "({0} < {1} ? {0} : {1})", "max": "({0} > {1} ? {0} : {1})"}
 
 
 def check_name(name: object) -> None:
@@ -26,16 +31,21 @@ def check_name(name: object) -> None:
         )
 
 
-def header(name: str, outline: Outline, target: Target) -> str:
-    macro, steps = name.upper(), ["int64_t steps"] * outline.has_steps
-    labels = distinct_labels(outline.arguments)
-    arrays = list(zip(labels, outline.arguments, strict=True))
-    # The names stand in comments, as a kernel's may be keywords or macros in C.
-    params = [f"{'' if a.allocation.written else 'const '}{_C_TYPES[a.dtype]} * /* {label} */" for label, a in arrays]
-    params = [*steps, *params, "void *workspace", "size_t workspace_size"]
+def distinct_labels(buffers: Sequence[Buffer]) -> list[str]:
+    return identifiers(buffer.allocation.name for buffer in buffers)
+
+
+def header(driver: Driver) -> str:
+    name, macro, (sizes, arrays, weights) = driver.name, driver.name.upper(), driver.interface
+    # The names stand in comments, as a model's may be keywords or macros in C.
+    leading = [f"int64_t /* {size} */" for size in sizes]
+    params = [f"{'' if a.is_written else 'const '}{_C_TYPES[a.dtype]} * /* {a.name} */" for a in arrays]
+    params = [*leading, *["const void *weights"] * bool(weights), *params, "void *workspace", "size_t workspace_size"]
     notes = {**MESSAGES, Status.CHECK_FAILED: "and up: a kernel refused its data; the outputs may be partly written"}
+    counts = [_count(f"{macro}_{a.name.upper()}_COUNT", a.shape, list(sizes)) for a in arrays + weights]
+    described = [(size, f"from {allowed[0]} to {allowed[-1]}") for size, allowed in sizes.items()]
     lines = [
-        f"{SIGNATURE} {__version__} for {target.cpu} on {target.triple}. */",
+        f"{SIGNATURE} {__version__} for {', '.join(c.cpu for c in driver.levels)} on {driver.levels[0].triple}. */",
         f"#ifndef {name}_TILESTEP_H",
         f"#define {name}_TILESTEP_H",
         "",
@@ -47,21 +57,19 @@ def header(name: str, outline: Outline, target: Target) -> str:
         "#endif",
         "",
         "enum {",
-        *(f"    {macro}_{s.name} = {s.value}{',' * (s < max(Status))} /* {notes[s]} */" for s in Status),
+        *(f"    {macro}_{status.name} = {status.value}, /* {notes[status]} */" for status in Status),
+        f"    {macro}_BAD_STEPS = {macro}_BAD_SIZE /* a stack's only size is its steps */",
         "};",
         "",
         "/* The elements of each array. */",
-        *(_count(f"{macro}_{label.upper()}_COUNT", argument.shape) for label, argument in arrays),
+        *[f"#define {_DIVIDE}(a, b) ((a) / (b) - ((a) % (b) != 0 && ((a) < 0) != ((b) < 0)))"]
+        * any(_DIVIDE in count for count in counts),
+        *counts,
         "",
-        "/* The bytes of workspace that a run needs, at any alignment."
-        + " It also serves for fewer steps." * outline.has_steps
-        + " */",
-        f"int {name}_workspace_size({', '.join([*steps, 'size_t *size'])});",
-        "",
+        *_workspace(driver, leading),
+        *_pack(driver),
         "/* Runs on the calling thread, and never allocates or locks. Concurrent calls need a workspace each.",
-        " *",
-        *(f" *   {label:{max(map(len, labels))}}  {_description(argument)}" for label, argument in arrays),
-        " */",
+        *_table([*described, *((argument.name, _description(argument)) for argument in arrays)]),
         f"int {name}_run(",
         ",\n".join(f"    {param}" for param in params) + ");",
         "",
@@ -76,28 +84,54 @@ def header(name: str, outline: Outline, target: Target) -> str:
     return "\n".join(lines) + "\n"
 
 
-def distinct_labels(arguments: Sequence[Argument | Buffer]) -> list[str]:
-    """Identifiers that differ in capitals too."""
-    labels: list[str] = []
-    for argument in arguments:
-        label = "_".join(re.findall("[A-Za-z0-9]+", str(argument.allocation.name))) or "array"
-        while label.upper() in map(str.upper, labels):
-            label += f"_{len(labels)}"
-        labels.append(label)
-    return labels
+def _workspace(driver: Driver, sizes: list[str]) -> list[str]:
+    smaller = " They serve smaller sizes too." * bool(sizes)
+    lines = [
+        f"/* The bytes of workspace that a run needs, at any alignment.{smaller} */",
+        f"int {driver.name}_workspace_size({', '.join([*sizes, 'size_t *size'])});",
+    ]
+    if (most := driver.most_workspace_bytes) is not None:  # an array of no elements is not C
+        lines += [f"#define {driver.name.upper()}_WORKSPACE_SIZE {max(1, most)} /* enough for any run */"]
+    return [*lines, ""]
 
 
-def _count(macro: str, shape: Sequence[Line]) -> str:
-    fixed = math.prod(size.per_step or size.fixed for size in shape)
-    if any(size.per_step for size in shape):
-        return f"#define {macro}(steps) ((size_t)(steps) * {fixed})"
-    return f"#define {macro} {fixed}"
+def _pack(driver: Driver) -> list[str]:
+    macro, weights = driver.name.upper(), driver.interface.weights
+    if not weights:
+        return []
+    return [
+        f"#define {macro}_WEIGHT_ARRAYS {len(weights)}",
+        f"#define {macro}_WEIGHTS_SIZE {driver.packed_bytes}",
+        "",
+        "/* Packs these arrays, in this order, into memory that any number of runs may then share. Do not move it.",
+        *_table([(weight.name, _description(weight)) for weight in weights]),
+        f"int {driver.name}_pack(const void *const arrays[], void *weights, size_t weights_size);",
+        "",
+    ]
+
+
+def _table(rows: list[tuple[str, str]]) -> list[str]:
+    width = max((len(name) for name, _ in rows), default=0)
+    return [" *", *(f" *   {name:{width}}  {text}" for name, text in rows), " */"]
+
+
+def _count(macro: str, shape: Sequence[Size], sizes: list[str]) -> str:
+    """The macro takes the free sizes that the shape depends on, in the order that `run` does."""
+    fixed, factors = 1, []
+    for size in shape:
+        if isinstance(size, int):
+            fixed *= size
+        else:
+            factors.append(f"(size_t){spelt(size, _IN_C)}")
+    if not factors:
+        return f"#define {macro} {fixed}"
+    params = [f"n_{name}" for name in sizes if any(name in names_in(size) for size in shape)]
+    return f"#define {macro}({', '.join(params)}) ({' * '.join(factors)} * {fixed})"
 
 
 def _description(argument: Argument) -> str:
-    text = argument.dtype.name + "".join("[steps]" if n.per_step else f"[{n.fixed}]" for n in argument.shape)
+    text = argument.dtype.name + "".join(f"[{spelt(size, _IN_WORDS)}]" for size in argument.shape)
     if argument.strides is not None:
-        text += f", with strides of {', '.join(str(stride.fixed) for stride in argument.strides)} elements"
-    if argument.is_state:
-        return text + "; NULL for zeros, and may be the array that receives the final state"
-    return text + "; written" * argument.allocation.written
+        text += f", with strides of {', '.join(map(str, argument.strides))} elements"
+    text += "; NULL for zeros" * argument.is_optional + "; written" * argument.is_written
+    return text + f"; may be the same array as {' or '.join(argument.shares_with)}" * bool(argument.shares_with)

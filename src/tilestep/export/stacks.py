@@ -1,12 +1,10 @@
-"""The program that a frozen stack is exported as."""
+"""A frozen stack as something to export."""
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Sequence
 
-from tilestep.backends.cpu.target import Target
-from tilestep.export.outline import MAX_STEPS, PROBES, Outline, outline
+from tilestep.export.variants import MAX_SIZE, Declared, Source, checked_size, declaring
 from tilestep.ir import types as t
 from tilestep.ops.recurrent import Sizes, Stack
 from tilestep.runtime.program import Program
@@ -14,29 +12,36 @@ from tilestep.runtime.program import Program
 OPTIONAL_INPUTS = ("lengths", "mask", "reset", "keep")
 
 
-def stack_outline(stack: Stack, target: Target, batch: int, steps: int | None, inputs: Sequence[str]) -> Outline:
-    for name, count in {"batch": batch, "steps": 1 if steps is None else steps}.items():
-        if not isinstance(count, numbers.Integral) or not 1 <= int(count) <= MAX_STEPS:
-            raise ValueError(f"{name} is {count!r}; expected a whole number from 1 to {MAX_STEPS:,}")
+def stack_inputs(stack: Stack, batch: int | None, steps: int | None, inputs: Sequence[str]) -> dict[str, Declared]:
+    """By default there is one sequence, and "steps" is free."""
+    batch = 1 if batch is None else checked_size("batch", batch)
+    length = "steps" if steps is None else checked_size("steps", steps)
     inputs = [inputs] if isinstance(inputs, str) else list(inputs)
     if unknown := [name for name in inputs if name not in OPTIONAL_INPUTS]:
         raise ValueError(f"inputs has {unknown[0]!r}; expected any of {', '.join(OPTIONAL_INPUTS)}")
-    counts = PROBES if steps is None else [int(steps)]
-    programs = [_program(stack, target, int(batch), count, inputs) for count in counts]
-    return outline(programs, [f"{name}0" for name in stack.cell.states])
-
-
-def _program(stack: Stack, target: Target, batch: int, steps: int, inputs: Sequence[str]) -> Program:
     cell, sizes = stack.cell, Sizes(stack.hidden_size, stack.output_size)
-    leading = (batch, steps) if stack.batch_first else (steps, batch)
+    leading = (batch, length) if stack.batch_first else (length, batch)
     depth = stack.num_layers * (1 + stack.bidirectional)
-    shapes: dict[str, t.Shape] = {"x": (*leading, stack.input_size)}
+    shapes: dict[str, tuple[int | str, ...]] = {"x": (*leading, stack.input_size)}
     shapes |= {f"{name}0": (depth, batch, n) for name, n in cell.sized(sizes).states.items()}
     optional = {"lengths": (batch,), "mask": leading, "reset": leading, "keep": (depth, batch, sizes.output)}
     shapes |= {name: optional[name] for name in OPTIONAL_INPUTS if name in inputs}
     shapes |= {name: (*leading, sizes.of(width)) for name, width in cell.step_inputs.items()}
     shapes |= {name: (batch, sizes.of(width)) for name, width in cell.sequence_inputs.items()}
     dtypes = {"lengths": t.int64, "mask": t.bool_, "reset": t.bool_}
-    program = Program(target=target, threads=1)
-    stack.add_to(program, {name: program.input(name, shapes[name], dtypes.get(name, stack.dtype)) for name in shapes})
-    return program
+    return {name: Declared(dtypes.get(name, stack.dtype), shape) for name, shape in shapes.items()}
+
+
+def stack_source(stack: Stack, inputs: dict[str, Declared], weights_at_run_time: bool) -> Source:
+    if weights_at_run_time and stack.precision:
+        raise ValueError(f"precision is {stack.precision!r}, but weights that are given at run time are not quantised")
+    if weights_at_run_time and getattr(stack, "mask_value", None) is not None:
+        raise ValueError("with weights at run time a stack cannot find its mask; use mask_value=None and pass a mask")
+    weights = {name: Declared(w.dtype, w.shape) for name, w in stack.weights().items()} if weights_at_run_time else {}
+
+    def add(program: Program) -> None:
+        add_call = stack.recurrence.add_forward if weights else stack.add_to
+        add_call(program, dict(zip(inputs | weights, program.inputs, strict=True)))
+
+    sizes = {"steps": range(MAX_SIZE + 1)} if "steps" in inputs["x"].shape else {}
+    return Source(declaring(inputs | weights, add, weights), sizes, [f"{name}0" for name in stack.cell.states])

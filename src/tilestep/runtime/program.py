@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
@@ -18,7 +18,7 @@ from tilestep.ir.nodes import GRID_AXES, Function
 from tilestep.ir.symbols import Symbol, as_size, maximum, minimum
 from tilestep.language.definition import Definition, is_scalar, leaves
 from tilestep.runtime.arrays import Array, as_array
-from tilestep.runtime.native.layout import ALIGNMENT, MAX_THREADS
+from tilestep.runtime.native.layout import MAX_THREADS
 from tilestep.runtime.threads import get_num_threads
 
 
@@ -58,7 +58,6 @@ class Allocation:
     nbytes: int = 0  # of a temporary
     made_at: int = 0  # the steps that the program had when a temporary was made
     steady: bool = False  # it is the same for many runs, so work on it alone is done once: an export's weights
-    start: int = 0
 
 
 class Buffer(NamedTuple):
@@ -212,7 +211,6 @@ class Program:
     outputs: list[Buffer] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)
     jumps: list[Jump] = field(default_factory=list)  # what branches and loops are made of
-    temporary_bytes: int = 0
     notes: list[str] = field(default_factory=list)  # the schedules chosen, and why
     _is_group_empty: bool = field(default=True, repr=False)  # a launch of no workers starts a group too
     _last_branch: tuple[int, int] = field(default=(0, -1), repr=False)  # the jump of the latest `when`, and its end
@@ -247,7 +245,7 @@ class Program:
             if isinstance(item, tuple | list):
                 return getattr(item, "_make", type(item))(map(plain, item))
             if type(item) is Allocation and item.kind == "temporary":
-                return copies.setdefault(item, replace(item, nbytes=plain(item.nbytes), start=plain(item.start)))
+                return copies.setdefault(item, replace(item, nbytes=plain(item.nbytes)))
             return slots[item.slot] if type(item) is Symbol else item
 
         return type(self)(**{name: plain(value) for name, value in vars(self).items()})
@@ -267,22 +265,9 @@ class Program:
 
     def temporary(self, shape: Sequence[int], dtype: Any) -> Buffer:
         """Part of the workspace. It starts unwritten on every run, and on every pass of a loop that it is made in."""
-        buffer = _buffer(Allocation("temporary", made_at=self._position, start=self.temporary_bytes), shape, dtype)
+        buffer = _buffer(Allocation("temporary", made_at=self._position), shape, dtype)
         buffer.allocation.nbytes = buffer.size * buffer.dtype.itemsize
-        self.temporary_bytes += -(-buffer.size * buffer.dtype.itemsize // ALIGNMENT) * ALIGNMENT
         return buffer
-
-    @contextmanager
-    def reusing_temporaries(self) -> Iterator[Callable[[], None]]:
-        """Gives a function that frees the temporaries made inside so far, for later ones to take their place."""
-        start = most = self.temporary_bytes
-
-        def free() -> None:
-            nonlocal most
-            most, self.temporary_bytes = max(most, self.temporary_bytes), start
-
-        yield free
-        self.temporary_bytes = max(most, self.temporary_bytes)
 
     def note(self, text: str) -> None:
         if text not in self.notes:

@@ -1,0 +1,94 @@
+"""What the caller of an export sees, whatever language it is called from."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+from tilestep.export.variants import Source, Variant
+from tilestep.ir.symbols import Symbol
+from tilestep.ir.types import DType, Shape
+from tilestep.runtime.program import Buffer
+
+Size: TypeAlias = "int | float | str | tuple[str, Size, Size]"
+"""A number, the name of a free size, or one of `symbols.OPERATIONS` with its operands."""
+
+
+class Argument(NamedTuple):
+    """An array of the caller's."""
+
+    name: str  # an identifier
+    dtype: DType
+    shape: tuple[Size, ...]
+    strides: Shape | None  # in elements; None if dense
+    is_written: bool
+    is_optional: bool  # NULL stands for zeros
+    shares_with: tuple[str, ...]  # outputs that may be the same array as this input
+
+
+class Interface(NamedTuple):
+    """`run` takes the sizes, the packed weights if there are `weights`, the arrays, the workspace and its size."""
+
+    sizes: dict[str, range]
+    arrays: list[Argument]
+    weights: list[Argument]  # that `pack` takes
+
+
+def describe(source: Source, variants: Sequence[Variant]) -> Interface:
+    program, (values, steps) = variants[0].program, variants[0].record.replay
+    buffers, sizes = program.inputs + program.outputs, identifiers(source.sizes)
+    made_by = {step.result: step for step in steps}
+
+    def formula(slot: int) -> Size:
+        if step := made_by.get(slot):
+            return step.operation, formula(step.a), formula(step.b)
+        return sizes[slot] if slot < len(sizes) else values[slot]
+
+    def shape(buffer: Buffer) -> tuple[Size, ...]:
+        return tuple([formula(size.slot) if type(size) is Symbol else size for size in buffer.shape])
+
+    def argument(name: str, buffer: Buffer) -> Argument:
+        allocation = buffer.allocation
+        is_input = allocation.kind == "input"
+        strides = None if source.sizes or buffer.is_dense else buffer.strides
+        is_optional = is_input and allocation.name in source.optional
+        return Argument(name, buffer.dtype, shape(buffer), strides, allocation.written, is_optional, ())
+
+    names = identifiers(buffer.allocation.name for buffer in buffers)
+    arguments = [*map(argument, names, buffers)]
+    outputs = arguments[len(program.inputs) :]
+    arrays, weights = [], []
+    for buffer, each in zip(buffers, arguments, strict=True):
+        if not each.is_written and (each.is_optional or source.in_place):
+            alike = [output.name for output in outputs if (output.dtype, output.shape) == (each.dtype, each.shape)]
+            each = each._replace(shares_with=tuple(alike))
+        (weights if buffer.allocation.steady else arrays).append(each)
+    served = [range(min(v.least[i] for v in variants), max(v.most[i] for v in variants) + 1) for i in range(len(sizes))]
+    return Interface(dict(zip(sizes, served, strict=True)), arrays, weights)
+
+
+def identifiers(names: Iterable[str]) -> list[str]:
+    """They differ in capitals too."""
+    found: list[str] = []
+    taken: set[str] = set()
+    for name in names:
+        identifier = "_".join(re.findall("[A-Za-z0-9]+", str(name))) or "array"
+        while identifier.upper() in taken:
+            identifier += f"_{len(found)}"
+        found.append(identifier)
+        taken.add(identifier.upper())
+    return found
+
+
+def spelt(size: Size, forms: Mapping[str, str]) -> str:
+    """As source text. `forms` has a format for each operation, and one under "name" for a free size."""
+    if isinstance(size, tuple):
+        return forms[size[0]].format(spelt(size[1], forms), spelt(size[2], forms))
+    return forms["name"].format(size) if isinstance(size, str) else repr(size)
+
+
+def names_in(size: Size) -> set[str]:
+    if isinstance(size, tuple):
+        return names_in(size[1]) | names_in(size[2])
+    return {size} if isinstance(size, str) else set()

@@ -1,0 +1,69 @@
+"""A record's arithmetic as generated code, with Python's meaning."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from tilestep.backends.cpu.emit import Code, Reg
+from tilestep.ir.symbols import Replay, Symbol
+
+_COMPARISONS = {
+    "eq": Reg.equals,
+    "ne": Reg.differs,
+    **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge")},
+}
+
+
+class Sizes:
+    """Writes the steps of a replay, given its roots. A guard that goes otherwise jumps to the label `failed`."""
+
+    def __init__(self, code: Code, replay: Replay, roots: Sequence[Reg], failed: str = "") -> None:
+        self.code, self.recorded, self.slots = code, replay.values, dict(enumerate(roots))
+        for operation, a, b, result, is_guard in replay.steps:
+            value = self.slots[result] = self._apply(operation, self._slot(a), self._slot(b))
+            if is_guard:
+                code.jump_if(value.differs(replay.values[result]), failed)
+
+    def __getitem__(self, number: Any) -> Reg:
+        return self.slots[number.slot] if type(number) is Symbol else self.code.constant(number)
+
+    def _slot(self, slot: int) -> Reg:
+        if slot in self.slots:
+            return self.slots[slot]
+        number = self.recorded[slot]
+        return self.code.constant(number, "double" if isinstance(number, float) or abs(number) >> 63 else "i64")
+
+    def _apply(self, operation: str, a: Reg, b: Reg) -> Reg:
+        code = self.code
+        if a.is_float or b.is_float or operation == "truediv":
+            a, b = code.cast("sitofp", a, "double"), code.cast("sitofp", b, "double")
+        if operation in _COMPARISONS:
+            return _COMPARISONS[operation](a, b)
+        match operation:
+            case "min" | "max":
+                return code.select(a < b, *((a, b) if operation == "min" else (b, a)))
+            case "truediv":
+                return code.binary("fdiv", a, b)
+            case "floordiv":
+                return self._quotient(a, b)
+            case "mod":
+                return a - self._quotient(a, b) * b
+            case "floor":
+                return self._floor(a)
+            case "bit_length":
+                return 64 - code.call("llvm.ctlz.i64", "i64", code.maximum(a, 0 - a), code.constant(False, "i1"))
+        return getattr(operator, operation)(a, b)
+
+    def _floor(self, x: Reg) -> Reg:
+        whole = self.code.cast("fptosi", x, "i64")
+        return whole - self.code.cast("zext", self.code.cast("sitofp", whole, "double") > x, "i64")
+
+    def _quotient(self, a: Reg, b: Reg) -> Reg:
+        code = self.code
+        if a.is_float:
+            return code.cast("sitofp", self._floor(code.binary("fdiv", a, b)), "double")
+        b = code.select(b.equals(0), 1, b)  # a formula is also worked out for sizes that its guards would refuse
+        truncated = code.binary("sdiv", a, b)
+        return truncated - code.cast("zext", (truncated * b).differs(a) & ((a ^ b) < 0), "i64")

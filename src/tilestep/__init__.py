@@ -1,13 +1,16 @@
 """A tile-kernel language, its compiler, and fast recurrent networks written in it."""
 
 from tilestep import migration
+from tilestep.backends import Gpu, Target
 from tilestep.language import *  # noqa: F403
 from tilestep.ops.recurrent import Cell, cell, cells, gru, lstm
 from tilestep.ops.repeat_interleave.operators import repeat_interleave, repeat_interleave_gradient
+from tilestep.runtime import sizes
 from tilestep.runtime.kernel import Kernel, kernel
 from tilestep.runtime.memo import interpreted
 from tilestep.runtime.plan import Plan
-from tilestep.runtime.program import Buffer, Program
+from tilestep.runtime.planner import Planner
+from tilestep.runtime.program import Buffer, Layout, Program
 from tilestep.runtime.threads import get_num_threads, set_num_threads
 from tilestep.version import __version__
 from tilestep.weights import GRU, LSTM, RNN, Stack

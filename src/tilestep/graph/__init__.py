@@ -1,5 +1,6 @@
 """Whole models. A front end computes on lazy arrays as it would in NumPy, and `build` compiles what it did."""
 
+from tilestep.graph.arithmetic import broadcast_shapes
 from tilestep.graph.array import Array, asarray, elementwise, promoted
 from tilestep.graph.control import Looped, cond, loop
 from tilestep.graph.convolution import conv, conv_transpose, windows
@@ -63,6 +64,7 @@ __all__ = [
     "argmax",
     "argmin",
     "asarray",
+    "broadcast_shapes",
     "broadcast_to",
     "build",
     "ceil",

@@ -20,7 +20,7 @@ from tilestep.backends.cuda.lower import SPIN
 from tilestep.backends.cuda.target import H100
 from tilestep.ir import types as t
 from tilestep.runtime.cuda import CudaProgram
-from tilestep.runtime.cuda_device import Device
+from tilestep.runtime.cuda.device import Device
 
 
 class Pretended(torch.Tensor):

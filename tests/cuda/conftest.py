@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from tilestep.runtime import cuda_device, memo
+from tilestep.runtime import memo
+from tilestep.runtime.cuda import device as cuda_device
 
 if not importlib.util.find_spec("triton"):  # it has no wheels for macOS or Windows
     collect_ignore_glob = ["*"]

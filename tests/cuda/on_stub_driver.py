@@ -18,7 +18,7 @@ from torch_loops import random_arguments
 
 import tilestep as ts
 from tilestep.ops.recurrent import reference
-from tilestep.runtime import cuda_device
+from tilestep.runtime.cuda import device as cuda_device
 
 NVIDIA = Path(triton.__file__).parent / "backends" / "nvidia"
 STREAM = 0x7E57_0000_0040

@@ -12,7 +12,7 @@ from tilestep.backends.cuda import machine
 from tilestep.backends.cuda.target import A100, H100
 from tilestep.ops.repeat_interleave import gpu as repeat
 from tilestep.runtime.cuda import CudaPlan, CudaProgram
-from tilestep.runtime.cuda_device import Device
+from tilestep.runtime.cuda.device import Device
 
 each_gpu = pytest.mark.parametrize("target", [A100, H100], ids=["sm_80", "sm_90"])
 MATRIX, SPILL = r"\bHG?MMA\b", r"\b(LDL|STL)\b"

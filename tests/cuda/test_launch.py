@@ -14,7 +14,7 @@ from emulated_gpu import array_of
 from torch_loops import random_arguments
 
 import tilestep as ts
-from tilestep.runtime import cuda_device
+from tilestep.runtime.cuda import device as cuda_device
 from tilestep.runtime.cuda import synchronize
 
 HERE = Path(__file__).parent

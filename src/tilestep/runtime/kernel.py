@@ -16,7 +16,8 @@ from tilestep.backends.cpu.target import Target, host
 from tilestep.ir.nodes import Block, Function, Options
 from tilestep.ir.printer import show
 from tilestep.ir.types import TileType
-from tilestep.language.definition import Definition, constants_key, is_scalar, leaves, rebuilt, structure
+from tilestep.language.definition import Definition, constants_key, is_scalar
+from tilestep.language.nests import leaves, rebuilt, structure
 from tilestep.runtime import compiled
 from tilestep.runtime.arrays import Array, OnGpu, as_array, as_target
 from tilestep.runtime.plan import Plan
@@ -121,7 +122,7 @@ class Kernel:
                 recent = _Recent.of(self._launch(grid, args, constants), args, constants)
                 return
             except OnGpu:
-                from tilestep.runtime.cuda import launch_kernel
+                from tilestep.runtime.cuda.launch import launch_kernel
             launch_kernel(self, grid, args, constants)
 
         return launch

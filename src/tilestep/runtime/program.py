@@ -16,7 +16,8 @@ from tilestep.backends.cpu.target import Target, host
 from tilestep.ir import types as t
 from tilestep.ir.nodes import GRID_AXES, Function
 from tilestep.ir.symbols import Symbol, as_size, maximum, minimum
-from tilestep.language.definition import Definition, is_scalar, leaves
+from tilestep.language.definition import Definition, is_scalar
+from tilestep.language.nests import leaves
 from tilestep.runtime.arrays import Array, as_array
 from tilestep.runtime.native.layout import MAX_THREADS
 from tilestep.runtime.threads import get_num_threads

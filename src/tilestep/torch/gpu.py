@@ -30,7 +30,7 @@ def run_phase(
     phase: str, form: Form, given: Mapping[str, Tensor], details: tuple[Any, ...], new_tape: Callable[..., Tensor]
 ) -> list[Tensor]:
     from tilestep.ops.recurrent.gpu.call import planned
-    from tilestep.runtime.cuda_device import TORCH_TYPES
+    from tilestep.runtime.cuda.device import TORCH_TYPES
 
     switch: Any = torch.backends.cudnn.rnn
     tf32 = given["x"].dtype == torch.float32 and switch.fp32_precision == "tf32"

@@ -13,7 +13,7 @@ from tilestep.ops.recurrent.cuda.schedule import Choice, Unsupported
 from tilestep.ops.recurrent.recurrence import Recurrence
 from tilestep.runtime.arrays import is_on_gpu
 from tilestep.runtime.cuda import CudaPlan, CudaProgram
-from tilestep.runtime.cuda_device import declare, fill, layout, on_one_device, overlap, tensor_on
+from tilestep.runtime.cuda.device import declare, fill, layout, on_one_device, overlap, tensor_on
 from tilestep.runtime.memo import PlanCache
 
 _KEEPS_THE_TAPE = "recompute is set; a GPU always keeps the whole tape"

@@ -15,7 +15,7 @@ from tilestep.ops.repeat_interleave.cuda.schedule import add_gradient, add_repea
 from tilestep.ops.repeat_interleave.shapes import folded
 from tilestep.runtime.arrays import is_on_gpu
 from tilestep.runtime.cuda import CudaPlan, CudaProgram
-from tilestep.runtime.cuda_device import OUR_TYPES, Device, declare, fill, layout, on_one_device, tensor_on
+from tilestep.runtime.cuda.device import OUR_TYPES, Device, declare, fill, layout, on_one_device, tensor_on
 from tilestep.runtime.memo import PlanCache
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -17,31 +16,25 @@ from tilestep.backends.cuda.emit import Word
 from tilestep.backends.cuda.lower import COUNTER_WORDS, Lowered, lower
 from tilestep.backends.cuda.memory import ALIGNMENT
 from tilestep.backends.cuda.target import H100, Gpu
-from tilestep.language.definition import constants_key, is_scalar, leaves, rebuilt, structure
-from tilestep.runtime import cuda_device
 from tilestep.runtime.arrays import Array
-from tilestep.runtime.cuda_device import (
+from tilestep.runtime.cuda.device import (
     CODE_BITS,
     TORCH_TYPES,
     Device,
     Launcher,
-    declare,
     layout,
-    on_one_device,
-    overlap,
     tensor_on,
 )
 from tilestep.runtime.encoding import bits_of
-from tilestep.runtime.memo import PlanCache, is_interpreting
+from tilestep.runtime.memo import is_interpreting
 from tilestep.runtime.placement import place
 from tilestep.runtime.plan import Plan
-from tilestep.runtime.program import Buffer, Launch, Launchable, Program
+from tilestep.runtime.program import Buffer, Launch, Program
 
-synchronize = cuda_device.synchronize
 MAX_BLOCKS = (1 << 31) - 1
 _LINE = 8 * COUNTER_WORDS
 _NOTHING, _WORKSPACE, _FIRST_TENSOR = range(3)  # what a word is an offset from
-_lowered = cache(lower)
+_lowered = lru_cache(256)(lower)
 
 
 @dataclass(eq=False)
@@ -181,31 +174,3 @@ class CudaPlan:
         lines = [f"{b.allocation.kind} {b.allocation.name}: {b.dtype}{list(b.shape)}" for b in self._buffers]
         summary = f"workspace: {self.workspace_bytes:,} bytes on {self.device.place} in {len(self.steps)} launch(es)"
         return "\n".join([*lines, summary, *self.program.notes])
-
-
-_plans: PlanCache[CudaPlan] = PlanCache()
-
-
-def launch_kernel(kernel: Launchable, grid: tuple[int, ...], args: tuple[Any, ...], constants: dict[str, Any]) -> None:
-    """`kernel[grid](*args, **constants)`, when the arrays are on a GPU."""
-    named = dict(zip(kernel.definition.labels(args), leaves(args), strict=True))
-    device, tensors = on_one_device({name: leaf for name, leaf in named.items() if not is_scalar(leaf)})
-    aliased = any(itertools.starmap(overlap, itertools.combinations(tensors.values(), 2)))
-
-    def build() -> CudaPlan:
-        program = CudaProgram(aliased, gpu=device.gpu)
-        buffers = [declare(program, name, tensors[name]) if name in tensors else leaf for name, leaf in named.items()]
-        program.launch(kernel, grid, *rebuilt(args, iter(buffers)), constants=constants)
-        for name, buffer in zip(tensors, program.inputs, strict=True):
-            given = named[name]
-            if buffer.allocation.written and isinstance(given, Tensor) and given.is_neg():
-                raise ValueError(f"{name} is written to, but it is a negated view; pass {name}.resolve_neg()")
-        return CudaPlan(program, device)
-
-    def kind(name: str, leaf: Any) -> tuple[Any, Any]:
-        if name in tensors:
-            return layout(tensors[name]), isinstance(leaf, Tensor) and leaf.is_neg()
-        return type(leaf), bits_of(leaf)
-
-    key = kernel, device, grid, aliased, structure(args), constants_key(constants), *map(kind, named, named.values())
-    _plans.get(key, build).run(list(tensors.values()))

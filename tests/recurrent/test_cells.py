@@ -1,13 +1,17 @@
 """Declaring a cell: what is refused, and how."""
 
+import gc
 import pickle
 import sys
+import weakref
 
 import numpy as np
 import pytest
 from torch_loops import as_keywords, leaky, random_arguments
 
 import tilestep as ts
+
+NAMES = {"w_ih": "weight_ih", "w_hh": "weight_hh", "gain": "gain"}
 
 
 def run(cell, **options):
@@ -34,6 +38,8 @@ def test_mistakes_point_at_the_cell(body, message):
 def test_a_wrong_declaration_is_refused_at_once():
     with pytest.raises(TypeError, match="at least one state"):
         ts.cell(gates=1)(lambda x, u: x)
+    with pytest.raises(TypeError, match=r"takes \*more, which does not say how many"):
+        ts.cell(gates=1)(lambda x, u, h, *more: (h, *more))
     with pytest.raises(TypeError, match="does not take what it declares"):
         ts.cell(gates=1, params={"gain": "H"})(lambda x, u, h: h)
     with pytest.raises(ValueError, match="the name is taken"):
@@ -84,3 +90,22 @@ def test_a_cell_compiles_under_a_debugger():
     finally:
         sys.settrace(before)
     np.testing.assert_array_equal(y, run(cell).y)
+
+
+def test_a_dropped_cell_is_let_go():
+    cell = ts.cell(gates=1, params={"gain": "H"})(lambda x, u, h, *, gain: gain * x[0] + u[0])
+    given = random_arguments(cell, 3, 2, 4, 5)
+    result, pullback = cell.vjp(**as_keywords(cell, given))
+    pullback(result.y)
+    ts.Stack(cell, {f"{name}_l0": given[part] for part, name in NAMES.items()})(given["x"])
+    body = weakref.ref(cell.body)
+    del cell, pullback
+    while gc.collect():  # the weak tables let go of one link of a chain at a time
+        pass
+    assert body() is None
+
+
+def test_options_that_keep_changing_keep_a_bounded_number_of_variants():
+    variants = [weakref.ref(ts.cells.lstm.with_options(forget_bias=i / 7)) for i in range(200)]
+    gc.collect()
+    assert 0 < sum(variant() is not None for variant in variants) < 50

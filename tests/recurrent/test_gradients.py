@@ -7,8 +7,9 @@ import sys
 import gradient_checks
 import numpy as np
 import pytest
+import torch
 from gradient_checks import check, every_option
-from torch_loops import LOOPS, as_keywords, conditioned, leaky, random_arguments
+from torch_loops import LOOPS, as_keywords, conditioned, leaky, random_arguments, run_loop
 
 import tilestep as ts
 from tilestep.ops.recurrent.cpu import schedule, training
@@ -105,3 +106,33 @@ def test_recomputation_takes_memory_of_order_root_t():
         return ts.gru.vjp(**arrays, recompute=True)[1]._tape.nbytes
 
     assert kept(10_000) < 11 * kept(100)
+
+
+@pytest.mark.parametrize(
+    ("cell", "shape"),
+    [
+        (ts.cells.lstm, (2, 70, 8, 1500)),  # deep products
+        (ts.cells.elman, (1000, 100, 4, 16)),  # long sums over rows, for the biases
+        (leaky, (3, 20_000, 4, 16)),  # and for a cell's parameters
+    ],
+    ids=str,
+)
+def test_long_sums_stay_within_four_times_pytorchs_error(cell, shape):
+    arrays = random_arguments(cell, *shape, dtype=np.float32)
+    (y, *_), pullback = cell.vjp(**as_keywords(cell, arrays))
+    seed = np.random.default_rng(1).standard_normal(y.shape, np.float32)
+
+    def by_pytorch(dtype):
+        tensors = {name: torch.tensor(array, dtype=dtype, requires_grad=True) for name, array in arrays.items()}
+        if cell is leaky:
+            y = run_loop(cell, tensors)[0]
+        else:
+            h0, weights = tensors["h0"][None], [tensors[name] for name in ("w_ih", "w_hh", "b_ih", "b_hh")]
+            run, state = (torch.lstm, (h0, tensors["c0"][None])) if "c0" in tensors else (torch.rnn_tanh, h0)
+            y = run(tensors["x"], state, weights, True, 1, 0.0, True, False, False)[0]
+        return torch.autograd.grad(y, list(tensors.values()), torch.tensor(seed, dtype=dtype))
+
+    ours = pullback(seed)
+    for name, theirs, exact in zip(arrays, by_pytorch(torch.float32), by_pytorch(torch.float64), strict=True):
+        allowed = 4 * (theirs - exact).abs().max().item() + 1e-6
+        assert np.abs(ours[name] - exact.numpy()).max() <= allowed, name

@@ -73,3 +73,12 @@ def test_a_masked_step_adds_no_nan_to_any_gradient(product):
 def test_an_input_cannot_take_the_name_of_another_array(name):
     with pytest.raises(ValueError, match="the name is taken"):
         ts.cell(gates=1, step_inputs={name: "H"})(lambda x, u, h, **extras: h)
+
+
+def test_a_custom_gradient_that_mixes_units_sees_all_of_them():
+    centred = ts.custom_gradient(lambda g, y, x: (g - g.mean(-1, keepdims=True),))(lambda x: 2 * x)
+    cell = ts.cell(gates=1, hidden_gates=0)(lambda x, u, h: centred(x[0]))
+    given = as_keywords(cell, random_arguments(cell, 2, 3, 4, 150))
+    with ts.interpreted():
+        (y, _), pullback = cell.vjp(**given)
+        np.testing.assert_allclose(pullback(y).b_ih, (y - y.mean(-1, keepdims=True)).sum((0, 1)), atol=1e-12)

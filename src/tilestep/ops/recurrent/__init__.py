@@ -12,6 +12,7 @@ from tilestep.ops.recurrent.calls import Call, Cell, cell
 from tilestep.ops.recurrent.cells.activations import ACTIVATIONS, Activation
 from tilestep.ops.recurrent.cells.variants import gru_cell, lstm_cell, onnx_cell, rnn_cell
 from tilestep.ops.recurrent.core.definition import CellDefinition, Sizes
+from tilestep.ops.recurrent.core.layer import UnsupportedOnGpu
 from tilestep.ops.recurrent.core.signature import (
     INDICES,
     NOT_DIFFERENTIABLE,
@@ -44,6 +45,7 @@ __all__ = [
     "Signature",
     "Sizes",
     "Stack",
+    "UnsupportedOnGpu",
     "cell",
     "cells",
     "expect",

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+import tilestep.language as ts
+from tilestep.ops.recurrent.core.layer import UnsupportedOnGpu
 from tilestep.ops.recurrent.core.signature import INDICES, gathered
-from tilestep.ops.recurrent.cuda.schedule import Choice, Unsupported
+from tilestep.ops.recurrent.cuda.schedule import Choice
 from tilestep.ops.recurrent.recurrence import Recurrence
 from tilestep.runtime.arrays import is_on_gpu
 from tilestep.runtime.cuda import CudaPlan, CudaProgram
-from tilestep.runtime.cuda.device import declare, fill, layout, on_one_device, overlap, tensor_on
+from tilestep.runtime.cuda.device import Device, declare, fill, layout, on_one_device, overlap, tensor_on
 from tilestep.runtime.memo import PlanCache
 
 _KEEPS_THE_TAPE = "recompute is set; a GPU always keeps the whole tape"
@@ -24,7 +26,7 @@ def gpu_plan(
 ) -> tuple[CudaPlan, list[Tensor]]:
     """The plan for `Recurrence.add_phase`, and its inputs. Lengths and batch sizes on the CPU are checked at once."""
     if recurrence.recompute:
-        raise Unsupported(_KEEPS_THE_TAPE)
+        raise UnsupportedOnGpu(_KEEPS_THE_TAPE)
     if is_on_gpu(given.get("batch_sizes")):
         raise ValueError("batch_sizes is on a GPU; expected it on the CPU, where a PackedSequence keeps it")
     host = gathered({name: given[name] for name in INDICES if name in given and not is_on_gpu(given[name])})
@@ -32,17 +34,40 @@ def gpu_plan(
     recurrence = recurrence.with_indices(tensors["x"].shape if "x" in tensors else (), **host)
     tensors = {name: device.upload(host[name]) if name in host else tensors[name] for name in given}
 
-    def build() -> CudaPlan:
-        program = CudaProgram(gpu=device.gpu._replace(tf32=tf32))
+    def program_for(shared_bytes: int) -> CudaProgram:
+        program = CudaProgram(gpu=device.gpu._replace(shared_bytes=shared_bytes, tf32=tf32))
         for name, tensor in tensors.items():
             declare(program, name, tensor)
         recurrence.add_phase(program, phase, wanted)
-        return CudaPlan(program, device)
+        return program
 
     memo = recurrence.cell.memo
-    plans: PlanCache[CudaPlan] = memo[CudaPlan] if CudaPlan in memo else memo.setdefault(CudaPlan, PlanCache())
+    plans: PlanCache[CudaPlan | str] = memo[CudaPlan] if CudaPlan in memo else memo.setdefault(CudaPlan, PlanCache())
     key = device, tf32, recurrence, phase, wanted, *tensors, *map(layout, tensors.values())
-    return plans.get(key, build), list(tensors.values())
+    plan = plans.get(key, lambda: first_that_fits(device, program_for))
+    if isinstance(plan, str):
+        raise UnsupportedOnGpu(plan)
+    return plan, list(tensors.values())
+
+
+def first_that_fits(device: Device, program_for: Callable[[int], CudaProgram]) -> CudaPlan | str:
+    """A plan whose kernels all compile, or else the reason why there is none.
+
+    A schedule only estimates the shared memory that Triton will take. If that is too much, it is offered less.
+    """
+    for divisor in (1, 2, 4):
+        program = program_for(device.gpu.shared_bytes // divisor)
+        aligned = [0] * (2 + len(program.inputs + program.outputs))  # as PyTorch allocates
+        try:
+            plan = CudaPlan(program, device)
+            with device.current():
+                for step in plan.steps:
+                    device.launcher(step.kernel, step.divisors(aligned), step.blocks)
+        except ts.KernelError as error:
+            reason = str(error)
+        else:
+            return plan
+    return reason
 
 
 def gpu_refusal(recurrence: Recurrence, tensors: Mapping[str, Tensor], tf32: bool = False) -> str | None:
@@ -61,7 +86,7 @@ def gpu_refusal(recurrence: Recurrence, tensors: Mapping[str, Tensor], tf32: boo
             Choice(
                 gpu, signature.cell, signature.dtype, max(1, signature.batch), recurrence.directions, backward
             ).best()
-    except Unsupported as error:
+    except UnsupportedOnGpu as error:
         return str(error)
     return None
 

@@ -21,7 +21,8 @@ Buffers = Mapping[str, Buffer]
 
 
 class Recurrence(Description):
-    __doc__ = Description.__doc__
+    """The description of a call, which can add itself to a program for any target."""
+
     __slots__ = ()
 
     def add_forward(

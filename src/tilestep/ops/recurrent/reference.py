@@ -74,7 +74,7 @@ def run(signature: Signature, arrays: Mapping[str, Array]) -> list[Array]:
         named = plain.apply_cell(np.split(x, cell.gates, 1), u_gates, states, params | inputs)
         return [named[name] for name in cell.states], {f"gates.{name}": named[name] for name in call.save}
 
-    shared = {name: by_step(arrays[name]) for name in ("mask", "reset") if name in arrays}
+    shared: dict[str, Any] = {name: by_step(arrays[name]) for name in ("mask", "reset") if name in arrays}
     shared |= {name: arrays[name].astype(int) for name in ("lengths", "batch_sizes") if name in arrays}
     inputs = [{name: by_step(arrays[name]) for name in cell.step_inputs}]
     inputs.append({name: signature.by_sequence(arrays[name]) for name in cell.sequence_inputs})
@@ -83,15 +83,20 @@ def run(signature: Signature, arrays: Mapping[str, Array]) -> list[Array]:
         sides = []
         for d in range(call.directions):
             number = layer * call.directions + d
-            w_ih, w_hh, *biases, params = direction_of(
+            w_ih, w_hh, b_ih, b_hh, params = direction_of(
                 call.cell, arrays, partial(call.weight_name, layer=layer, direction=d)
             )
             given = ["keep", *(f"{name}0" for name in cell.states)]
             own = {name: signature.by_layer(arrays[name])[number] for name in given if name in arrays}
             initial = {k: own.get(f"{k}0", np.zeros((signature.batch, width))) for k, width in cell.states.items()}
-            weights = w_ih, np.zeros((0, cell.output)) if w_hh is None else w_hh, *biases
-            options = {"keep": own.get("keep"), "reverse": call.reverse or d == 1, "save_gates": True, "inputs": inputs}
-            result = _recur(partial(step, params), initial, x, *weights, **options, **shared)
+            weights = w_ih, np.zeros((0, cell.output)) if w_hh is None else w_hh, b_ih, b_hh
+            options = shared | {
+                "keep": own.get("keep"),
+                "reverse": call.reverse or d == 1,
+                "save_gates": True,
+                "inputs": inputs,
+            }
+            result = _recur(partial(step, params), initial, x, *weights, **options)
             sides.append(result.y)
             for name in cell.states:
                 signature.by_layer(results[name])[number] = result[name]

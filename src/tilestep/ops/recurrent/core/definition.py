@@ -50,7 +50,7 @@ class CellDefinition:
         self.options = dict(options or {})
         self.states = self._state_names()
         self._check_declaration()
-        self.root = self
+        self.root: Self = self
         """The same cell with no options."""
         self.memo: dict[Hashable, Any] = {}
         """Plans are kept here, and not in a global, so that they go when the cell does."""

@@ -18,6 +18,10 @@ N = TypeVar("N")  # a number
 ALL = slice(None)
 
 
+class UnsupportedOnGpu(ValueError):
+    """The call is right, but this GPU cannot run it."""
+
+
 class Direction(NamedTuple, Generic[A]):
     """The weights of one direction of a layer, in PyTorch's layout."""
 

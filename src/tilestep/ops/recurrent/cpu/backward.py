@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import tilestep.language as ts
@@ -71,7 +72,10 @@ class _Backward(Worker):
         cell, capacity, self.out = self.cell, self.tiling.capacity, out
         self.load_states(seeds.states)
         self.gates = self.scratch(capacity, max(1, cell.hidden_gates * cell.hidden))
-        self.totals = {name: self.scratch(*(1, *cell.params[name])[-2:], t.dtype) for name, t in out.params.items()}
+        self.totals = {
+            name: self.scratch(math.prod(cell.params[name][:-1]), cell.extra_widths[name], partial.dtype)
+            for name, partial in out.params.items()
+        }
         self.totals |= {name: self.scratch(capacity, cell.sequence_inputs[name]) for name in out.sequence_inputs}
         for total in self.totals.values():
             for row in ts.range(total.shape[0]):

@@ -24,7 +24,7 @@ class Table(NamedTuple, Generic[A]):
     """A segment's rows that took a step: each is (step, row) in the caller's tensors, then (iteration, sequence)."""
 
     entries: A
-    count: A
+    length: A
 
 
 class Factor(NamedTuple):
@@ -51,7 +51,7 @@ def _list_rows(
                 for column, value in enumerate((*place, iteration - first, row)):
                     table.entries[count, column] = value
                 count += 1 if mask is None else mask[place].any()
-    table.count[0] = count
+    table.length[0] = count
 
 
 def _row(tensor: ts.Tensor, table: Table[ts.Tensor], entry: ts.Tile, by_iteration: bool) -> ts.Tensor:
@@ -104,7 +104,7 @@ def _weight_gradient(
     flip: bool,
     lanes: int,
 ) -> None:
-    dtype, count = ts.arithmetic_type(out.dtype), table.count[0]
+    dtype, count = ts.arithmetic_type(out.dtype), table.length[0]
     top, bottom = (scalars.shape[2] * (ts.worker(1) + i) // ts.workers(1) for i in (0, 1))
     first, end = (ts.cdiv(vectors.shape[2], lanes) * (ts.worker(0) + i) // ts.workers(0) for i in (0, 1))
     tall = ts.span(0, _TALL, bottom - top)
@@ -189,7 +189,7 @@ def _input_gradient(
     tall: int,
     width: int,
 ) -> None:
-    top, bottom = (table.count[0] * (ts.worker(1) + i) // ts.workers(1) for i in (0, 1))
+    top, bottom = (table.length[0] * (ts.worker(1) + i) // ts.workers(1) for i in (0, 1))
     live, columns, wide = ts.span(0, tall, bottom - top), ts.span(ts.worker(0) * width, width), ts.span(0, width)
     a, total = (
         ts.scratch((tall, _INPUT_DEPTH + 16), gates.dtype),

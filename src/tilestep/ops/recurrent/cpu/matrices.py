@@ -55,7 +55,7 @@ def strips_for(rows: Any, strip: int) -> Any:
     return (rows + strip // 4) // strip
 
 
-def _strip(number: ts.Tile, strip: int, count: ts.Tile) -> ts.Span:
+def _strip(number: ts.Tile, strip: int, count: int | ts.Tile) -> ts.Span:
     return ts.span(number * strip, strip, count - number * strip)
 
 

@@ -38,10 +38,12 @@ class Worker(Step):
                 common.params[name].static_size(-1)
         super().__init__(cell, common.params, common.extras, dtype)
         self.tiling, self.batch, self.direction = tiling, common.batch, ts.worker(2)
-        self.first, self.end = self.batch.segment or (0, self.batch.steps)
+        segment: tuple[Count, Count] = self.batch.segment or (0, self.batch.steps)
+        self.first, self.end = segment
         self.backwards = common.reverse | (self.direction == 1)
         self.group = Group(self.batch, tiling.capacity, ts.worker(1), ts.workers(1))
-        self.share, self.shares = (ts.worker(0), ts.workers(0)) if tiling.shared else (0, 1)
+        self.share: Count = ts.worker(0) if tiling.shared else 0
+        self.shares: Count = ts.workers(0) if tiling.shared else 1
         self.replicated, self.tiles = tiling.shared and cell.coupled, ts.cdiv(cell.hidden, tiling.tile_units)
         self.first_tile, self.end_tile = self._evenly(self.tiles)
         # Loaded ahead of every loop, a matrix that the cell transposes is transposed once.

@@ -12,6 +12,7 @@ from tilestep.backends.cuda.rewrites import OPERAND_BYTES
 from tilestep.language import DType, arithmetic_type, cdiv, next_power_of_two
 from tilestep.ops.gpu_products import tile_size
 from tilestep.ops.recurrent.core.definition import SizedCell
+from tilestep.ops.recurrent.core.layer import UnsupportedOnGpu
 
 _ROWS, _UNITS = (16, 32, 64), (8, 16, 32, 64)
 _TILE_BYTES = 8 << 10  # of one gate's tile; the cell keeps a dozen such in registers
@@ -21,10 +22,6 @@ _SLICE_BYTES = 8 << 10
 _MOST_UNROLLED = {True: 512, False: 1024}  # a thread's matrix instructions, or else its multiplications
 _MOST_READ = 128 << 10  # bytes of the left side
 _MOST_ROWS_ON_CHIP = 32
-
-
-class Unsupported(ValueError):
-    """The call is right, but this GPU cannot run it."""
 
 
 class Tiling(NamedTuple):
@@ -82,7 +79,7 @@ class Choice:
             why = "more than can run at once, so the batch is divided"
             return self._schedule(min(fitting, key=self._cycles), "in waves", why)
         most = processors // self.directions * max(tiling.units for tiling in streamed)
-        raise Unsupported(f"{self.cell.name} mixes its {self.width} hidden units; on this GPU the limit is {most}")
+        raise UnsupportedOnGpu(f"{self.cell.name} mixes its {self.width} hidden units; on this GPU the limit is {most}")
 
     def _resident(self) -> Tiling | None:
         # Tensor cores take 16 rows at no extra cost. Without them, the rows are better spread over the processors.

@@ -100,8 +100,7 @@ def test_a_dropped_cell_is_let_go():
     ts.Stack(cell, {f"{name}_l0": given[part] for part, name in NAMES.items()})(given["x"])
     body = weakref.ref(cell.body)
     del cell, pullback
-    while gc.collect():  # the weak tables let go of one link of a chain at a time
-        pass
+    gc.collect()
     assert body() is None
 
 

@@ -78,11 +78,11 @@ class Recurrence(Description):
 
 def _schedules(program: Program) -> ModuleType:
     """Each has `add_batch`, `add_forward` and `add_backward`."""
-    if hasattr(program, "gpu"):
+    if program.device == "cuda":
         from tilestep.ops.recurrent import cuda  # it needs PyTorch
 
         return cuda
-    return ascend if isinstance(program, ascend.AscendProgram) else cpu
+    return ascend if program.device == "ascend" else cpu
 
 
 class _Stack:

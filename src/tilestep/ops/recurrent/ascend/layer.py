@@ -18,6 +18,8 @@ _UNITS = 64  # hidden units in one application of the cell: a vector instruction
 class AscendProgram(Program):
     """Its `threads` are the clusters that it may use."""
 
+    device = "ascend"
+
 
 def add_batch(
     program: Program, steps: int, size: int, lengths: Buffer | None, batch_sizes: Buffer | None, rows: int
@@ -74,7 +76,7 @@ def _add_layer(program: Program, layer: Layer) -> None:
         own = {name: param.view(None)._replace(shape=(d + 1, *param.shape)) for name, param in params.items()}
         tiling = Tiling(fitted(size, _ROWS), units, d, layer.reverse or d == 1)
         arguments = layer.batch, *by_gate, own, layer.initial, layer.results, layer.extras, work
-        program.launch(recurrence, (shares, groups), *arguments, constants={"cell": cell, "tiling": tiling})
+        program.launch(cell.own(recurrence), (shares, groups), *arguments, constants={"cell": cell, "tiling": tiling})
 
 
 def _add_input_product(program: Program, x: Buffer, w_ih: Buffer, out: Buffer) -> None:

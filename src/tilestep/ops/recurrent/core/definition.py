@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 from weakref import WeakValueDictionary
 
 import tilestep.language as ts
+from tilestep.runtime.kernel import Kernel
 
 Dimension = int | str  # a number, "H" (the hidden units) or "P" (the first state's width, if it is projected)
 _ARGUMENTS = ("x", "w_ih", "w_hh", "b_ih", "b_hh", "state", "lengths", "batch_sizes", "mask", "reset", "keep")
@@ -155,6 +156,12 @@ class SizedCell:
 
     def __repr__(self) -> str:
         return repr(self.definition)
+
+    def own(self, kernel: Kernel) -> Kernel:
+        """A copy of a kernel that takes this cell as a constant. The original's traces would keep the cell alive."""
+        if kernel not in self.memo:
+            self.memo[kernel] = Kernel(kernel.definition.body, kernel.definition.options)
+        return self.memo[kernel]
 
     def apply(
         self, x: Sequence[ts.Tile], u: Sequence[ts.Tile], states: Sequence[ts.Tile], extras: Mapping[str, ts.Tile]

@@ -165,7 +165,7 @@ def add_layer(
     elif tiling.shared:
         exchange = Exchange(exchange_buffer(program, layer, schedule))
     program.launch(
-        recurrence,
+        cell.own(recurrence),
         schedule.grid(layer.batch.size),
         Common(layer.batch, layer.extras, params, layer.reverse),
         *(layer.x, w_ih, w_hh, layer.initial, layer.results, tape, exchange),

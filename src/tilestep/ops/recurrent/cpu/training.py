@@ -133,7 +133,7 @@ class _Backward:
                 )
                 add_layer(program, again, prepared, tape, tapes_segment=True)
             program.launch(
-                reverse_recurrence,
+                cell.own(reverse_recurrence),
                 grid,
                 Common(segment.batch, layer.extras, params, layer.reverse),
                 *(w_hh, tape, layer.results._replace(states=carried[1 - i % 2]), out, carried[i % 2], exchange),

@@ -112,7 +112,7 @@ class _Pass:
         products = [program.temporary((layer.directions, layer.batch.size, n), layer.arithmetic) for n in widths]
         params = {name: self._stacked([own.params[name] for own in layer.weights]) for name in cell.params}
         w_hh = self._by_gate([own.w_hh for own in layer.weights])
-        steps = reverse_recurrence if self.backward else recurrence
+        steps = cell.own(reverse_recurrence if self.backward else recurrence)
         constants = {"cell": cell, "tiling": tiling, "storage": self.storage}
 
         def launch(first: int, end: int, before: Sequence[Buffer | None], after: Sequence[Buffer | None]) -> None:

@@ -1,5 +1,6 @@
 """`tilestep.torch` on CUDA tensors, against PyTorch on the CPU."""
 
+import contextlib
 import copy
 import time
 from functools import partial
@@ -8,11 +9,13 @@ import emulated_gpu
 import pytest
 import torch
 from torch.nn.utils.rnn import pack_padded_sequence
+from torch.overrides import TorchFunctionMode
 
 import tilestep as ts
 import tilestep.torch
 from tilestep.bench import gpu as bench
 from tilestep.bench.workloads import Repeat
+from tilestep.runtime.cuda import device as cuda_device
 
 
 @pytest.fixture
@@ -46,11 +49,12 @@ def assert_trains_alike(ours, reference, x, place, call=lambda module, x: module
     torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
 
 
-def test_built_in_layers_are_left_to_pytorch_by_default(place, launched):
+def test_everything_is_left_to_pytorch_by_default(place, launched):
     x = torch.randn(3, 2, 4, device=place)
     tilestep.torch.LSTM(4, 5, device=place)(x)
     tilestep.torch.GRUCell(4, 5, device=place)(x[0])
     tilestep.torch.repeat_interleave(x, 2)
+    tilestep.torch.Recurrent(ts.cells.peephole_lstm, 4, 5, device=place)(x)[0].sum().backward()
     assert not launched
 
 
@@ -73,24 +77,78 @@ def test_a_forced_step(place, launched):
     assert launched
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-def test_a_users_cell_needs_no_forcing(place, launched, compiled):
-    ours, reference = (
-        tilestep.torch.Recurrent(ts.cells.gru, 3, 5, batch_first=True),
-        torch.nn.GRU(3, 5, batch_first=True),
-    )
+@pytest.mark.parametrize(("compiled", "forced"), [(False, True), (True, True), (True, False)])
+def test_a_users_cell(place, launched, compiled, forced):
+    torch._dynamo.reset()
+    tilestep.torch.force_gpu_kernels(forced)
+    ours = tilestep.torch.Recurrent(ts.cells.gru, 3, 5, batch_first=True)
+    reference = torch.nn.GRU(3, 5, batch_first=True)
     reference.load_state_dict(ours.state_dict())
     if compiled:
         ours.compile(backend="aot_eager", fullgraph=True)
     assert_trains_alike(ours, reference, torch.randn(2, 3, 3), place)
-    assert launched
+    assert bool(launched) == forced
 
 
-def test_tf32_follows_cudnns_switch(place, launched, monkeypatch):
-    module, x = tilestep.torch.Recurrent(ts.cells.gru, 16, 16, device=place), torch.randn(1, 1, 16, device=place)
+@pytest.mark.parametrize("obstacle", ["an old GPU", "recompute"])
+def test_what_the_back_end_cannot_run_goes_to_ordinary_operations(place, launched, obstacle, monkeypatch):
+    def too_old(place):
+        raise ValueError("Tesla T4 has compute capability 7.5; expected 8.0 or later")
+
+    tilestep.torch.force_gpu_kernels()
+    ours, reference = (
+        tilestep.torch.Recurrent(ts.cells.gru, 3, 5, recompute=obstacle == "recompute"),
+        torch.nn.GRU(3, 5),
+    )
+    reference.load_state_dict(ours.state_dict())
+    if obstacle == "an old GPU":
+        monkeypatch.setattr(cuda_device, "device_at", too_old)
+        assert tilestep.torch.repeat_interleave(torch.ones(2, device=place), 2).shape == (4,)
+    assert_trains_alike(ours, reference, torch.randn(2, 3, 3), place)
+    if obstacle != "recompute":
+        tilestep.torch.accelerate(reference).float().to(place)(torch.randn(2, 3, 3, device=place))
+    assert not launched
+
+
+@pytest.mark.parametrize("forced", [False, True])
+def test_a_list_of_lengths_is_not_copied_to_the_device_by_pytorch(place, gpu, forced):
+    """Such a copy waits for the device, and fails in a graph capture. Without a GPU, a meta tensor stands in."""
+
+    class NoCopies(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if function in (torch.tensor, torch.Tensor.to) and result.dtype == torch.int64:
+                assert result.is_cpu or getattr(args[0], "device", None) == result.device
+            return result
+
+    if forced and not gpu.real:
+        pytest.skip("the back end's own upload is tested with its launches")
+    tilestep.torch.force_gpu_kernels(forced)
+    device = place if gpu.real else "meta"
+    module, x = tilestep.torch.Recurrent(ts.cells.gru, 3, 5, device=device), torch.ones(4, 2, 3, device=device)
+    with torch.no_grad():
+        with NoCopies() if not forced else contextlib.nullcontext():
+            expected = module(x, lengths=[4, 2])[0]
+        assert expected.shape == (4, 2, 5)
+        if gpu.real:
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                found = module(x, lengths=[4, 2])[0]
+            graph.replay()
+            torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("switch", ["cudnn", "matmul", "autocast"])
+def test_tf32_follows_the_switch_that_the_original_would(place, gpu, launched, request, switch):
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    tilestep.torch.force_gpu_kernels()
+    module = tilestep.torch.GRU(16, 16) if switch == "cudnn" else tilestep.torch.Recurrent(ts.cells.gru, 16, 16)
+    x = torch.randn(1, 1, 16, device=place)
     for precision in ("ieee", "tf32"):
-        monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", precision)
-        module(x)
+        if switch != "autocast":
+            (torch.backends.cudnn.rnn if switch == "cudnn" else matmul).fp32_precision = precision
+        with torch.autocast(place.type, enabled=switch == "autocast" and precision == "tf32"):
+            module.to(place)(x)
         assert f"input_precision='{precision}'" in launched[-1].source
 
 

@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from tilestep.torch.plans import TensorPlan
+
 
 @pytest.fixture(autouse=True)
 def seeded():
@@ -9,15 +11,12 @@ def seeded():
 
 @pytest.fixture
 def launches(monkeypatch):
-    """The names of the programs that have run: a right answer alone might be PyTorch's own."""
-    from tilestep.torch import programs
+    """The phases of the programs that have run: a right answer alone might be PyTorch's own."""
+    seen, run = [], TensorPlan.__call__
 
-    seen, run = [], programs.run
+    def counted(plan, tensors, last=None):
+        seen.append("backward" if "tape" in plan._names else "inference" if last is None else "forward")
+        return run(plan, tensors, last)
 
-    def counted(add, details, *rest, **named):
-        seen.append(details[0] if details[0] in ("forward", "backward") else "inference")
-        return run(add, details, *rest, **named)
-
-    monkeypatch.setattr(programs, "run", counted)
-    programs._shortcuts.clear()
+    monkeypatch.setattr(TensorPlan, "__call__", counted)
     return seen

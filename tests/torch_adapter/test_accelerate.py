@@ -185,3 +185,19 @@ def test_torch_nn_is_untouched_until_asked_and_after_uninstall():
     """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "ours is admitted" in result.stdout and "Attempted to wrap RNN" in result.stderr, result.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
+def test_small_calls_between_pytorchs_own_start_no_threads():
+    """OpenMP ends the threads that a smaller team leaves out, and starts them again for the next full one."""
+    script = """if True:
+        import os, torch, tilestep as ts, tilestep.torch as tt
+        torch.set_num_threads(8), ts.set_num_threads(2)
+        module, x, large, seen = tt.GRU(8, 8, bidirectional=True), torch.ones(3000, 1, 8), torch.ones(1 << 20), []
+        with torch.no_grad():
+            for _ in range(20):
+                module(x), large.exp()
+                seen.append(set(os.listdir("/proc/self/task")))
+        assert set.union(*seen) == seen[0], len(set.union(*seen) - seen[0])
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,10 +1,11 @@
-"""`Recurrent` against a plain PyTorch loop, on the fused path and the replayed one."""
+"""`Recurrent` against a plain PyTorch loop, on the fused path and as ordinary operations."""
 
 import copy
 import pickle
 
 import pytest
 import torch
+from torch.nn import functional
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch_loops import LOOPS, conditioned, run_loop
 from torch_twins import assert_same, flat
@@ -13,7 +14,7 @@ import tilestep as ts
 import tilestep.torch as tt
 from tilestep.ir.table import OPS
 from tilestep.ops.recurrent import TORCH_NAMES, torch_name
-from tilestep.torch import recurrent, replay, routes
+from tilestep.torch import meanings, recurrent, routes
 
 each_cell = pytest.mark.parametrize("cell", LOOPS, ids=repr)
 STEPS, BATCH, INPUTS, HIDDEN, LENGTHS = 4, 3, 2, 5, [2, 4, 1]
@@ -82,7 +83,7 @@ def test_gradcheck(cell, launches):
 
 
 @each_cell
-def test_the_replay_has_every_option(cell, monkeypatch):
+def test_the_loop_has_every_option(cell, monkeypatch):
     monkeypatch.setattr(recurrent, "route_of", lambda tensors: routes.FOREIGN)
     module, data = problem(cell, num_layers=2, bidirectional=True)
     options = {"lengths": LENGTHS, "mask": torch.rand(STEPS, BATCH) < 0.8, "reset": torch.rand(STEPS, BATCH) < 0.3}
@@ -165,5 +166,54 @@ def test_wrong_calls(given, message, route):
         tt.Recurrent(ts.cells.gru, 4, 8, 3)(**{"input": torch.ones(5, 10, 4)} | given)
 
 
-def test_every_formula_row_can_be_replayed():
-    assert set(replay.MEANINGS) == {name for name, row in OPS.items() if row.meaning}
+def test_every_formula_row_has_a_meaning():
+    assert set(meanings.MEANINGS) == {name for name, row in OPS.items() if row.meaning}
+
+
+@ts.cell(gates=1, params={"gain": "H", "mix": ("H", "H")})
+def rms_norm(x, u, h, *, gain, mix):
+    total = x[0] + u[0]
+    return (gain * total / ts.sqrt((total * total).mean(-1, keepdims=True))) @ mix
+
+
+def test_a_cell_that_gives_nan_in_skipped_rows_has_finite_gradients(route):
+    module, lengths = tt.Recurrent(rms_norm, 2, 5, bias=False, bidirectional=True), [2, 0, 3]
+    x = torch.randn(4, 3, 2, requires_grad=True)
+    found = module(x, lengths=lengths)[0]
+    alone = [functional.pad(module(x[:n, row])[0], (0, 0, 0, 4 - n)) for row, n in enumerate(lengths)]
+    assert_same_gradients([found], [torch.stack(alone, 1)], [x, *module.parameters()])
+
+
+@ts.custom_gradient(lambda gradient, spike, voltage: gradient / (1 + voltage * voltage))
+def spike(voltage):
+    return ts.where(voltage > 0, 1.0, 0.0).astype(voltage.dtype)
+
+
+@ts.cell(gates=1)
+def spiking(x, u, h, v):
+    v = 0.9 * v + x[0] + u[0] - ts.stop_gradient(h)
+    return spike(v), v
+
+
+def test_custom_and_stopped_gradients(route):
+    module, x = tt.Recurrent(spiking, 2, 5, bias=False), torch.randn(4, 3, 2, requires_grad=True)
+    h = v = torch.zeros(3, 5)
+    spikes = []
+    for step in x:
+        v = 0.9 * v + step @ module.weight_ih_l0.T + h @ module.weight_hh_l0.T - h.detach()
+        spikes.append(h := (v > 0).float() + (v.atan() - v.atan().detach()))
+    assert_same_gradients([module(x)[0]], [torch.stack(spikes)], [x, *module.parameters()])
+
+
+@ts.cell(gates=1, hidden_gates=0, params={"decay": "H"}, step_inputs={"drift": "H"})
+def decaying(x, u, h, *, decay, drift):
+    return (decay + drift) * h + x[0]
+
+
+@pytest.mark.parametrize(("decay", "drift"), [(0.999, 0.0), (0.0, 0.999)])
+def test_autocast_does_not_round_a_cells_own_numbers(decay, drift):
+    module = tt.Recurrent(decaying, 1, 1, bias=False, init={"decay": decay, "weight_ih": 1.0})
+    x = torch.ones(4000, 1, 1, dtype=torch.bfloat16)
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        y, h = module(x, drift=torch.full(x.shape, drift))
+    assert y.dtype == h.dtype == torch.float32 and h.item() == pytest.approx((1 - 0.999**4000) / 0.001, rel=1e-4)

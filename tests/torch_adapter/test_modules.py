@@ -1,18 +1,22 @@
 """The drop-ins against torch.nn."""
 
+import contextlib
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
-from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 from torch_twins import assert_same, flat, outputs_and_gradients, twins
 
 import tilestep as ts
 import tilestep.torch as tt
-from tilestep.torch import tapes
+from tilestep.torch import plans, tapes
 
 KINDS = ["RNN", "GRU", "LSTM", "RNNCell", "GRUCell", "LSTMCell"]
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections", "ignore:dropout option")
@@ -74,7 +78,7 @@ def test_one_step_modules(kind, launches):
 def test_packed_layers_in_both_directions(launches):
     x = pack_padded_sequence(noise(7, 3, 16), [4, 7, 1], enforce_sorted=False)
     assert_same(*twins("GRU", 16, 8, 2, bidirectional=True), x, noise(4, 3, 8))
-    assert launches == ["forward"] * 2 + ["backward"] * 2
+    assert launches == ["forward", "backward"]
 
 
 def test_a_projection_is_fused(launches):
@@ -123,12 +127,83 @@ def test_what_would_crash_is_refused():
         ours(PackedSequence(torch.ones(5, 4), torch.tensor([3, 3, 3])))
     with pytest.raises(RuntimeError, match="h0 is on meta; expected cpu"):
         ours(torch.ones(5, 3, 4), torch.ones(1, 3, 8, device="meta"))
-    ours.weight_hh_l0.untyped_storage().resize_(0)
-    with pytest.raises(RuntimeError, match="storage was freed"):
-        ours(torch.ones(5, 3, 4))
     ours.weight_hh_l0 = nn.Parameter(torch.ones(24, 3))
     with pytest.raises(ValueError, match=r"expected \(24, 8\)"):
         ours(torch.ones(5, 3, 4))
+
+
+@pytest.mark.parametrize("kept_bytes", [0, 400])
+@pytest.mark.parametrize("kind", ["GRU", "GRUCell"])
+def test_a_view_into_a_storage_that_has_shrunk_is_refused(kind, kept_bytes):
+    ours, shard, x = getattr(tt, kind)(4, 8), torch.ones(1000), torch.ones(3, 4)
+    setattr(ours, "weight_hh" if kind == "GRUCell" else "weight_hh_l0", nn.Parameter(shard[64:256].view(24, 8)))
+    counted = shard[64:256]
+    calls = [partial(ours, x), partial(torch.no_grad()(ours), x), partial(tt.repeat_interleave, counted, 2)]
+    with ts.interpreted():
+        trained, *_ = [call() for call in calls]  # so that the next calls take shortcuts
+        shard.untyped_storage().resize_(kept_bytes)
+        for call in [*calls, trained[0].sum().backward, partial(tt.accelerate, ours, frozen=True)]:
+            with pytest.raises(RuntimeError, match="storage was freed or shrunk"):
+                call()
+
+
+@pytest.mark.parametrize("kind", KINDS[:3])
+def test_a_seeded_dropout_after_a_batch_first_module_drops_the_same_units(kind):
+    x, found = torch.randn(3, 5, 4), []
+    for module in twins(kind, 4, 8, batch_first=True):
+        with torch.no_grad(), ts.interpreted():
+            results = flat(module(x))
+        torch.manual_seed(0)
+        found.append(([result.stride() for result in results], nn.functional.dropout(results[0])))
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("form", ["steps first", "batch_first", "packed", "cell", "watched"])
+def test_reset_is_a_loop_that_zeroes_the_state(form):
+    kind, layers = ("LSTMCell", ()) if form == "cell" else ("LSTM", (2,))
+    theirs, ours = twins(kind, 4, 8, *layers, **({"batch_first": True} if form == "batch_first" else {}))
+    theirs.batch_first, x, reset = False, noise(4, 3, 4), torch.rand(4, 3) < 0.4
+    initial = (noise(*layers, 3, 8), noise(*layers, 3, 8))
+
+    def looped(step):
+        state, ys = initial, []
+        for row, flags in zip(x, reset, strict=True):
+            state = step(row, state, flags)
+            ys.append(state[0][-1] if layers else state[0])
+        return torch.stack(ys), state
+
+    def their_step(row, state, flags):
+        state = tuple(part * ~flags[:, None] for part in state)
+        return theirs(row[None], state)[1] if layers else theirs(row, state)
+
+    with ts.interpreted(), FlopCounterMode(display=False) if form == "watched" else contextlib.nullcontext():
+        if form == "cell":
+            y, state = looped(lambda row, state, flags: ours(row, state, reset=flags))
+        elif form == "packed":
+            pack = partial(pack_padded_sequence, lengths=[4] * 3, enforce_sorted=False)
+            y, state = ours(pack(x), initial, reset=pack(reset))
+            y = pad_packed_sequence(y)[0]
+        else:
+            axes = 0, int(form == "batch_first")
+            y, state = ours(x.transpose(*axes), initial, reset=reset.float().transpose(*axes))
+            y = y.transpose(*axes)
+    results = [flat((y, state)), flat(looped(their_step))]
+    with ts.interpreted():
+        gradients = [
+            torch.autograd.grad(sum(part.sin().sum() for part in each), [x, *initial, *module.parameters()])
+            for each, module in zip(results, (ours, theirs), strict=True)
+        ]
+    torch.testing.assert_close(*zip(results, gradients, strict=True))
+
+
+def test_a_wrong_reset_is_named_and_never_ignored():
+    x = torch.ones(5, 3, 4)
+    with pytest.raises(ValueError, match=r"reset has shape \(3, 5\); expected \(5, 3\)"):
+        tt.GRU(4, 8, batch_first=True)(x, reset=torch.ones(3, 5))
+    with pytest.raises(TypeError, match="x has type float64"):
+        tt.GRU(4, 8)(x.double(), reset=torch.ones(5, 3))
+    with pytest.raises(TypeError, match="unexpected keyword argument 'reset'"):
+        nn.GRU(4, 8)(x, reset=torch.ones(5, 3))
 
 
 def test_tensors_as_they_come():
@@ -180,6 +255,16 @@ def test_autocast(kind, launches):
     torch.testing.assert_close(found, expected, check_dtype=False, rtol=0.05, atol=0.1)
 
 
+@pytest.mark.parametrize("options", [{"proj_size": 2}, {}], ids=["projected", "packed"])
+def test_autocast_leaves_c_in_float32_where_pytorch_does(options):
+    (theirs, ours), x = twins("LSTM", 4, 8, **options), torch.randn(5, 3, 4)
+    x = x if options else pack_padded_sequence(x, [5, 4, 1])
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16), ts.interpreted():
+        found, expected = flat(ours(x)), flat(theirs(x))
+    assert found[2].dtype == torch.float32
+    torch.testing.assert_close(found, expected, rtol=0.05, atol=0.02)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_device_with_no_back_end_runs_pytorchs_code(kind, launches):
     x = torch.empty(3, 4, device="meta")
@@ -187,7 +272,7 @@ def test_a_device_with_no_back_end_runs_pytorchs_code(kind, launches):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_repeated_call_takes_a_shortcut_only_while_nothing_has_changed(launches):
+def test_a_repeated_call_takes_a_shortcut_only_while_nothing_has_changed(monkeypatch):
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
             seen.append(str(operator))
@@ -195,13 +280,16 @@ def test_a_repeated_call_takes_a_shortcut_only_while_nothing_has_changed(launche
 
     (theirs, ours), x, seen = twins("GRU", 4, 8), torch.randn(3, 3, 4), []
 
+    planned, plan = [], plans.Runner.plan
+    monkeypatch.setattr(plans.Runner, "plan", lambda *arguments: planned.append(1) or plan(*arguments))
+
     def after_a_plain_call(call):
         torch.testing.assert_close(ours(x), theirs(x))
         torch.testing.assert_close(call(ours), call(theirs))
 
     with torch.no_grad():
         after_a_plain_call(lambda module: module(x + 1))
-        assert launches == ["inference"]
+        assert len(planned) <= 1
         after_a_plain_call(lambda module: module(x.transpose(0, 1)))
         after_a_plain_call(lambda module: module(x[:2]))
         after_a_plain_call(lambda module: module(x._neg_view()))

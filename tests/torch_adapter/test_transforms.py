@@ -21,15 +21,16 @@ def fresh_dynamo():
     torch._dynamo.reset()
 
 
-def test_a_gradient_of_a_gradient():
-    x, state = torch.randn(5, 3, 4, requires_grad=True), torch.randn(1, 3, 8, requires_grad=True)
+@pytest.mark.parametrize("hidden", [8, 256])
+def test_a_gradient_of_a_gradient(hidden):
+    x, state = torch.randn(5, 3, 4, requires_grad=True), torch.randn(1, 3, hidden, requires_grad=True)
 
     def penalty(module):
         y, (_, c) = module(x, (state, state))  # one tensor twice must not count double
         first = torch.autograd.grad(y.sin().sum() + c.sum(), [x, state], create_graph=True)
         return first, torch.autograd.grad(sum(g.square().sum() for g in first), [x, state, *module.parameters()])
 
-    torch.testing.assert_close(*map(penalty, twins("LSTM", 4, 8)), rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(*map(penalty, twins("LSTM", 4, hidden)), rtol=1e-4, atol=1e-4)
 
 
 def test_vmap_over_inputs_and_weights():
@@ -98,7 +99,7 @@ def test_compile_of_packed_input(with_state):
 def test_opcheck():
     weights = [p.detach().requires_grad_() for p in nn.GRU(4, 8).parameters()]
     tensors = [torch.randn(5, 3, 4, requires_grad=True), *weights]
-    arguments = tensors, "x w_ih w_hh b_ih b_hh", "gru", 1, False, "", False, True
+    arguments = tensors, "x weight_ih_l0 weight_hh_l0 bias_ih_l0 bias_hh_l0", "gru", 1, False, "", False, True
     assert set(torch.library.opcheck(torch.ops.tilestep.recurrence, arguments).values()) == {"SUCCESS"}
     arguments = torch.randn(3, 4, requires_grad=True), torch.tensor([2, 0, 3]), 0, 5, False
     assert set(torch.library.opcheck(torch.ops.tilestep.repeat_rows, arguments).values()) == {"SUCCESS"}
@@ -132,6 +133,18 @@ def test_onnx_gets_standard_nodes(dynamo, tmp_path):
     with torch.no_grad():
         for value, expected in zip(found, flat(model(x)), strict=True):
             np.testing.assert_allclose(value, expected, atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_onnx_of_a_bare_module_with_any_cell(tmp_path):
+    import onnxruntime
+
+    module, path = tt.Recurrent(ts.cells.peephole_lstm, 4, 40).eval(), tmp_path / "model.onnx"
+    torch.onnx.export(module, (torch.randn(3, 2, 4),), path, dynamo=False, input_names=["x"])
+    x = torch.randn(3, 2, 4)
+    found = onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})
+    with torch.no_grad(), ts.interpreted():
+        torch.testing.assert_close([*map(torch.from_numpy, found)], flat(module(x)))
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -12,7 +12,10 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import nn
 
+from tilestep.ops.recurrent import PRECISIONS
 from tilestep.torch import forwards, gpu, internals
+from tilestep.torch.packed_weights import PackedWeights
+from tilestep.torch.recurrent import Recurrent
 
 Model = TypeVar("Model", bound=nn.Module)
 _KINDS: tuple[Any, ...] = tuple(forwards.OF_CLASS)
@@ -25,13 +28,14 @@ class Acceleration:
 
     __module__ = "tilestep.torch"
     is_in_use = False
+    packed_weights: PackedWeights | None = None
 
-    def __init__(self) -> None:
-        Acceleration.is_in_use = True
+    def __init__(self, frozen: bool = False, precision: str | None = None) -> None:
+        Acceleration.is_in_use, self.packed_weights = True, PackedWeights(precision) if frozen else None
         _divert()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Acceleration, ()
+        return Acceleration, () if self.packed_weights is None else (True, self.packed_weights.precision)
 
 
 def _divert() -> None:
@@ -41,12 +45,36 @@ def _divert() -> None:
             kind.forward = _diverted[kind] = internals.diverted(kind.forward, forwards.OF_CLASS[kind])
 
 
-def accelerate(model: Model) -> Model:
-    """Makes the model's RNN, GRU and LSTM modules and their cells run on tilestep, in place. See also `report`."""
-    for _, module in _recurrent_modules(model):
-        if not _obstacle(module):
-            mark(module)
+def accelerate(model: Model, frozen: bool = False, precision: str | None = None) -> Model:
+    """Makes the model's RNN, GRU and LSTM modules and their cells run on tilestep, in place. See also `report`.
+
+    `frozen` is for inference. It puts those modules, and any `Recurrent`, in evaluation mode, and gives each a packed
+    copy of its weights; they then refuse to train. With it, a `precision` of "int16" or "int8" does their products in
+    integers: faster, and less exact.
+    """
+    if precision is not None and not frozen:
+        raise ValueError(f"precision is {precision!r}, which needs frozen=True: it applies to packed weights")
+    if precision is not None and precision not in PRECISIONS:
+        raise ValueError(f"precision is {precision!r}; expected 'int16', 'int8', or None for that of the weights")
+    modules = [module for _, module in _recurrent_modules(model) if not _obstacle(module)]
+    modules += [module for module in model.modules() if isinstance(module, Recurrent)]
+    accelerations = [_frozen(module, precision) if frozen else Acceleration() for module in modules]
+    for module, acceleration in zip(modules, accelerations, strict=True):  # only now, when nothing can fail
+        vars(module)["_acceleration"] = acceleration
+        if frozen:
+            module.eval()
     return model
+
+
+def _frozen(module: nn.Module, precision: str | None) -> Acceleration:
+    acceleration = Acceleration(True, precision)
+    if isinstance(module, Recurrent):
+        cell, weights = module.cell, module.weights()
+    else:
+        cell, weights = forwards.RUNNERS[forwards.mode_of(module)].cell, forwards.weights_of(module)
+    if acceleration.packed_weights and all(weight.is_cpu for weight in weights.values()):
+        acceleration.packed_weights.pack(module, cell, weights)
+    return acceleration
 
 
 def mark(module: nn.Module) -> None:
@@ -64,7 +92,7 @@ def install() -> None:
     """Makes every RNN, GRU and LSTM module and cell of `torch.nn` in the process run on tilestep, old or new."""
     _divert()
     for kind in _KINDS:
-        kind._acceleration = "installed"
+        kind._acceleration = object.__new__(Acceleration)  # which does not count as a use
 
 
 def uninstall() -> None:
@@ -126,9 +154,9 @@ def _obstacle(module: nn.Module) -> str | None:
     return None
 
 
-def _manner(module: nn.Module) -> str:
+def _manner(module: Any) -> str:
     if foreign := {p.device.type for p in module.parameters()} - {"cpu", *["cuda"] * gpu.forced}:
         return f"but it runs PyTorch's own code while it is on {foreign.pop()}"
     if type(module).forward not in _diverted.values():
         return "its own forward is kept, and runs on tilestep where it calls super().forward"
-    return "it runs on tilestep"
+    return "it runs on tilestep" + ", frozen" * bool(module._acceleration.packed_weights)

@@ -1,31 +1,61 @@
-"""Names for cells, as an operator's arguments can hold a string but not a Python object."""
+"""Each cell's plans, and a name for it, as an operator's arguments can hold a string but not a Python object."""
 
 from __future__ import annotations
 
-import itertools
+from collections import Counter
+from collections.abc import Mapping
+from functools import cache, partial
+from weakref import WeakValueDictionary
 
-from tilestep.ops.recurrent import CellDefinition, cells
+from tilestep.migration import renamed_cell
+from tilestep.ops.recurrent import CellDefinition, FrozenWeights, Recurrence, cells
+from tilestep.runtime.program import Layout, Program
+from tilestep.torch.plans import Runner
 
-CELLS: dict[str, CellDefinition] = {}
-
-
-def name_of(cell: CellDefinition) -> str:
-    """The same in every process that defines the cell once, so that a saved graph finds it again."""
-    stem = f"{cell.body.__module__}.{cell!r}".removeprefix(f"{cells.__name__}.")
-    names = (f"{stem}#{number}" if number else stem for number in itertools.count())
-    return next(name for name in names if CELLS.setdefault(name, cell) is cell)
+# Weak, so that a model with a cell of its own gives its memory back. A name is never given to a second cell.
+_runners: WeakValueDictionary[str, CellRunner] = WeakValueDictionary()
+_namesakes: Counter[str] = Counter()
 
 
-def cell_named(name: str) -> CellDefinition:
-    if name not in CELLS:
+class CellRunner(Runner):
+    """A plan's details are a `Recurrence`, a phase ("inference", "forward" or "backward"), and the gradients wanted."""
+
+    def __init__(self, cell: CellDefinition, name: str = "", frozen: FrozenWeights | None = None) -> None:
+        super().__init__(partial(_build, frozen), lambda inputs, _, recurrence, *rest: recurrence.step_axes(inputs))
+        self.cell, self.name = cell, name
+
+
+def _build(
+    frozen: FrozenWeights | None,
+    inputs: Mapping[str, Layout],
+    threads: int,
+    recurrence: Recurrence,
+    phase: str,
+    wanted: tuple[str, ...] = (),
+) -> Program:
+    program = Program.taking(inputs, threads=threads)
+    buffers = dict(zip(inputs, program.inputs, strict=True))
+    if phase == "backward":
+        recurrence.add_backward(program, buffers, wanted)
+    else:
+        recurrence.add_forward(program, buffers, frozen=frozen, taped=phase == "forward")
+    return program
+
+
+def runner_of(cell: CellDefinition) -> CellRunner:
+    """Its name is the same in every process that defines the cell once, so that a saved graph finds it again."""
+    if CellRunner not in cell.memo:
+        stem = f"{cell.body.__module__}.{cell!r}".removeprefix(f"{cells.__name__}.")
+        name = f"{stem}#{_namesakes[stem]}" if _namesakes[stem] else stem
+        _namesakes[stem] += 1
+        _runners[name] = cell.memo[CellRunner] = CellRunner(cell, name)
+    return cell.memo[CellRunner]
+
+
+@cache  # a graph that names a cell may outlive its module
+def runner_named(name: str) -> CellRunner:
+    if name in _runners:
+        return _runners[name]
+    if (cell := renamed_cell(name)) is None:
         raise ValueError(f"no cell is called {name!r} here; build a tilestep.torch.Recurrent of it first")
-    return CELLS[name]
-
-
-OF_MODE = {
-    "LSTM": name_of(cells.lstm),
-    "GRU": name_of(cells.gru),
-    "RNN_TANH": name_of(cells.elman),
-    "RNN_RELU": name_of(cells.elman.with_options(nonlinearity="relu")),
-}
-PROJECTED_LSTM = name_of(cells.projected_lstm)
+    return runner_of(cell)

@@ -5,166 +5,171 @@ What is not a call that tilestep can run, a wrong one included, gives None and g
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from tilestep.ops.recurrent import MAX_FEATURES, Form, Operation, Results, add_layer
-from tilestep.runtime.program import Program
-from tilestep.torch import gpu, internals, programs
-from tilestep.torch.cells import CELLS, OF_MODE, PROJECTED_LSTM
-from tilestep.torch.layer import Options, run_layer
-from tilestep.torch.routes import DIRECT, FLOATS, FOREIGN, autocast_type, cast, needs_gradient, route_of
-from tilestep.torch.stack import Stacking, run_stack
+from tilestep.ops.recurrent import MAX_FEATURES, Recurrence, cells
+from tilestep.torch import calls, gpu, internals, operators  # noqa: F401 (registers the operators)
+from tilestep.torch.calls import Call
+from tilestep.torch.cells import CellRunner, runner_of
+from tilestep.torch.plans import shortcut_key
+from tilestep.torch.routes import DIRECT, FLOATS, FOREIGN, autocast_type, cast, promoted, route_of
+from tilestep.torch.sequences import reordered, repacked, rows_of, sequences_in
 
+RUNNERS = {
+    "LSTM": runner_of(cells.lstm),
+    "projected LSTM": runner_of(cells.projected_lstm),
+    "GRU": runner_of(cells.gru),
+    "RNN_TANH": runner_of(cells.elman),
+    "RNN_RELU": runner_of(cells.elman.with_options(nonlinearity="relu")),
+}
 _STATES = ("h0", "c0")
-_STEP_WEIGHTS = {"weight_ih": "w_ih", "weight_hh": "w_hh", "bias_ih": "b_ih", "bias_hh": "b_hh"}
+_STEP_WEIGHTS = {"w_ih": "weight_ih", "w_hh": "weight_hh", "b_ih": "bias_ih", "b_hh": "bias_hh"}
 
 
-def _initial(hx: Any, cell: str) -> Sequence[Any] | None:
+def mode_of(module: Any) -> str:
+    if isinstance(module, nn.RNNBase):
+        return "projected LSTM" if module.proj_size else module.mode
+    if isinstance(module, nn.RNNCell):
+        return f"RNN_{module.nonlinearity.upper()}"
+    return "LSTM" if isinstance(module, nn.LSTMCell) else "GRU"
+
+
+def weights_of(module: Any) -> dict[str, Any]:
+    """As they are now, under the names that a `Recurrence` has for them."""
+    if isinstance(module, nn.RNNBase):
+        return internals.flat_weights(module)
+    weights = zip(_STEP_WEIGHTS, internals.current_weights(module, _STEP_WEIGHTS.values()), strict=True)
+    return {name: weight for name, weight in weights if weight is not None}
+
+
+def _arguments(x: Any, hx: Any, mode: str, reset: Any) -> dict[str, Any] | None:
+    if not isinstance(x, Tensor) or mode not in RUNNERS or (reset is None and gpu.is_left_to_pytorch(x)):
+        return None
     if hx is None:
-        return ()
-    if len(CELLS[cell].states) == 1:
-        return (hx,)
-    return hx if isinstance(hx, (tuple, list)) and len(hx) == 2 else None
+        return {"x": x}
+    if not mode.endswith("LSTM"):
+        return {"x": x, "h0": hx} if isinstance(hx, Tensor) else None
+    is_pair = isinstance(hx, (tuple, list)) and len(hx) == 2 and isinstance(hx[0], Tensor) and isinstance(hx[1], Tensor)
+    return {"x": x, "h0": hx[0], "c0": hx[1]} if is_pair else None
 
 
-def _agreed(tensors: list[Any], states: int, keeps_state_type: bool) -> list[Tensor] | None:
-    """x, the states and the weights in one float type, as autocast would have them; or None."""
-    if not all([isinstance(tensor, Tensor) for tensor in tensors]):
+def run_sequence(module: Any, input: Any, hx: Any = None, *, reset: Any = None) -> Any:
+    mode, packed = mode_of(module), input if isinstance(input, PackedSequence) else None
+    if (given := _arguments(input if packed is None else packed.data, hx, mode, reset)) is None:
         return None
-    x = tensors[0]
-    if x.is_cuda and not gpu.forced:  # cuDNN's, and there is no need to cast anything for it
-        return None
-    if (dtype := autocast_type(x)) is not None:
-        # Where a new state is a blend with the old one, PyTorch's CPU code does not narrow it.
-        carried = tensors[states].dtype
-        tensors = cast(tensors, torch.promote_types(dtype, carried) if keeps_state_type and x.is_cpu else dtype)
-    types = {tensor.dtype for tensor in tensors}
-    return tensors if len(types) == 1 and tensors[0].dtype in FLOATS else None
-
-
-def _run_sequence(module: Any, input: Any, hx: Any = None) -> Any:
-    """What `module.forward` returns, or None to leave the call to PyTorch."""
-    cell, packed = PROJECTED_LSTM if module.proj_size else OF_MODE[module.mode], isinstance(input, PackedSequence)
-    if (states := _initial(hx, cell)) is None:
-        return None
-    weights = dict(zip(internals.weight_names(module), internals.flat_weights(module), strict=True))
-    tensors = [input.data if packed else input, *states, *weights.values()]
-    dropout = module.dropout if module.training and module.num_layers > 1 else 0.0
-    call = cell, len(states), len(weights), module.bias, module.bidirectional, module.batch_first, module.input_size
-    shortcut = None if packed or dropout else programs.shortcut_for(*call, module.hidden_size)
-    results: Any = programs.run_again(shortcut, tensors)
-    if results is None:
-        results = _checked_sequence(module, cell, input if packed else None, tensors, list(weights), dropout, shortcut)
-    if results is None:
+    if reset is not None:
+        given["reset"] = rows_of("reset", reset, input)
+    # PyTorch's output has the steps outermost in memory, and a seeded dropout after it draws in that order.
+    transposed = module.batch_first and given["x"].dim() == 3
+    if transposed:
+        if reset is not None and reset.shape != input.shape[:2]:
+            raise ValueError(f"reset has shape {tuple(reset.shape)}; expected {tuple(input.shape[:2])}")
+        given |= {name: given[name].transpose(0, 1) for name in ("x", "reset") if name in given}
+    batch = None
+    if packed is not None:
+        batch, given["batch_sizes"] = sequences_in(packed, given.get("h0")), packed.batch_sizes
+        if hx is not None:
+            if not _states_fit(module, given, (module.num_layers * (1 + module.bidirectional), batch)):
+                module.check_forward_args(packed.data, hx, packed.batch_sizes)  # PyTorch's LSTM would not look
+            given |= {name: reordered(given[name], packed.sorted_indices) for name in _STATES if name in given}
+    if (results := _run(module, mode, given, batch)) is None:
         return None
     y, *final = results
-    if packed:
-        y, final = repacked(y, input), [reordered(state, input.unsorted_indices) for state in final]
-    return y, final[0] if len(final) == 1 else tuple(final)
-
-
-def _checked_sequence(
-    module: Any, cell: str, packed: Any, found: list[Any], names: list[str], dropout: float, shortcut: Hashable | None
-) -> Sequence[Tensor] | None:
-    count = len(found) - len(names) - 1
-    tensors = _agreed(found, count, cell == "gru")
-    if tensors is None or (route := route_of(tensors)) == FOREIGN:
-        return None
-    x, states, directions = tensors[0], tensors[1 : 1 + count], 2 if module.bidirectional else 1
-    shape, hidden, given = x.shape, module.hidden_size, {"x": x}
-    if len(shape) not in ((2, 3) if packed is None else (2,)) or shape[-1] != module.input_size:
-        return None
-    batch_first = module.batch_first and len(shape) == 3
-    if not shape[1 if batch_first else 0] or max(hidden * directions, module.input_size) > MAX_FEATURES:
-        return None
     if packed is not None:
-        given["batch_sizes"] = packed.batch_sizes
-    if states:
-        batch = (sequences_in(packed, states[0]),) if packed is not None else shape[:1] if batch_first else shape[1:-1]
-        for name, state, width in zip(_STATES, states, (module.proj_size or hidden, hidden), strict=False):
-            if state.shape != (module.num_layers * directions, *batch, width):
-                if packed is not None:  # PyTorch's LSTM would not look
-                    module.check_forward_args(x, states if count > 1 else state, packed.batch_sizes)
-                return None
-            given[name] = state if packed is None else reordered(state, packed.sorted_indices)
-    stacking = Stacking(Options(cell, directions, batch_first), module.num_layers, dropout)
-    return run_stack(route, stacking, given, dict(zip(names, tensors[1 + count :], strict=True)), shortcut)
+        y, final = repacked(y, packed), [reordered(state, packed.unsorted_indices) for state in final]
+    return y.transpose(0, 1) if transposed else y, final[0] if len(final) == 1 else tuple(final)
 
 
-def sequences_in(packed: PackedSequence, state: Tensor | None = None) -> int:
-    """A compiler cannot read the batch sizes. It takes a state's word, which the operator checks when it runs."""
-    if packed.sorted_indices is not None:
-        return packed.sorted_indices.shape[0]
-    if torch.compiler.is_compiling() and state is not None and state.dim() == 3:
-        return state.shape[1]
-    return int(packed.batch_sizes[0])
-
-
-def reordered(state: Tensor, indices: Tensor | None, axis: int = 1) -> Tensor:
-    return state if indices is None else state.index_select(axis, indices)
-
-
-def repacked(rows: Tensor, like: PackedSequence) -> PackedSequence:
-    return PackedSequence(rows, like.batch_sizes, like.sorted_indices, like.unsorted_indices)
-
-
-def _run_step(module: Any, input: Any, hx: Any = None) -> Any:
-    """As `_run_sequence`, for a module of one step."""
-    mode = (
-        "LSTM"
-        if isinstance(module, nn.LSTMCell)
-        else "GRU"
-        if isinstance(module, nn.GRUCell)
-        else f"RNN_{module.nonlinearity.upper()}"
-    )
-    if (cell := OF_MODE.get(mode)) is None or (states := _initial(hx, cell)) is None:
+def run_step(module: Any, input: Any, hx: Any = None, *, reset: Any = None) -> Any:
+    mode = mode_of(module)
+    if (given := _arguments(input, hx, mode, reset)) is None:
         return None
-    weights = dict(zip(_STEP_WEIGHTS, internals.current_weights(module, _STEP_WEIGHTS), strict=True))
-    if weights["bias_ih"] is None or weights["bias_hh"] is None:
-        weights = {name: weight for name, weight in weights.items() if weight is not None}
-    tensors = [input, *states, *weights.values()]
-    shortcut = programs.shortcut_for(cell, len(states), *weights, module.input_size, module.hidden_size)
-    final = programs.run_again(shortcut, tensors) or _checked_step(module, cell, tensors, list(weights), shortcut)
+    if reset is not None:
+        given["reset"] = rows_of("reset", reset, input)
+    final = _run(module, mode, given, None)
     return None if final is None else final[0] if len(final) == 1 else tuple(final)
 
 
-def _checked_step(
-    module: Any, cell: str, found: list[Any], weights: list[str], shortcut: Hashable | None
+def _run(module: Any, mode: str, given: dict[str, Tensor], packed_batch: int | None) -> Sequence[Tensor] | None:
+    runner, packed_weights, x = RUNNERS[mode], module._acceleration.packed_weights, given["x"]
+    narrow, is_stack = autocast_type(x), isinstance(module, nn.RNNBase)
+    dropout = module.dropout if is_stack and module.training and module.num_layers > 1 else 0.0
+    key = None if dropout else shortcut_key(packed_batch, narrow, x.shape, module.input_size, module.hidden_size)
+    if packed_weights is not None and (results := packed_weights.run_again(module, key, given)) is not None:
+        return results
+    weights = weights_of(module)
+    if narrow is not None:
+        dtype = _autocast_type(narrow, mode, is_stack and packed_batch is None, given)
+        given, weights = cast(given, dtype), cast(weights, dtype)
+    results = runner.run_again(key, given | weights) if packed_weights is None else None
+    if results is None:
+        results = _checked_run(module, runner, given, weights, packed_batch, dropout, key)
+    if results is not None and narrow is not None and mode == "projected LSTM":
+        return [results[0].to(narrow), results[1].to(narrow), results[2]]  # those two come out of a product
+    return results
+
+
+def _autocast_type(narrow: torch.dtype, mode: str, is_padded: bool, given: dict[str, Tensor]) -> torch.dtype:
+    """Where PyTorch blends the new state with the old one, it keeps the type of that. Its fused kernels do not."""
+    x = given["x"]
+    if x.is_cuda or mode.startswith("RNN") or (mode == "LSTM" and is_padded):
+        return narrow
+    return promoted(narrow, [given.get("c0", given.get("h0", x))])
+
+
+def _checked_run(
+    module: Any,
+    runner: CellRunner,
+    given: dict[str, Tensor],
+    weights: dict[str, Tensor],
+    packed_batch: int | None,
+    dropout: float,
+    key: Hashable,
 ) -> Sequence[Tensor] | None:
-    count = len(found) - len(weights) - 1
-    tensors = _agreed(found, count, cell in ("gru", "lstm"))
-    if tensors is None or (route := route_of(tensors)) == FOREIGN:
+    tensors, has_reset = given | weights, "reset" in given  # PyTorch's own code takes no `reset`
+    if not has_reset and not _is_ours(module, given, weights, packed_batch):
         return None
-    shape, hidden = tensors[0].shape, module.hidden_size
-    if len(shape) not in (1, 2) or shape[-1] != module.input_size or not min(module.input_size, hidden) > 0:
+    if (route := route_of([*tensors.values()])) == FOREIGN and not has_reset:
         return None
-    states, expected = tensors[1 : 1 + count], (*shape[:-1], hidden)
-    if max(module.input_size, hidden) > MAX_FEATURES or any([state.shape != expected for state in states]):
+    if isinstance(module, nn.RNNBase):
+        recurrence = Recurrence(runner.cell, "stack", module.num_layers, 1 + module.bidirectional)
+    else:
+        recurrence = Recurrence(runner.cell, "step")
+    call = Call(runner, recurrence, "cudnn")
+    if route == DIRECT and not has_reset and calls.is_refused_by_gpu(call, tensors):
         return None
-    names = ("x", *_STATES[:count], *[_STEP_WEIGHTS[name] for name in weights])
-    if route == DIRECT and not tensors[0].is_cuda and not needs_gradient(tensors):
-        return programs.run(_add_step, (cell,), names, tensors, shortcut=shortcut)
-    given, batched = dict(zip(names, tensors, strict=True)), len(shape) == 2
-    for name in ("x",) if batched else ("x", *names[: 1 + count]):
-        given[name] = given[name].unsqueeze(0)
-    final = run_layer(route, Options(cell, 0), given)[1:]
-    return final if batched else [state.squeeze(0) for state in final]
+    if (packed_weights := module._acceleration.packed_weights) is not None:
+        return packed_weights.run(module, route, call, given, weights, dropout, key)
+    return calls.run(route, call, tensors, dropout, key)
 
 
-def _add_step(program: Program, cell: str) -> None:
-    """One step of one layer, whose only outputs are the states, in the shape that they came in."""
-    leading = program.inputs[0].shape[:-1]
-    lift = (None,) * (2 - len(leading))
-    program.inputs = [b.view(*lift) if b.allocation.name in ("x", *_STATES) else b for b in program.inputs]
-    step = Operation(program, Form(CELLS[cell], directions=1))
-    final = [program.output(name, (*leading, n), step.batch.dtype).view(*lift) for name, n in step.states.items()]
-    add_layer(program, step.layer, step.batch.x, step.batch.rows, step.initial, Results(None, final))
+def _is_ours(module: Any, given: dict[str, Tensor], weights: dict[str, Tensor], packed_batch: int | None) -> bool:
+    """Whether the call is right, and within tilestep's limits."""
+    x, is_stack = given["x"], isinstance(module, nn.RNNBase)
+    floats = [*[given[name] for name in _STATES if name in given], *weights.values()]
+    if x.dtype not in FLOATS or not all([isinstance(tensor, Tensor) and tensor.dtype == x.dtype for tensor in floats]):
+        return False
+    shape, directions = x.shape, 2 if is_stack and module.bidirectional else 1
+    sizes = module.input_size, module.hidden_size * directions
+    if min(sizes) < 1 or max(sizes) > MAX_FEATURES or not shape or shape[-1] != module.input_size:
+        return False
+    if not is_stack:
+        return len(shape) <= 2 and _states_fit(module, given, shape[:-1])
+    if packed_batch is not None:
+        return len(shape) == 2 and shape[0] != 0
+    leading = module.num_layers * directions, *shape[1:-1]
+    return len(shape) in (2, 3) and shape[0] != 0 and _states_fit(module, given, leading)
 
 
-OF_CLASS: dict[type, Any] = dict.fromkeys([nn.RNN, nn.GRU, nn.LSTM], _run_sequence)
-OF_CLASS |= dict.fromkeys([nn.RNNCell, nn.GRUCell, nn.LSTMCell], _run_step)
+def _states_fit(module: Any, given: dict[str, Tensor], leading: Sequence[int]) -> bool:
+    widths = {"h0": getattr(module, "proj_size", 0) or module.hidden_size, "c0": module.hidden_size}
+    return all([given[name].shape == (*leading, width) for name, width in widths.items() if name in given])
+
+
+OF_CLASS: dict[type, Callable[..., Any]] = dict.fromkeys([nn.RNN, nn.GRU, nn.LSTM], run_sequence)
+OF_CLASS |= dict.fromkeys([nn.RNNCell, nn.GRUCell, nn.LSTMCell], run_step)

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,8 @@ from torch._C._functorch import CInterpreter, is_legacy_batchedtensor, peek_inte
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 empty_strided = _empty_strided_cpu  # takes a shape, strides and a type, and skips the dispatcher
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -65,18 +67,26 @@ def current_weights(module: nn.Module, names: Iterable[str]) -> list[Any]:
     return [parameters[name] if name in parameters else getattr(module, name) for name in names]
 
 
-def weight_names(module: nn.RNNBase) -> list[str]:
-    return module._flat_weights_names
-
-
-def flat_weights(module: nn.RNNBase) -> list[Any]:
+def flat_weights(module: nn.RNNBase) -> dict[str, Any]:
     """Those that PyTorch's `forward` would use. It prefers its own list, which some code fills directly."""
     names = module._flat_weights_names
     weights = current_weights(module, names)
-    if torch.compiler.is_compiling() or all(map(operator.is_, weights, module._flat_weights)):
-        return weights
-    unchanged = all(name in module._parameters for name in names) and not module._weights_have_changed()
-    return module._flat_weights if unchanged else weights
+    if not torch.compiler.is_compiling() and not all(map(operator.is_, weights, module._flat_weights)):
+        is_unchanged = all(name in module._parameters for name in names) and not module._weights_have_changed()
+        weights = module._flat_weights if is_unchanged else weights
+    return dict(zip(names, weights, strict=True))
+
+
+def revision_of(module: nn.Module, parameters: Sequence[Tensor]) -> list[Any]:
+    """Differs once the module has other parameters, or PyTorch has written to these or converted them."""
+    states = [(None if p.is_inference() else p._version, p.data_ptr()) for p in parameters]
+    return [*map(id, module._parameters.values()), *states]
+
+
+def constant_to_dynamo(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, which would import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 # The patch of torch.nn

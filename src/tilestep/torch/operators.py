@@ -1,31 +1,49 @@
-"""A layer and its backward pass as `torch.library` operators, which compilers and `torch.export` keep whole.
+"""A recurrence and its backward pass as `torch.library` operators, which compilers and `torch.export` keep whole.
 
-Both take a list of tensors, a string of their names (see `Form`), and then the fields of `Options`.
+Both take a list of tensors, a string of their names, and then `Call.operator_arguments`. Exported programs hold calls
+of the first, so it may only gain arguments that have defaults.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilestep.ir.types import DType, arithmetic_type
-from tilestep.ops.recurrent import CellDefinition, Direction, Extras, Form, Layer, Rows, Sizes, Training
-from tilestep.runtime.program import Program
-from tilestep.torch import layer
-from tilestep.torch.layer import Options
-from tilestep.torch.programs import OUR_TYPES, TORCH_TYPES
-from tilestep.torch.replay import direction_of
-
-_SAMPLE_STEPS = 1024
+from tilestep.ops.recurrent import TORCH_NAMES, Recurrence, torch_name
+from tilestep.torch import calls
+from tilestep.torch.calls import Call
+from tilestep.torch.cells import runner_named
+from tilestep.torch.layers import signature_of
+from tilestep.torch.loop import run_loop
+from tilestep.torch.plans import TORCH_TYPES, resolved
 
 
-def _named(names: str, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
-    return dict(zip(names.split(), tensors, strict=True))
+def _decoded(
+    tensors: Sequence[Tensor],
+    names: str,
+    cell: str,
+    directions: int,
+    batch_first: bool,
+    save: str,
+    recompute: bool,
+    tf32_switch: str,
+) -> tuple[Call, dict[str, Tensor]]:
+    runner, listed = runner_named(cell), names.split()
+    if directions:
+        form = "stack"
+        # Version 0.1 gave each layer an operator, under the names of a lone layer's weights.
+        parts = (*TORCH_NAMES, *runner.cell.params)
+        renamed = {part + "_reverse" * d: torch_name(part, 0, d) for part in parts for d in (0, 1)}
+        listed = [renamed.get(name, name) for name in listed]
+    else:
+        form = "layer" if tensors[0].dim() == 3 else "step"
+    layers = max(1, sum(torch_name("w_ih", number, 0) in listed for number in range(len(listed))))
+    options: dict[str, Any] = {"batch_first": batch_first, "save": tuple(save.split()), "recompute": recompute}
+    described = Recurrence(runner.cell, form, layers, directions or 1, **options)
+    return Call(runner, described, tf32_switch), dict(zip(listed, tensors, strict=True))
 
 
 @torch.library.custom_op("tilestep::recurrence", mutates_args=())
@@ -38,41 +56,48 @@ def recurrence(
     save: str,
     recompute: bool,
     taped: bool,
+    tf32_switch: str = "cudnn",
 ) -> list[Tensor]:
     """The results, and then the tape. If that is empty, the backward pass runs the forward one again."""
-    options, given = Options(cell, directions, batch_first, save, recompute), _named(names, tensors)
     if taped and recompute:
         raise ValueError("taped and recompute are both set; a call that recomputes keeps no tape")
-    tape = _blank_tape(options.form(), given, taped)
+    call, given = _decoded(tensors, names, cell, directions, batch_first, save, recompute, tf32_switch)
+    call, inputs = call.on(given), resolved(given)
+    tape = _blank_results(call.recurrence, given, taped)[-1].zero_()  # so that its gaps are the same every time
+    if calls.is_refused_by_gpu(call, inputs):
+        return [*(result.clone() for result in run_loop(call.recurrence, inputs)), tape]
     if not taped:
-        return [*layer.run_phase("inference", options, given), tape]
-    return [*layer.run_phase("forward", options, given, tape=lambda size, *_: tape.narrow(0, 0, size))[:-1], tape]
+        return [*calls.prepare(call, "inference", inputs)([*inputs.values()]), tape]
+    forward = calls.prepare(call, "forward", inputs, new_tape=lambda size, **_: tape.narrow(0, 0, size))
+    return [*forward([*inputs.values()])[:-1], tape]
 
 
 @recurrence.register_fake
-def _(tensors: list[Tensor], names: str, *rest: Any) -> list[Tensor]:
-    form, given = Options(*rest[:-1]).form(), _named(names, tensors)
-    cell, x, directions, sizes = form.cell, given["x"], form.directions or 1, _sizes(form.cell, given)
-    if "batch_sizes" not in given:
-        batch: Any = x.shape[not form.batch_first]
-    elif initial := [given[f"{name}0"] for name in cell.states if f"{name}0" in given]:
-        batch = initial[0].shape[-2]
-    else:
-        batch = torch.library.get_ctx().new_dynamic_size()
-    widths = cell.traits(sizes).exposed
-    y, *saved = (x.new_empty(*x.shape[:-1], directions * widths[name]) for name in (cell.states[0], *form.save))
-    states = [x.new_empty(*([directions] if form.directions else []), batch, width) for width in cell.widths(sizes)]
-    return [y, *states, *saved, _blank_tape(form, given, rest[-1])]
+def _(*arguments: Any) -> list[Tensor]:
+    call, given = _decoded(*arguments[:7], "")
+    described = call.recurrence
+    if "batch_sizes" in given:
+        states = [given[f"{name}0"] for name in described.cell.states if f"{name}0" in given]
+        batch: Any = states[0].shape[-2] if states else torch.library.get_ctx().new_dynamic_size(min=1)
+        described = described._replace(packed_batch=batch)
+    return _blank_results(described, given, arguments[7])
+
+
+def _blank_results(described: Recurrence, given: dict[str, Tensor], taped: bool) -> list[Tensor]:
+    x, checked = given["x"], signature_of(described, given)
+    tape = x.new_empty(checked.tape_size if taped else 0, dtype=TORCH_TYPES[checked.tape_dtype])
+    return [*(x.new_empty(checked.shapes[name]) for name in described.results), tape]
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    tensors, names, *options, _ = inputs
+    *arguments, _, tf32_switch = inputs
+    call, given = _decoded(*arguments, tf32_switch)  # type: ignore[call-arg]
     ctx.mark_non_differentiable(output[-1])
-    layer.remember(ctx, Options(*options), names.split(), tensors, output[-1])
+    calls.save_for_backward(ctx, call, tuple(given), [*given.values()], output[-1])
 
 
 def _backward(ctx: Any, seeds: list[Tensor | None]) -> tuple[Any, ...]:
-    return layer.pull_back(ctx, seeds[:-1], ctx.needs_input_grad[0]), *[None] * (len(ctx.needs_input_grad) - 1)
+    return calls.pull_back(ctx, seeds[:-1], ctx.needs_input_grad[0]), *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 recurrence.register_autograd(_backward, setup_context=_setup_context)
@@ -89,40 +114,15 @@ def recurrence_backward(
     recompute: bool,
     tape: Tensor,
     wanted: str,
+    tf32_switch: str = "cudnn",
 ) -> list[Tensor]:
     """`tensors` are those of the forward pass, and the gradients of its results."""
-    options = Options(cell, directions, batch_first, save, recompute)
-    return layer.run_backward(options, _named(names, tensors), tape, tuple(wanted.split()))
+    call, given = _decoded(tensors, names, cell, directions, batch_first, save, recompute, tf32_switch)
+    gradients = calls.run_backward(call, given | {"tape": tape}, tuple(wanted.split()))
+    return [gradient.contiguous() for gradient in gradients]
 
 
 @recurrence_backward.register_fake
 def _(tensors: list[Tensor], names: str, *rest: Any) -> list[Tensor]:
-    given = _named(names, tensors)
-    return [given[name].new_empty(given[name].shape) for name in rest[-1].split()]
-
-
-def _sizes(cell: CellDefinition, given: Mapping[str, Tensor]) -> Sizes:
-    return Sizes(*map(int, direction_of(cell, given).sizes(cell)))
-
-
-def _blank_tape(form: Form, given: Mapping[str, Tensor], taped: bool) -> Tensor:
-    """Large enough, by a formula that holds for symbolic lengths. Zeros, so that its gaps are the same every time."""
-    x, size = given["x"], 0
-    dtype = OUR_TYPES[x.dtype]
-    if taped:
-        per_row, fixed = _tape_rates(form, _sizes(form.cell, given), dtype, "keep" in given)
-        size = math.prod(x.shape[:-1]) * per_row + fixed
-    return x.new_zeros(size, dtype=TORCH_TYPES[arithmetic_type(dtype)])
-
-
-@lru_cache(256)
-def _tape_rates(form: Form, sizes: Sizes, dtype: DType, keeps: bool) -> tuple[int, int]:
-    """The elements that each row adds to a tape, and an allowance for the alignment of its parts."""
-
-    def size(steps: int) -> int:
-        program, directions = Program(), form.directions or 1
-        x, keep = program.temporary((steps, 1, 1), dtype), program.temporary((directions, 1, sizes.output), dtype)
-        shell = Layer(form.cell, sizes, [Direction(None, None, None, None, {})] * directions)
-        return Training(program, shell, x, Rows(steps, 1), [], Extras(keep=keep if keeps else None), False).tape_size
-
-    return size(_SAMPLE_STEPS) // _SAMPLE_STEPS, size(1)
+    given = dict(zip(names.split(), tensors, strict=True))
+    return [given[name].new_empty(given[name].shape) for name in rest[6].split()]

@@ -10,13 +10,20 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
-from tilestep.ops.recurrent import CellDefinition, Sizes, initial_states, refuse_unknown, torch_name
-from tilestep.torch.cells import CELLS, name_of
-from tilestep.torch.forwards import reordered, repacked, sequences_in
-from tilestep.torch.internals import current_weights
-from tilestep.torch.layer import Options
-from tilestep.torch.routes import autocast_type, cast, route_of
-from tilestep.torch.stack import Stacking, run_stack
+from tilestep.ops.recurrent import (
+    TORCH_NAMES,
+    CellDefinition,
+    Recurrence,
+    Sizes,
+    initial_states,
+    refuse_unknown,
+    torch_name,
+)
+from tilestep.torch import calls, internals
+from tilestep.torch.calls import Call
+from tilestep.torch.cells import runner_of
+from tilestep.torch.routes import autocast_type, cast, promoted, route_of
+from tilestep.torch.sequences import reordered, repacked, rows_of, sequences_in
 
 Initialiser = float | Callable[[Tensor], Any]
 _BY_PREFIX = {"gain": 1.0, "scale": 1.0, "gamma": 1.0, "shift": 0.0, "beta": 0.0}
@@ -31,6 +38,7 @@ class Recurrent(nn.Module):
     """
 
     __module__ = "tilestep.torch"
+    _acceleration: Any = None  # from `accelerate`, which may freeze it
 
     def __init__(
         self,
@@ -64,7 +72,7 @@ class Recurrent(nn.Module):
                 raise ValueError(f"{name} is {chance!r}; expected a probability")
         if recurrent_dropout and not cell.hidden_gates:
             raise ValueError(f"recurrent_dropout acts on the hidden product, and {cell.name} has none")
-        self.cell, self._cell_name, self.init = cell, name_of(cell), dict(init or {})
+        self.cell, self._runner, self.init = cell, runner_of(cell), dict(init or {})
         self.input_size, self.hidden_size, self.proj_size = input_size, hidden_size, proj_size
         self.num_layers, self.bidirectional, self.bias = num_layers, bool(bidirectional), bool(bias)
         self.batch_first, self.recompute = bool(batch_first), bool(recompute)
@@ -97,11 +105,15 @@ class Recurrent(nn.Module):
         shapes |= {name: tuple(map(sizes.of, shape)) for name, shape in cell.params.items()}
         return {name: shape for name, shape in shapes.items() if shape[0]}
 
+    def weights(self) -> dict[str, Tensor]:
+        """The parameters by name, after any parametrisation or pruning."""
+        return dict(zip(self._parts, internals.current_weights(self, self._parts), strict=True))
+
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Uniform, as in `torch.nn`; but 1 for a name that starts with gain, scale or gamma, 0 for shift or beta."""
         bound = self.hidden_size**-0.5
-        for name, weight in dict(zip(self._parts, current_weights(self, self._parts), strict=True)).items():
+        for name, weight in self.weights().items():
             part = self._parts[name]
             rule = self.init.get(part, next((v for prefix, v in _BY_PREFIX.items() if part.startswith(prefix)), None))
             if rule is None:
@@ -116,7 +128,6 @@ class Recurrent(nn.Module):
         input: Any,
         state: Any = None,
         lengths: Any = None,
-        *,
         mask: Any = None,
         reset: Any = None,
         save: Sequence[str] = (),
@@ -126,16 +137,16 @@ class Recurrent(nn.Module):
 
         `inputs` are the cell's own. They, `mask` and `reset` go to every layer, and are packed if `input` is.
         """
-        cell, packed = CELLS[self._cell_name], isinstance(input, PackedSequence)
+        cell, packed = self.cell, isinstance(input, PackedSequence)
         refuse_unknown(cell, inputs, [*cell.step_inputs, *cell.sequence_inputs])
-        save = [save] if isinstance(save, str) else save
+        save = (save,) if isinstance(save, str) else tuple(save)
         named = {"x": input, **initial_states(cell, state), "mask": mask, "reset": reset, **inputs}
-        given = {name: _tensor(name, value, input) for name, value in named.items() if value is not None or name == "x"}
+        given = {name: rows_of(name, value, input) for name, value in named.items() if value is not None or name == "x"}
         x = given["x"]
         if x.dim() not in (2, 3):
             raise ValueError(f"x has shape {tuple(x.shape)}; expected 3 axes, or 2 for one sequence")
-        if lengths is not None:
-            given["lengths"] = lengths if isinstance(lengths, Tensor) else torch.tensor(lengths, device=x.device)
+        if lengths is not None:  # a list stays on the CPU, as a copy to a GPU would wait for it
+            given["lengths"] = lengths if isinstance(lengths, Tensor) else torch.tensor(lengths, device="cpu")
         if packed:
             given["batch_sizes"] = input.batch_sizes
         self._check_states(given, input)
@@ -144,20 +155,29 @@ class Recurrent(nn.Module):
                 given[name] = reordered(given[name], input.sorted_indices, given[name].dim() - 2)
         if self.training and self.recurrent_dropout:
             given["keep"] = functional.dropout(x.new_ones(self._state_shape(input, 0)), self.recurrent_dropout)
-        weights = dict(zip(self._parts, current_weights(self, self._parts), strict=True))
-        if (dtype := autocast_type(x)) is not None:
-            given, weights = [dict(zip(d, cast(list(d.values()), dtype), strict=True)) for d in (given, weights)]
-
-        options = Options(self._cell_name, self._directions, self.batch_first, " ".join(save), self.recompute)
-        stacking = Stacking(options, self.num_layers, self.dropout if self.training else 0.0)
-        outputs: Any = run_stack(route_of([*given.values(), *weights.values()]), stacking, given, weights)
-        y, *rest = outputs
+        y, *rest = self._run(given, save)
         final, saved = rest[: len(cell.states)], rest[len(cell.states) :]
         if packed:
             y, *saved = [repacked(rows, input) for rows in (y, *saved)]
             final = [reordered(part, input.unsorted_indices) for part in final]
         results = y, final[0] if len(final) == 1 else tuple(final)
         return (*results, dict(zip(save, saved, strict=True))) if save else results
+
+    def _run(self, given: dict[str, Tensor], save: tuple[str, ...]) -> Sequence[Any]:
+        weights, narrow = self.weights(), autocast_type(given["x"])
+        if narrow is not None:
+            # A loop's state would start in the type of x, and be widened by all that it meets outside the products.
+            met = [tensor for name, tensor in given.items() if name not in ("mask", "reset", "keep")]
+            met += [weights[name] for name, part in self._parts.items() if part not in TORCH_NAMES.values()]
+            dtype = promoted(narrow, met)
+            given, weights = cast(given, dtype), cast(weights, dtype)
+        options: dict[str, Any] = {"batch_first": self.batch_first, "save": save, "recompute": self.recompute}
+        recurrence = Recurrence(self.cell, "stack", self.num_layers, self._directions, **options)
+        call = Call(self._runner, recurrence, "matmul" if narrow is None else "autocast")
+        route, dropout = route_of([*given.values(), *weights.values()]), self.dropout if self.training else 0.0
+        if self._acceleration is not None and self._acceleration.packed_weights is not None:
+            return self._acceleration.packed_weights.run(self, route, call, given, weights, dropout)
+        return calls.run(route, call, given | weights, dropout)
 
     def _state_shape(self, input: Any, number: int, state: Tensor | None = None) -> tuple[int, ...]:
         width = self.hidden_size if number else self.proj_size or self.hidden_size
@@ -169,7 +189,7 @@ class Recurrent(nn.Module):
 
     def _check_states(self, given: Mapping[str, Tensor], input: Any) -> None:
         """Each layer sees only its own slice, so would miss one too many."""
-        for number, state in enumerate(CELLS[self._cell_name].states):
+        for number, state in enumerate(self.cell.states):
             found = given.get(f"{state}0")
             if found is not None and found.shape != (expected := self._state_shape(input, number, found)):
                 raise ValueError(f"{state}0 has shape {tuple(found.shape)}; expected {expected}")
@@ -180,23 +200,8 @@ class Recurrent(nn.Module):
         unusual = [f"{name}={getattr(self, name)}" for name, value in usual.items() if getattr(self, name) != value]
         return ", ".join([repr(self.cell), str(self.input_size), str(self.hidden_size), *unusual])
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_runner"}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_cell_name": name_of(state["cell"])})
-
-
-def _tensor(name: str, value: Any, input: Any) -> Tensor:
-    if isinstance(value, PackedSequence):
-        if value is not input and not _packed_alike(value, input):
-            raise ValueError(f"{name} is packed, but not with the lengths and order of the input")
-        return value.data
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name} has type {type(value).__name__}; expected a tensor")
-    return value
-
-
-def _packed_alike(a: PackedSequence, b: Any) -> bool:
-    def arrangement(packed: PackedSequence) -> tuple[list[int], list[int]]:
-        sizes, order = packed.batch_sizes.tolist(), packed.sorted_indices
-        return sizes, list(range(sizes[0])) if order is None else order.tolist()
-
-    return isinstance(b, PackedSequence) and arrangement(a) == arrangement(b)
+        super().__setstate__(state | {"_runner": runner_of(state["cell"])})

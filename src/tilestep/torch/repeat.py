@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,9 +12,10 @@ from torch import Tensor
 from tilestep.ops.repeat_interleave.arguments import Repeats
 from tilestep.ops.repeat_interleave.gradient import add_gradient
 from tilestep.ops.repeat_interleave.schedule import add_repeat, repeated_shape, row_strides
-from tilestep.runtime.program import Program
-from tilestep.torch import gpu, programs
-from tilestep.torch.routes import DIRECT, FOREIGN, OPERATOR, in_memory, needs_gradient, route_of
+from tilestep.runtime.program import Layout, Program
+from tilestep.torch import gpu
+from tilestep.torch.plans import OUR_TYPES, Runner, shortcut_key
+from tilestep.torch.routes import DIRECT, FOREIGN, OPERATOR, Route, in_memory, needs_gradient, route_of
 
 
 class RepeatError(RuntimeError, ValueError):
@@ -25,8 +27,8 @@ def repeat_interleave(
 ) -> Tensor:
     """As `torch.repeat_interleave`. Without `repeats`, `input` holds the counts of the indices 0, 1, ..."""
     plain = type(repeats) is int and output_size is None and (dim is None or type(dim) is int)
-    shortcut = programs.shortcut_for(repeats, dim) if plain else None
-    if results := programs.run_again(shortcut, (input,)):
+    shortcut = shortcut_key(repeats, dim) if plain else None
+    if results := _RUNNER.run_again(shortcut, {"x": input}):
         return results[0]
     if not isinstance(input, Tensor):
         raise TypeError(f"input has type {type(input).__name__}; expected a tensor")
@@ -35,8 +37,8 @@ def repeat_interleave(
             raise RepeatError(f"input has shape {tuple(input.shape)}; expected counts along one axis")
         input, repeats = torch.arange(input.shape[0], dtype=input.dtype, device=input.device), input
     counts = repeats if isinstance(repeats, Tensor) else None
-    route = FOREIGN if input.is_cuda and not gpu.forced else route_of([input] if counts is None else [input, counts])
-    if (route != DIRECT and route != OPERATOR) or not (input.dtype in programs.OUR_TYPES or input.is_complex()):
+    route = FOREIGN if gpu.is_left_to_pytorch(input) else route_of([input] if counts is None else [input, counts])
+    if (route != DIRECT and route != OPERATOR) or not (input.dtype in OUR_TYPES or input.is_complex()):
         return torch.repeat_interleave(input, repeats, dim, output_size=output_size)
     original = input
     if dim is None:
@@ -57,7 +59,7 @@ def repeat_interleave(
         return torch.view_as_complex(_apply(route, torch.view_as_real(input.resolve_conj()), counts, axis, size, False))
     repeatable = shortcut and route == DIRECT and input is original and not input.is_cuda
     if repeatable and input.is_contiguous() and not needs_gradient([input]):
-        return programs.run(_add, (axis, size, False), ("x",), [input], shortcut=shortcut)[0]
+        return _RUNNER.run({"x": input}, axis, size, False, key=shortcut)[0]
     return _apply(route, input, counts, axis, size, False)
 
 
@@ -69,7 +71,7 @@ def _checked_counts(counts: Tensor, rows: int) -> Tensor:
     return counts.reshape(-1).contiguous()
 
 
-def _apply(route: str, x: Tensor, *rest: Any) -> Tensor:
+def _apply(route: Route, x: Tensor, *rest: Any) -> Tensor:
     if route != DIRECT:
         return torch.ops.tilestep.repeat_rows(x, *rest)
     return _Repeat.apply(x, *rest) if needs_gradient([x]) else _run(x, *rest)
@@ -85,12 +87,12 @@ def _run(x: Tensor, counts: Tensor | None, axis: int, size: int | None, summed: 
     if not x.is_contiguous() and (summed or row_strides(x.shape, x.stride(), axis, 1) is None):
         x = x.contiguous()
     if counts is None:
-        return programs.run(_add, (axis, size, summed), ("x",), [x])[0]
+        return _RUNNER.run({"x": x}, axis, size, summed)[0]
     try:
         if size is None or (counts.is_cpu and not summed and (len(counts) == 1 or not 0 <= size * x.numel() < 1 << 32)):
             size = Repeats(counts.cpu(), tuple(x.shape), axis, size).total
         try:
-            return programs.run(_add, (axis, size, summed), ("x", "repeats"), [x, counts.contiguous()])[0]
+            return _RUNNER.run({"x": x, "repeats": counts.contiguous()}, axis, size, summed)[0]
         except ValueError:  # native code has refused the counts before writing anything; this says which was wrong
             if not summed:
                 Repeats(counts.cpu(), tuple(x.shape), axis, size).explain()
@@ -99,11 +101,16 @@ def _run(x: Tensor, counts: Tensor | None, axis: int, size: int | None, summed: 
         raise RepeatError(str(error)) from None
 
 
-def _add(program: Program, axis: int, size: int, summed: bool) -> None:
+def _build(inputs: Mapping[str, Layout], threads: int, axis: int, size: int, summed: bool) -> Program:
+    program = Program.taking(inputs, threads=threads)
     x, *counts = program.inputs
     y = program.output("y", repeated_shape(x.shape, axis, size), x.dtype)
     few, many = (size, x.shape[axis]) if summed else (x.shape[axis], size)
     (add_gradient if summed else add_repeat)(program, x, counts[0] if counts else many // max(1, few), axis, y)
+    return program
+
+
+_RUNNER = Runner(_build, varying=lambda *call: {})
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any = None) -> None:

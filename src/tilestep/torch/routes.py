@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from tilestep.torch import gpu, internals
+from tilestep.torch import internals
 
-DIRECT = "direct"  # straight to a plan: the dispatcher takes longer than a short call does
-OPERATOR = "operator"  # through torch.library, for compilers and dispatch modes to see
-TRANSFORMED = "transformed"  # as ordinary PyTorch operations, which vmap and forward-mode gradients have rules for
-FOREIGN = "foreign"  # the same, as there is no back end, or what is being recorded must run without tilestep
+Route = Literal["direct", "operator", "transformed", "foreign"]
+DIRECT: Route = "direct"  # straight to a plan: the dispatcher takes longer than a short call does
+OPERATOR: Route = "operator"  # through torch.library, for compilers and exporters to see
+TRANSFORMED: Route = "transformed"  # as ordinary PyTorch operations, which vmap and forward mode have rules for
+FOREIGN: Route = "foreign"  # the same, as there is no back end, or whatever looks on knows nothing of tilestep
 
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _PLAIN = frozenset([Tensor, torch.nn.Parameter])
 
 
-def route_of(tensors: Sequence[Tensor], backward: bool = False) -> str:
+def route_of(tensors: Sequence[Tensor], backward: bool = False) -> Route:
     first, compiling = tensors[0], torch.compiler.is_compiling()
-    if first.is_cuda:
-        if not gpu.AVAILABLE:
-            return FOREIGN
-    elif (compiling or not first.is_cpu) and first.device.type != "cpu":
+    if (compiling or not first.is_cpu) and first.device.type not in ("cpu", "cuda"):
         return FOREIGN
     if internals.is_in_transform():
         return TRANSFORMED
@@ -41,10 +40,10 @@ def needs_gradient(tensors: Sequence[Tensor]) -> bool:
 
 
 def in_memory(seed: Tensor) -> Tensor:
-    """Autograd may hand on a gradient that is sparse, or that only stands for zeros."""
-    return (
-        seed.clone() if internals.stands_for_zeros(seed) else seed if seed.layout is torch.strided else seed.to_dense()
-    )
+    """Autograd may hand on a gradient that only stands for zeros, or that is sparse."""
+    if internals.stands_for_zeros(seed):
+        return seed.clone()
+    return seed if seed.layout is torch.strided else seed.to_dense()
 
 
 def autocast_type(x: Tensor) -> torch.dtype | None:
@@ -54,6 +53,13 @@ def autocast_type(x: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else None
 
 
-def cast(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+def promoted(narrow: torch.dtype, tensors: Sequence[Tensor]) -> torch.dtype:
+    """Autocast narrows only the operands of products. This is the type of a product combined with the tensors."""
+    is_wider = any([tensor.is_floating_point() and tensor.dtype != narrow for tensor in tensors])
+    return torch.float32 if is_wider else narrow
+
+
+def cast(tensors: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
     """As autocast does it, leaving float64 alone."""
-    return [t.to(dtype) if t.is_floating_point() and t.dtype != torch.float64 else t for t in tensors]
+    kept = dtype, torch.float64
+    return {name: t.to(dtype) if t.dtype not in kept and t.is_floating_point() else t for name, t in tensors.items()}

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from tilestep.ir.types import uint8
 from tilestep.runtime.arrays import Array, aligned_empty
+from tilestep.torch.internals import empty_strided
 
+Allocate = Callable[..., Tensor]  # as `torch.empty` is called, with a size, `dtype` and `device`
+CPU = torch.device("cpu")
 _SMALLEST, MOST_SPARE = 1 << 20, 256 << 20  # bytes
 _spare: dict[int, Array] = {}  # by id. No lock, as a finaliser can run at any moment; to pop a block is to own it
 
@@ -17,8 +21,10 @@ _spare: dict[int, Array] = {}  # by id. No lock, as a finaliser can run at any m
 def new_tape(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Its memory is kept for the next tape, once PyTorch has let go of it."""
     needed = size * dtype.itemsize
-    if device.type != "cpu" or not _SMALLEST <= needed <= MOST_SPARE:
+    if device != CPU:
         return torch.empty(size, dtype=dtype, device=device)
+    if not _SMALLEST <= needed <= MOST_SPARE:
+        return empty_strided((size,), (1,), dtype)
     block = _take(needed)
     lent = block[:needed]
     weakref.finalize(lent, _keep, block).atexit = False

@@ -1,0 +1,151 @@
+"""A recurrence as a differentiable function of named tensors, by whichever route it must take.
+
+Arguments and results are as `Recurrence` names them, "x" first. `batch_sizes` gives the recurrence its packed batch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilestep.ops.recurrent import NOT_DIFFERENTIABLE, Recurrence
+from tilestep.torch import gpu, tapes
+from tilestep.torch.cells import CellRunner
+from tilestep.torch.layers import layer_by_layer, with_indices
+from tilestep.torch.loop import loop_gradients, run_loop
+from tilestep.torch.plans import Run, TensorPlan, resolved, shortcut_key
+from tilestep.torch.routes import DIRECT, OPERATOR, Route, in_memory, needs_gradient, route_of
+
+
+class Call(NamedTuple):
+    runner: CellRunner
+    recurrence: Recurrence
+    tf32_switch: str  # what a GPU's float32 products follow: "cudnn", "matmul", or "autocast", which allows TF32
+
+    def on(self, given: Mapping[str, Tensor]) -> Call:
+        return Call(self.runner, with_indices(self.recurrence, given), self.tf32_switch)
+
+    def operator_arguments(self) -> tuple[str, int, bool, str, bool]:
+        recurrence = self.recurrence
+        directions = recurrence.directions if recurrence.form == "stack" else 0
+        return self.runner.name, directions, recurrence.batch_first, " ".join(recurrence.save), recurrence.recompute
+
+
+def run(
+    route: Route, call: Call, given: Mapping[str, Tensor], dropout: float = 0.0, key: Hashable = None
+) -> Sequence[Tensor]:
+    """`dropout` acts between layers. With a `key`, `call.runner.run_again` can repeat the call."""
+    if dropout and call.recurrence.layers > 1:
+
+        def run_layer(layer: Recurrence, own: dict[str, Tensor]) -> Sequence[Tensor]:
+            return run(route, Call(call.runner, layer, call.tf32_switch), own)
+
+        return layer_by_layer(run_layer, call.recurrence, given, dropout)
+    if route == OPERATOR:
+        tensors = list(given.values())
+        taped = needs_gradient(tensors) and not call.recurrence.recompute
+        arguments = *call.operator_arguments(), taped, call.tf32_switch
+        return torch.ops.tilestep.recurrence(tensors, " ".join(given), *arguments)[:-1]
+    if route != DIRECT or is_refused_by_gpu(call, given):
+        return run_loop(call.recurrence, given)
+    call, given = call.on(given), resolved(given)
+    if key is None and (results := call.runner.run_again(key := _key(call, given), given)) is not None:
+        return results
+    if needs_gradient([*given.values()]):
+        function: Run = partial(_train, call, tuple(given), prepare(call, "forward", given))
+    else:
+        function = prepare(call, "inference", given)
+    return call.runner.run_and_remember(key, given, function)
+
+
+def is_refused_by_gpu(call: Call, given: Mapping[str, Tensor]) -> bool:
+    """If so, the call must be made of ordinary PyTorch operations."""
+    return given["x"].is_cuda and gpu.refuses(with_indices(call.recurrence, given), given, call.tf32_switch)
+
+
+def prepare(
+    call: Call,
+    phase: str,
+    given: Mapping[str, Tensor],
+    wanted: tuple[str, ...] = (),
+    new_tape: tapes.Allocate = tapes.new_tape,
+) -> Run:
+    """A function from tensors like these to the outputs of a phase."""
+    if given["x"].is_cuda:
+        return partial(gpu.run_phase, call.recurrence, phase, tuple(given), wanted, call.tf32_switch, new_tape)
+    plan = call.runner.plan(given, call.recurrence, phase, wanted)
+    return partial(_run_taped, plan, new_tape) if phase == "forward" else plan
+
+
+def _run_taped(plan: TensorPlan, new_tape: tapes.Allocate, tensors: Sequence[Tensor]) -> list[Tensor]:
+    (size,), _, dtype = plan.outputs[-1]
+    return plan(tensors, new_tape(size, dtype=dtype, device=tapes.CPU))
+
+
+def _train(call: Call, names: tuple[str, ...], forward: Run, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    return _Fused.apply((call, names, forward), *tensors)
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, prepared: tuple[Call, tuple[str, ...], Run], *tensors: Tensor) -> tuple[Tensor, ...]:
+        call, names, forward = prepared
+        *results, tape = forward(tensors)
+        save_for_backward(ctx, call, names, tensors, tape)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *pull_back(ctx, seeds, ctx.needs_input_grad[1:])
+
+
+def save_for_backward(ctx: Any, call: Call, names: tuple[str, ...], tensors: Sequence[Tensor], tape: Tensor) -> None:
+    ctx.call, ctx.names = call, names
+    ctx.save_for_backward(*tensors, tape)
+    ctx.set_materialize_grads(False)
+
+
+def pull_back(ctx: Any, seeds: Sequence[Tensor | None], needed: Sequence[bool]) -> list[Tensor | None]:
+    """A gradient or None for each tensor that was saved, from one for each result."""
+    call, names = ctx.call, ctx.names
+    wanted = tuple([name for name, need in zip(names, needed, strict=True) if need and name not in NOT_DIFFERENTIABLE])
+    inputs = dict(zip((*names, "tape"), ctx.saved_tensors, strict=True))
+    inputs |= {f"d{name}": seed for name, seed in zip(call.recurrence.results, seeds, strict=True) if seed is not None}
+    if not wanted or len(inputs) == len(names) + 1:
+        return [None] * len(names)
+    found = call.runner.run_again(_key(call, inputs, wanted), inputs)
+    if found is None:
+        found = _gradients(call, {name: in_memory(tensor) for name, tensor in inputs.items()}, wanted)
+    return [*map(dict(zip(wanted, found, strict=True)).get, names)]
+
+
+def _gradients(call: Call, inputs: dict[str, Tensor], wanted: tuple[str, ...]) -> Sequence[Tensor]:
+    route = route_of([*inputs.values()], backward=True)
+    if torch.is_grad_enabled() or route not in (DIRECT, OPERATOR):
+        return loop_gradients(call.recurrence, inputs, wanted)
+    if route == DIRECT:
+        return run_backward(call, inputs, wanted)
+    tape = inputs.pop("tape")
+    arguments = *call.operator_arguments(), tape, " ".join(wanted), call.tf32_switch
+    return torch.ops.tilestep.recurrence_backward([*inputs.values()], " ".join(inputs), *arguments)
+
+
+def run_backward(call: Call, inputs: Mapping[str, Tensor], wanted: tuple[str, ...]) -> Sequence[Tensor]:
+    """`inputs` also has "tape", which is empty if none was kept, and "d" and the name of results with a gradient."""
+    call, inputs = call.on(inputs), resolved(inputs)
+    later = ["tape", *[f"d{name}" for name in call.recurrence.results]]
+    given = {name: tensor for name, tensor in inputs.items() if name not in later}
+    if is_refused_by_gpu(call, given):
+        return loop_gradients(call.recurrence, inputs, wanted)
+    key = _key(call, inputs, wanted)
+    if not inputs["tape"].numel():
+        key, inputs = None, {**inputs, "tape": prepare(call, "forward", given)([*given.values()])[-1]}
+    return call.runner.run_and_remember(key, inputs, prepare(call, "backward", inputs, wanted))
+
+
+def _key(call: Call, given: Mapping[str, Tensor], wanted: tuple[str, ...] = ()) -> Hashable:
+    return shortcut_key(call.recurrence, wanted, given["x"].shape)

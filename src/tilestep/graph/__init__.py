@@ -45,11 +45,13 @@ from tilestep.graph.functions import (
     where,
     zeros,
 )
+from tilestep.graph.gradients import custom_gradient, stop_gradient, vjp
 from tilestep.graph.graph import Graph, Work, build, trace
 from tilestep.graph.indexing import cumsum, gather, indices_along, scatter, take
 from tilestep.graph.nodes import Operator, Unsupported, label
 from tilestep.graph.normalisation import log_softmax, softmax, standardised
 from tilestep.graph.recurrent import recurrence, recurrent
+from tilestep.graph.scan import scan
 
 __all__ = [
     "Array",
@@ -76,6 +78,7 @@ __all__ = [
     "conv_transpose",
     "cos",
     "cumsum",
+    "custom_gradient",
     "dft",
     "einsum",
     "elementwise",
@@ -104,6 +107,7 @@ __all__ = [
     "recurrence",
     "recurrent",
     "rint",
+    "scan",
     "scatter",
     "sigmoid",
     "sin",
@@ -112,10 +116,12 @@ __all__ = [
     "sqrt",
     "stack",
     "standardised",
+    "stop_gradient",
     "take",
     "tanh",
     "trace",
     "update",
+    "vjp",
     "where",
     "windows",
     "zeros",

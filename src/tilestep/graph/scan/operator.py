@@ -1,0 +1,74 @@
+"""The operator that runs a step along axis 0 of its inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilestep.graph.array import Array, asarray
+from tilestep.graph.blocks import Replay, bound
+from tilestep.graph.control import loop
+from tilestep.graph.graph import trace
+from tilestep.graph.indexing import take
+from tilestep.graph.lowering import Lowering
+from tilestep.graph.nodes import NDArray, Operator, Value
+from tilestep.graph.scan.body import Body
+from tilestep.graph.storage import Storage
+from tilestep.ir.types import TileType, int64
+from tilestep.runtime.program import Buffer, Program
+
+
+@dataclass(frozen=True)
+class Scan(Operator):
+    """Its inputs are the first carry, xs and the fixed arrays. Its outputs are the last carry and the stacked ys.
+
+    If the body stops, the number of steps made is a further output, and the later rows of ys hold anything.
+    """
+
+    body: Body
+    length: int
+
+    def types(self, *inputs: Value) -> Sequence[TileType]:
+        carry = [TileType(value.dtype, value.shape) for value in self.body.carry]
+        stacks = [TileType(y.dtype, (self.length, *y.shape)) for y in self.body.ys]
+        return [*carry, *stacks, *[TileType(int64)] * self.body.stops]
+
+    def reference(self, *inputs: NDArray) -> Sequence[Any]:
+        body, made = self.body, 0
+        carry, xs, fixed = body.split(list(map(asarray, inputs)))
+        stacks = [np.zeros((self.length, *y.shape), y.dtype) for y in body.ys]
+        while made < self.length:
+            results = Replay(body.block, bound(body.block, [*carry, *[x[made] for x in xs], *fixed])).results
+            carry = results[: body.carried]
+            for stack, y in zip(stacks, results[body.carried :], strict=False):
+                stack[made] = y.constant
+            made += 1
+            if body.stops and results[-1].constant:
+                break
+        return [*[x.constant for x in carry], *stacks, *[made] * body.stops]
+
+    def multiply_adds(self, *inputs: Value) -> int:
+        return self.length * sum(node.operator.multiply_adds(*node.inputs) for node in self.body.block.nodes)
+
+    def add_to(self, program: Program, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
+        graph = trace(self._as_loop, {str(number): buffer for number, buffer in enumerate(inputs)})
+        lowering = Lowering(program)
+        for value, buffer in zip(graph.inputs.values(), inputs, strict=True):
+            lowering.regions[value] = Storage.of(buffer).whole
+        lowering.add_block(graph.block, [Storage.of(buffer).whole for buffer in outputs])
+        lowering.finish()
+
+    def _as_loop(self, inputs: dict[str, Array]) -> dict[str, Array]:
+        body = self.body
+        first, xs, fixed = body.split(list(inputs.values()))
+
+        def step(number: Array, carry: list[Array]) -> tuple[Any, list[Array], list[Array]]:
+            results = Replay(body.block, bound(body.block, [*carry, *[take(x, number, 0) for x in xs], *fixed])).results
+            go_on = ~results.pop() if body.stops else True
+            return go_on, results[: body.carried], results[body.carried :]
+
+        carry, stacks, made = loop(step, first, self.length)
+        return {str(number): x for number, x in enumerate([*carry, *stacks, *[made] * body.stops])}

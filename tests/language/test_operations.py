@@ -6,6 +6,7 @@ import operator
 import ml_dtypes
 import numpy as np
 import pytest
+from language.guarded import guarded_copy
 from language.programs import assert_same
 
 import tilestep as ts
@@ -236,6 +237,24 @@ def test_static_kernels_take_only_symbols_at_run_time():
     x, out = np.arange(60.0).reshape(6, 10)[::-2, ::2], np.empty((3, 5))
     double(x, out)
     assert_same(out, 2 * x)
+
+
+@pytest.mark.parametrize("dtype", [t.bool_, t.float32], ids=str)
+def test_small_static_strides_touch_only_their_own_span(dtype):
+    @ts.kernel(static=True)
+    def copy(pairs, count):
+        for source, target in pairs:
+            target[:] = source[:]
+            target[ts.span(0, 80, count)] = source[ts.span(0, 80, count)]
+
+    for size, steps in ((69, [(2, 3), (-1, -2), (4, -1)]), (3, [(3, -1), (-2, 2)]), (2, [(2, 4)])):
+        sources = [guarded_copy((np.arange(size * abs(a) - abs(a) + 1) % 5).astype(dtype), True)[::a] for a, _ in steps]
+        targets = [guarded_copy(np.ones(size * abs(b) - abs(b) + 1, dtype), True) for _, b in steps]
+        copy([(source, target[::b]) for source, target, (_, b) in zip(sources, targets, steps, strict=True)], size - 1)
+        for source, target, (_, step) in zip(sources, targets, steps, strict=True):
+            expected = np.ones_like(target)
+            expected[::step] = source
+            assert_same(target, expected)
 
 
 def test_joins_and_batched_products(backend):

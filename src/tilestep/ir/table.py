@@ -8,7 +8,7 @@ what lies outside it is unspecified.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
@@ -370,3 +370,6 @@ _row("check", lambda holds, *, message, error: None, pure=False)
 _row("for", None, pure=False)
 # if(condition): each of two blocks yields the results.
 _row("if", None, pure=False)
+
+MEANINGS: Mapping[str, Callable[..., Any]] = {name: row.meaning for name, row in OPS.items() if row.meaning}
+"""What each operation of a formula computes, on NumPy arrays."""

@@ -2,6 +2,7 @@
 
 from tilestep.ir.nodes import Op, Value
 from tilestep.ir.source import KernelError, Location
+from tilestep.ir.table import MEANINGS
 from tilestep.ir.types import (
     DTYPES,
     FLOATS,
@@ -71,6 +72,7 @@ from tilestep.language.tile import Tile, power
 __all__ = [
     "DTYPES",
     "FLOATS",
+    "MEANINGS",
     "DType",
     "Formula",
     "Gradient",

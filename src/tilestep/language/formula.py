@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tilestep.ir.nodes import Op, Value
-from tilestep.ir.table import OPS
+from tilestep.ir.table import MEANINGS
 from tilestep.ir.types import TileType, as_dtype
 from tilestep.language.nests import leaves, rebuilt
 from tilestep.language.tile import Tile, as_shape
@@ -29,7 +29,7 @@ class Formula:
 
     def __call__(self, *inputs: Any) -> Any:
         """The result, computed by NumPy."""
-        return self.evaluate({name: row.meaning for name, row in OPS.items() if row.meaning}, *inputs)
+        return self.evaluate(MEANINGS, *inputs)
 
     def evaluate(self, meanings: Mapping[str, Callable[..., Any]], *inputs: Any) -> Any:
         """The result, a nest of tiles, with `meanings[name](*operands, **attrs)` in place of each operation."""

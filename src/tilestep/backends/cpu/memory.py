@@ -9,7 +9,7 @@ from functools import reduce
 from tilestep.backends.cpu.block_copy import copied_as_block
 from tilestep.backends.cpu.elementwise import STORED
 from tilestep.backends.cpu.emit import Code, Int, Local, Reg
-from tilestep.backends.cpu.nest import Cursor, Storage, packed, unpacked
+from tilestep.backends.cpu.nest import Cursor, Storage, packed, power_of_two_above, power_of_two_below, unpacked
 from tilestep.backends.cpu.tiles import STATEMENTS, VECTORS, Memo, Tiles, lowers
 from tilestep.ir.nodes import READS, Access, Op
 from tilestep.ir.types import dense_strides
@@ -124,22 +124,78 @@ def _mask(code: Code, room: Int | None, lanes: int) -> Reg:
     return code.first_lanes(lanes if room is None else room, lanes)
 
 
+def _small_stride(tiles: Tiles, op: Op, cursor: Cursor) -> int | None:
+    """The distance between lanes, if they are not adjacent but are near enough for whole vectors and a shuffle."""
+    access = Access.of(op)
+    if op.name not in ("load", "store") or cursor.lanes == 1:
+        return None
+    stride = tiles.storage[access.tensor].strides[access.steps.index(len(access.shape) - 1)]
+    is_near = isinstance(stride, int) and stride != 1 and abs(stride) <= max(4, tiles.target.lanes // 2)
+    return stride if is_near else None  # type: ignore[return-value]
+
+
+def _known_counts(tiles: Tiles, room: Int | None, lanes: int) -> Iterator[int | None]:
+    """Branches on how many lanes to touch: a number that is known now, or None for any other."""
+    if isinstance(room, Reg):
+        return (lanes if whole else None for whole in tiles.code.either(room >= lanes))
+    return iter([lanes if room is None else min(room, lanes) if room > 0 else None])
+
+
+def _cover(count: int, stride: int) -> tuple[list[int], int]:
+    """Equal vectors that cover exactly what `count` lanes span: their offsets from the first lane, and their size."""
+    low, span = min(0, (count - 1) * stride), (count - 1) * abs(stride) + 1
+    size = min(power_of_two_below(span), power_of_two_above(count))
+    return [low + min(start, span - size) for start in range(0, span, size)], size
+
+
 @lowers(VECTORS, *READS)
 def _read(tiles: Tiles, op: Op, cursor: Cursor, memo: Memo) -> Reg:
     code, element, lanes = tiles.code, STORED[op.result.dtype], cursor.lanes
     address, room = _locate(tiles, op, cursor, memo)
     if address.lanes == 1:
         return unpacked(load_some(tiles, address, element, lanes, room), op.result.dtype)
-    zeros = code.constant(0, element, lanes)
-    name = f"llvm.masked.gather.{zeros.suffix}.{address.suffix}"
-    return unpacked(code.call(name, element, address, _mask(code, room, lanes), zeros, lanes=lanes), op.result.dtype)
+    zeros, stride = code.constant(0, element, lanes), _small_stride(tiles, op, cursor)
+    result = Local(code, zeros)
+    for count in [None] if stride is None else _known_counts(tiles, room, lanes):
+        if count is None or stride is None:
+            name = f"llvm.masked.gather.{zeros.suffix}.{address.suffix}"
+            result.set(code.call(name, element, address, _mask(code, room, lanes), zeros, lanes=lanes))
+            continue
+        first, _ = _locate(tiles, op, cursor._replace(lanes=1), memo)
+        starts, size = _cover(count, stride)
+        parts = [code.load(code.offset(first, start, element), element, size) for start in starts]
+        whole = code.concatenate(parts + parts[-1:] * (power_of_two_above(len(parts)) - len(parts)))
+        offsets = [start + at for start in starts for at in range(size)]
+        picks = [offsets.index(lane * stride) if lane < count else whole.lanes for lane in range(lanes)]
+        result.set(code.shuffle(whole, whole.like(0), picks))
+    return unpacked(result.get(), op.result.dtype)
+
+
+def _scatter(tiles: Tiles, op: Op, cursor: Cursor, vector: Reg, address: Reg, room: Int | None) -> None:
+    code, stride = tiles.code, _small_stride(tiles, op, cursor)
+    shuffles = stride == -1 or (stride and tiles.target.isa.has_free_masks)
+    for count in _known_counts(tiles, room, cursor.lanes) if shuffles else [None]:
+        if count is None or stride is None:
+            name = f"llvm.masked.scatter.{vector.suffix}.{address.suffix}"
+            code.call(name, "void", vector, address, _mask(code, room, cursor.lanes))
+            continue
+        first, _ = _locate(tiles, op, cursor._replace(lanes=1), {})
+        starts, size = _cover(count, stride)
+        for start in starts:
+            picks = [-1 if offset % stride else offset // stride for offset in range(start, start + size)]
+            part, each = code.shuffle(vector, None, picks), code.offset(first, start, vector.element)
+            if min(picks) >= 0:
+                code.store(part, each)
+            else:
+                mask = code.constant([pick >= 0 for pick in picks], "i1", size)
+                code.call(f"llvm.masked.store.{part.suffix}.p0", "void", part, each, mask)
 
 
 @lowers(STATEMENTS, "store", "scatter")
 def _write(tiles: Tiles, op: Op) -> None:
     if copied_as_block(tiles, op):
         return
-    code, access = tiles.code, Access.of(op)
+    access = Access.of(op)
 
     def sink(cursor: Cursor, memo: Memo) -> None:
         vector = packed(tiles.evaluate(op.operands[-1], cursor, memo))
@@ -147,8 +203,7 @@ def _write(tiles: Tiles, op: Op) -> None:
         if address.lanes == 1:
             store_some(tiles, vector, address, room)
         else:
-            name = f"llvm.masked.scatter.{vector.suffix}.{address.suffix}"
-            code.call(name, "void", vector, address, _mask(code, room, cursor.lanes))
+            _scatter(tiles, op, cursor, vector, address, room)
 
     width = tiles.width(access.tensor.dtype) if op.name == "store" or access.steps[-1] is not None else tiles.nests.unit
     tiles.run(op, tiles.limited(access.shape, access.valid), width, sink)

@@ -61,10 +61,6 @@ class Target:
         return Target.of(f"{architecture}-{system or llvm.get_process_triple().partition('-')[2]}", cpu, features)
 
     @property
-    def x86(self) -> bool:
-        return self.isa.name == "x86_64"
-
-    @property
     def lanes(self) -> int:
         """32-bit elements in a vector register."""
         return self.vector_bytes // 4

@@ -12,6 +12,7 @@ import numpy as np
 from tilestep.backends.cuda.target import Gpu
 from tilestep.ir import types as t
 from tilestep.ir.nodes import Function, Op, Value
+from tilestep.language import next_power_of_two
 
 
 class Word(NamedTuple):
@@ -34,12 +35,8 @@ class Word(NamedTuple):
         return self.pointee is not None or self.role in ("stride", "width")
 
 
-def power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()
-
-
 def padded(shape: Sequence[int]) -> t.Shape:
-    return tuple(map(power_of_two, shape))
+    return tuple(map(next_power_of_two, shape))
 
 
 def spelled(dtype: t.DType) -> str:
@@ -129,13 +126,13 @@ class Emitter:
     def lanes(self, shape: Sequence[int], axis: int, dtype: t.DType = t.int32) -> str:
         """Each element's position along `axis`, ready to broadcast against a tile of `shape`."""
         key = ", ".join(":" if other == axis else "None" for other in range(len(shape)))
-        return self.invariant(f"tl.arange(0, {power_of_two(shape[axis])}).to({spelled(dtype)})[{key}]")
+        return self.invariant(f"tl.arange(0, {next_power_of_two(shape[axis])}).to({spelled(dtype)})[{key}]")
 
     def within(self, shape: Sequence[int], axis: int, extent: Value) -> str | None:
         """Where an element lies before `extent` along `axis`."""
         if extent.constant is None:
             return self.let(f"{self.lanes(shape, axis)} < {self[extent]}.to(tl.int32)")
-        if extent.constant == power_of_two(shape[axis]):
+        if extent.constant == next_power_of_two(shape[axis]):
             return None
         return self.invariant(f"{self.lanes(shape, axis)} < {int(extent.constant)}")
 

@@ -174,7 +174,7 @@ def _warps(function: Function) -> int:
 
 def lower(function: Function, gpu: Gpu, guarded: bool = False) -> Lowered:
     """A `guarded` kernel does nothing if an earlier launch has failed: if "status" is between 0 and "code"."""
-    function = simplify(function, rewrites(function))
+    function = simplify(function, rewrites(function, gpu))
     e = Emitter(function, gpu)
     for position, arg in enumerate(function.body.args):
         e[arg] = _argument(e, position, arg)

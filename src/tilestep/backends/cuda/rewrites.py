@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 import tilestep.language as ts
 from tilestep.backends.cuda.emit import padded, unsigned
+from tilestep.backends.cuda.target import Gpu
 from tilestep.backends.cuda.tiles import LEAST_DEPTH
 from tilestep.backends.expansions import EXPANSIONS
 from tilestep.ir import types as t
@@ -14,7 +15,6 @@ from tilestep.ir.builder import Builder, Rewrite
 from tilestep.ir.nodes import Access, Function, Value
 from tilestep.language.trace import Trace, emit, tracing
 
-OPERAND_BYTES = 64 << 10  # a product's operands pass through shared memory
 _TERMS = 1 << 14  # of a product that is formed as a sum over a broadcast
 
 
@@ -57,7 +57,7 @@ def _unpacked(words: ts.Tile, part: t.DType) -> list[ts.Tile]:
     return fields if t.is_float(part) else [field.astype(t.int32) for field in fields]
 
 
-def _dot_in_slices(unchanging: set[int]) -> Rewrite:
+def _dot_in_slices(unchanging: set[int], gpu: Gpu) -> Rewrite:
     def rewrite(builder: Builder, a: Value, b: Value, *valid: Value, parts: Sequence[t.DType] | None = None) -> Value:
         if not parts:
             return product(builder, a, b, *valid)
@@ -70,7 +70,7 @@ def _dot_in_slices(unchanging: set[int]) -> Rewrite:
         (height, whole), width, dtype = padded(a.shape), padded(b.shape)[1], t.arithmetic_type(a.dtype)
         itemsize = a.dtype.itemsize if a.dtype == b.dtype else dtype.itemsize
         if t.is_float(dtype) and whole >= LEAST_DEPTH:
-            size = OPERAND_BYTES // (max(height, width) * itemsize)
+            size = gpu.operand_bytes // (max(height, width) * itemsize)
             size = whole if size >= whole else max(LEAST_DEPTH, size // 4)  # room for slices in flight
         else:
             size = max(1, min(whole, _TERMS // (height * width)))
@@ -87,12 +87,12 @@ def _dot_in_slices(unchanging: set[int]) -> Rewrite:
     return rewrite
 
 
-def rewrites(function: Function) -> dict[str, Rewrite]:
+def rewrites(function: Function, gpu: Gpu) -> dict[str, Rewrite]:
     written = function.written()
     shared = function.options.aliased and bool(written)
     unchanging = {i for i, arg in enumerate(function.body.args) if not shared and arg not in written}
     hardware = {name: _for_float64(name) for name in ("tanh", "sigmoid")}
-    return EXPANSIONS | hardware | {"dot": _dot_in_slices(unchanging)}
+    return EXPANSIONS | hardware | {"dot": _dot_in_slices(unchanging, gpu)}
 
 
 def elements(value: Value) -> int:

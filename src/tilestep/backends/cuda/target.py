@@ -11,6 +11,11 @@ class Gpu(NamedTuple):
     shared_bytes: int  # that one block may use
     tf32: bool = False  # products of float32 may round their operands to 10 bits
 
+    @property
+    def operand_bytes(self) -> int:
+        """Of one operand of a product, which passes through shared memory."""
+        return min(64 << 10, 1 << (self.shared_bytes * 2 // 5).bit_length() - 1)
+
     def uses_tensor_cores(self, dtype: DType) -> bool:
         return dtype in HALVES or (self.tf32 and dtype == float32)
 

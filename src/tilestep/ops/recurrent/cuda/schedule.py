@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from tilestep.backends import Gpu
 from tilestep.backends.cuda.lower import warps_for_product
-from tilestep.backends.cuda.rewrites import OPERAND_BYTES
 from tilestep.language import DType, arithmetic_type, cdiv, next_power_of_two
 from tilestep.ops.gpu_products import tile_size
 from tilestep.ops.recurrent.core.definition import SizedCell
@@ -59,7 +58,7 @@ class Choice:
         self.tensor_cores = gpu.uses_tensor_cores(dtype)
         self.coupled = cell.coupled
         self.most_elements = _TILE_BYTES // arithmetic_type(dtype).itemsize // (2 if self.coupled else 1)
-        self.room = gpu.shared_bytes - _STAGING_BYTES - _own_matrices(cell, dtype)
+        self.room = gpu.shared_bytes - _STAGING_BYTES - _own_matrices(cell, dtype, gpu)
 
     def best(self) -> Schedule:
         processors = self.gpu.processors
@@ -91,7 +90,11 @@ class Choice:
             16 if self.tensor_cores else spread,
             math.prod(map(next_power_of_two, self.sizes)) * self.itemsize,
         )
-        if self.gates * matrix > self.room or matrix > OPERAND_BYTES or rows * max(self.sizes) > self.most_elements:
+        if (
+            self.gates * matrix > self.room
+            or matrix > self.gpu.operand_bytes
+            or rows * max(self.sizes) > self.most_elements
+        ):
             return None
         return Tiling(rows, self.width, 1, self.depth, True)
 
@@ -148,8 +151,8 @@ class Choice:
         return Schedule(tiling, groups, wave, f"schedule: {name}, {size}: {why}")
 
 
-def _own_matrices(cell: SizedCell, dtype: DType) -> int:
+def _own_matrices(cell: SizedCell, dtype: DType, gpu: Gpu) -> int:
     """The shared memory that the cell's own products may take. The backward pass holds each matrix both ways round."""
     products = {name: use.products for name, use in cell.parameter_uses.items()}
     elements = [math.prod(next_power_of_two(n) for n in cell.params[name]) for name in products if products[name]]
-    return sum(2 * min(OPERAND_BYTES, count * arithmetic_type(dtype).itemsize) for count in elements)
+    return sum(2 * min(gpu.operand_bytes, count * arithmetic_type(dtype).itemsize) for count in elements)

@@ -14,6 +14,7 @@ from tilestep.export.header import SIGNATURE, check_name, header
 from tilestep.export.models import as_model, model_source
 from tilestep.export.stacks import stack_inputs, stack_source
 from tilestep.export.variants import Source
+from tilestep.export.wasm import WebExport, web_export
 from tilestep.files import replacing
 from tilestep.ops.recurrent import Stack
 from tilestep.runtime.plan import Plan
@@ -63,14 +64,15 @@ def to_c(
     precision: str | None = None,
     max_sizes: Mapping[str, int] | None = None,
     weights_at_run_time: bool = False,
-) -> Exported:
+) -> Exported | WebExport:
     """Compiles a model, a frozen stack, an operator's `plan(...)` or a kernel's `program(...)` to `NAME_run`.
 
     A model is an ONNX file's path, a session or a frozen module. `shapes` gives its inputs' shapes, in which a name is
     a free size; `sizes` fixes free sizes, and `constants` the values of inputs. A stack takes `batch` sequences (one by
     default) and, unless `steps` fixes it, any number of steps; `inputs` adds any of "lengths", "mask", "reset" and
     "keep" to its arguments. For either, `max_sizes` bounds free sizes, and `weights_at_run_time` leaves the weights out
-    and adds `NAME_pack`. `cpu` may list several levels of x86, with commas.
+    and adds `NAME_pack`. `cpu` may list several levels of x86, with commas. With "wasm" the result is a JavaScript
+    module and its WebAssembly instead.
     """
     check_name(name)
     levels = _levels(cpu, system)
@@ -95,6 +97,8 @@ def to_c(
         program = what.program if isinstance(what, Plan) else what
         source = Source(lambda sizes, target: program)
     driver = Driver(name, source.limited(max_sizes or {}), levels)
+    if levels[0].isa.name == "wasm32":
+        return web_export(driver)
     weight_bytes = sum(map(len, driver.contents.constants))
     return Exported(
         name, header(driver), driver.object_code(), weight_bytes, driver.packed_bytes, driver.most_workspace_bytes

@@ -76,3 +76,39 @@ def assert_close(found, expected, tolerance=1e-5):
     for ours, theirs in zip(found, expected, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance, strict=True)
         assert ours.flags.c_contiguous
+
+
+def folded(source, feed):
+    """The outputs by the importer and the graph's references alone: with constant inputs, nothing is compiled."""
+    import tilestep.graph as g
+    from tilestep.onnx.importer import evaluate
+    from tilestep.onnx.model import Model
+
+    results = evaluate(Model(source), {name: g.asarray(array) for name, array in feed.items()})
+    return [None if getattr(x, "constant", None) is None else np.array(x.constant, order="C") for x in results]
+
+
+def compiled(source, feed, constants=()):
+    """The outputs of the whole model as one plan, with no session."""
+    import tilestep as ts
+    from tilestep.onnx.importer import build_program
+    from tilestep.onnx.model import Model
+    from tilestep.runtime.program import Layout
+
+    fed = {name: np.asarray(array, order="C") for name, array in feed.items() if name not in constants}
+    layouts = {name: Layout.of(array) for name, array in fed.items()}
+    return list(ts.Plan(build_program(Model(source), layouts, only(feed, *constants)))(*fed.values()))
+
+
+def assert_compiled_whole(built, *feeds, tolerance=1e-5, **keywords):
+    """By default, and with the same results as ONNX Runtime."""
+    from tilestep.onnx import InferenceSession
+
+    source = built.SerializeToString() if hasattr(built, "graph") else built
+    session, original = InferenceSession(source, **keywords), onnxruntime.InferenceSession(source)
+    for feed in feeds:
+        assert_close(session.run(None, feed), original.run(None, feed), tolerance)
+    assert all(entry.taken and entry.reason.endswith("the whole model is compiled") for entry in session.report), (
+        session.report
+    )
+    return session

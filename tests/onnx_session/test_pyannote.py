@@ -15,6 +15,7 @@ from tilestep.onnx import InferenceSession
 EXAMPLE = Path(__file__).parents[2] / "examples" / "pyannote.py"
 
 
+@pytest.mark.downloads
 def test_the_four_layers_are_one_call_and_match_onnx_runtime():
     path = hf_hub_download("onnx-community/pyannote-segmentation-3.0", "onnx/model.onnx")
     session, rng = InferenceSession(path), np.random.default_rng(0)
@@ -25,6 +26,7 @@ def test_the_four_layers_are_one_call_and_match_onnx_runtime():
     assert session.explain(feed).count("tilestep runs") == 1
 
 
+@pytest.mark.downloads
 @pytest.mark.skipif(not shutil.which("espeak-ng"), reason="espeak-ng makes the speech")
 def test_the_example(capsys):
     assert runpy.run_path(EXAMPLE)["main"](["--budget", "0.001"]) == 0

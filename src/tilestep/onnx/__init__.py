@@ -1,7 +1,8 @@
-"""ONNX models, with their recurrent nodes on tilestep and the rest on ONNX Runtime."""
+"""ONNX models, compiled whole, behind ONNX Runtime's interface."""
 
-from tilestep.onnx.choice import NodeReport
+from tilestep.onnx.errors import InvalidInput
+from tilestep.onnx.installing import install, uninstall
 from tilestep.onnx.session import InferenceSession
-from tilestep.onnx.values import InvalidInput
+from tilestep.onnx.summary import NodeReport
 
-__all__ = ["InferenceSession", "InvalidInput", "NodeReport"]
+__all__ = ["InferenceSession", "InvalidInput", "NodeReport", "install", "uninstall"]

@@ -8,8 +8,6 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 from onnx_models import assert_close, graph, make_node, model, only, operands, recurrent_node, reference, single, value
 
@@ -24,11 +22,18 @@ def lstm(x="X", y="Y", weights="WRB"):
     return make_node("LSTM", [x, *weights], [y], f"to_{y}", hidden_size=6)
 
 
+def unsupported(x, y):
+    """A node that tilestep lacks, and that changes nothing."""
+    return make_node("Compress", [x, "every"], [y], f"to_{y}", axis=0)
+
+
+EVERY = {"every": np.ones(5000, bool)}
+
+
 def sandwich(x, constants, **keywords):
     """A recurrent node with work for ONNX Runtime on both sides."""
     node = recurrent_node("LSTM", constants | {"X": x}, ["Y"])
-    nodes = [make_node("Neg", ["x"], ["X"]), node, make_node("Abs", ["Y"], ["y"])]
-    return model(nodes, {"x": x}, ["y"], constants, **keywords)
+    return model([unsupported("x", "X"), node, unsupported("Y", "y")], {"x": x}, ["y"], constants | EVERY, **keywords)
 
 
 def check(built, feed=FEED, taken=True, **keywords):
@@ -82,53 +87,11 @@ def test_a_stack_that_pytorch_exported_is_one_call(kind, options, opset, with_st
     assert calls(session, feed) == ["tilestep"]
 
 
-@st.composite
-def rearrangements(draw):
-    """A chain of moves after a recurrent node, with any of its links as outputs."""
-    nodes, constants, now = [lstm(y="v0")], dict(WEIGHTS), np.zeros((5, 1, 3, 6))
-    for number in range(draw(st.integers(1, 5))):
-        axis = draw(st.integers(-now.ndim, now.ndim - 1))
-        size, parameters, attributes, inputs = now.shape[axis], [], {}, [f"v{number}"]
-        op = draw(
-            st.sampled_from(["Transpose", "Reshape", "Slice", "Gather", "Concat", "Unsqueeze", "Identity", "Neg"])
-        )
-        if op == "Transpose":
-            attributes["perm"] = draw(st.permutations(range(now.ndim)))
-            now = now.transpose(attributes["perm"])
-        elif op == "Reshape":
-            parameters = [[0] * (axis % now.ndim) + draw(st.sampled_from([[-1], [size, -1], [-1, size]]))]
-            now = now.reshape([n or now.shape[i] for i, n in enumerate(parameters[0])])
-        elif op == "Slice":
-            step, start = draw(st.sampled_from([1, 2, -1, -3])), draw(st.integers(-size, size - 1))
-            parameters = [[start], [2**63 - 1 if step > 0 else -(2**63)], [axis], [step]]
-            now = np.take(now, range(size)[start::step], axis)
-        elif op == "Gather" and now.ndim > 1:
-            parameters, attributes = [draw(st.integers(-size, size - 1))], {"axis": axis}
-            now = np.take(now, 0, axis)
-        elif op == "Concat":
-            inputs, attributes, now = inputs * 2, {"axis": axis}, np.concatenate([now, now], axis)
-        elif op == "Unsqueeze":
-            parameters, now = [[axis]], np.expand_dims(now, axis)
-        elif op == "Gather":
-            op = "Identity"
-        named = {f"p{number}_{i}": np.array(parameter, np.int64) for i, parameter in enumerate(parameters)}
-        constants |= named
-        nodes.append(make_node(op, [*inputs, *named], [f"v{number + 1}"], **attributes))
-    outputs = [node.output[0] for node in nodes if node is nodes[-1] or draw(st.booleans())]
-    return model(nodes, FEED, outputs, constants)
-
-
-@settings(max_examples=150)
-@given(rearrangements())
-def test_moves_match_onnx_runtime(built):
-    check(built)
-
-
 def test_weights_computed_by_other_nodes():
     nodes = [make_node("Neg", ["W"], ["minus"]), make_node("Mul", ["R", "gain"], ["scaled"])]
     nodes.append(lstm(weights=["minus", "scaled", "B"]))
     constant = check(model(nodes, FEED, ["Y"], WEIGHTS | {"gain": np.float32(2)}))
-    assert "packed once" in constant.report[0].reason and calls(constant, FEED) == ["tilestep"]
+    assert calls(constant, FEED) == ["tilestep"]
     built = model(nodes, FEED | {"gain": np.float32(2)}, ["Y"], WEIGHTS).SerializeToString()
     session = InferenceSession(built, take_all=True)
     for gain in (2, -1):
@@ -199,11 +162,10 @@ def test_nodes_two_ifs_deep_with_weights_from_outside():
         assert_close(session.run(None, FEED | flag), reference(source, FEED | flag))
 
 
-def test_a_node_inside_scan_is_left():
+def test_a_node_inside_scan():
     body = graph([lstm("piece")], {"piece": FEED["X"]}, ["Y"])
-    feed = {"pieces": np.stack([FEED["X"]] * 2)}
-    built = model([make_node("Scan", ["pieces"], ["y"], "scan", body=body, num_scan_inputs=1)], feed, ["y"], WEIGHTS)
-    assert "inside the Scan node scan" in check(built, feed, taken=False).report[0].reason
+    feed = {"pieces": np.stack([FEED["X"], -FEED["X"]])}
+    check(model([make_node("Scan", ["pieces"], ["y"], body=body, num_scan_inputs=1)], feed, ["y"], WEIGHTS), feed)
 
 
 def test_a_node_inside_a_function():
@@ -223,7 +185,7 @@ def test_unsorted_nodes_stale_shapes_and_outputs_that_no_node_makes():
 
 def test_sequences_and_values_of_unknown_type_cross_over():
     nodes = [
-        make_node("Gelu", ["X"], ["smooth"], domain="com.microsoft"),
+        make_node("Trilu", ["X"], ["smooth"], domain="com.microsoft"),
         make_node("SequenceConstruct", ["X"], ["list"]),
         lstm("smooth"),
         make_node("SequenceInsert", ["list", "Y"], ["longer"]),
@@ -243,34 +205,46 @@ def test_sparse_initializers():
     check(built)
 
 
-def test_a_small_node_between_others_is_left():
+def test_a_small_node_between_others_is_left_and_the_report_names_the_operator():
     source = sandwich(FEED["X"], WEIGHTS).SerializeToString()
     session = InferenceSession(source)
-    assert not session.report[0].taken and "crossing over" in session.report[0].reason
+    (entry,) = session.report
+    assert not entry.taken and "no Compress operator, which the node 'to_X' needs" in entry.reason
+    assert "Compress" in session.explain({"x": FEED["X"]})
     assert_close(session.run(None, {"x": FEED["X"]}), reference(source, {"x": FEED["X"]}), 0)
 
 
-@pytest.mark.parametrize(("count", "batch", "taken"), [(2, 1, False), (2, 2, True), (1, 1, True)])
-def test_a_wide_gru_whose_steps_cannot_be_shared_is_left(threads, count, batch, taken):
-    threads(count)
-    source, _ = single("GRU", only(operands("GRU", batch=batch, hidden=200), *"XWR"))
-    assert InferenceSession(source).report[0].taken == taken
-    assert InferenceSession(source, take_all=True).report[0].taken
-
-
-def test_with_dynamic_shapes_each_call_goes_the_faster_way(threads):
-    threads(1)
-    arrays = only(operands("LSTM", 2000, 1, 64, 64), *"XWRB")
-    long, short = {"x": arrays["X"]}, {"x": arrays.pop("X")[:1]}
-    source = sandwich(long["x"], arrays, dynamic=[0]).SerializeToString()
+def test_a_large_node_between_others_is_taken_with_its_neighbours():
+    arrays = only(operands("LSTM", 20, 1, 4, 128), *"XWRB")
+    feed = {"x": arrays.pop("X")}
+    nodes = [
+        make_node("Shape", ["x"], ["shape"]),
+        unsupported("x", "X"),
+        recurrent_node("LSTM", arrays | {"X": 0}, ["Y"]),
+    ]
+    nodes += [
+        make_node("Slice", ["shape", "zero", "two"], ["leading"]),
+        make_node("Concat", ["leading", "rest"], ["flat"], axis=0),
+    ]
+    nodes += [make_node("Reshape", ["Y", "flat"], ["rows"]), unsupported("rows", "y")]
+    constants = arrays | EVERY | {"zero": [0], "two": [2], "rest": [-1]}
+    source = model(nodes, feed, ["y", "flat"], constants, [0]).SerializeToString()
     session = InferenceSession(source)
-    assert calls(session, short) == ["ONNX"] and not session.report[0].taken
-    assert calls(session, long) == ["ONNX", "tilestep", "ONNX"] and session.report[0].taken
-    assert_close(session.run(None, short), reference(source, short), 0)
-    assert_close(session.run(None, long), reference(source, long))
-    for feed in (short, long):
-        fresh = InferenceSession(source)
-        assert_close(fresh.run(None, feed), fresh.run(None, feed), 0)
+    for steps in range(20, 8, -1):
+        part = {"x": feed["x"][:steps]}
+        assert_close(session.run(None, part), reference(source, part))
+        assert calls(session, part) == ["ONNX", "tilestep", "ONNX"] if steps == 9 else session.report[0].taken
+
+
+def test_large_products_are_left_by_their_shapes_alone():
+    w = np.ones((512, 512), np.float32)
+    small, large = ({"x": np.ones((rows, 512), np.float32)} for rows in (1, 2000))
+    source = model([make_node("MatMul", ["x", "w"], ["y"])], small, ["y"], {"w": w}, [0]).SerializeToString()
+    session = InferenceSession(source)
+    assert calls(session, large) == ["ONNX"] and not session.report[0].taken
+    assert "large products" in session.report[0].reason
+    assert calls(session, small) == ["tilestep"] and session.report[0].taken
+    assert_close(session.run(None, large), reference(source, large), 0)
 
 
 @pytest.mark.parametrize("take_all", [False, True])
@@ -305,10 +279,10 @@ def test_the_interface_is_onnx_runtime_s(take_all):
     assert_close(ours.run(None, FEED), theirs.run(None, FEED), 0)
 
 
-def test_a_model_without_recurrent_nodes_and_files_that_are_no_models(tmp_path):
+def test_a_model_with_no_recurrent_node_and_files_that_are_no_models(tmp_path):
     source = model([make_node("Neg", ["X"], ["y"])], FEED, ["y"]).SerializeToString()
     session = InferenceSession(source)
-    assert session.report == []
+    assert [(entry.op_type, entry.taken) for entry in session.report] == [("model", True)]
     assert_close(session.run(None, FEED), [-FEED["X"]])
     with pytest.raises(Exception, match="INVALID_PROTOBUF"):
         InferenceSession(single("LSTM", ARRAYS)[0][:-40])

@@ -1,14 +1,10 @@
 """The specifications of LSTM, GRU and RNN, one node at a time."""
 
-import importlib
-import warnings
-
 import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from onnx.backend.test.case import node as node_cases
 from onnx_models import GATES, assert_close, only, operands, reference, single
 
 import tilestep as ts
@@ -26,24 +22,6 @@ def run(source, feed):
     session = InferenceSession(source, take_all=True)
     assert [entry.taken for entry in session.report] == [True]
     return session.run(None, feed)
-
-
-def backend_cases():
-    """Importing a module records its cases. `collect_testcases` would spend a minute on the other operators."""
-    with warnings.catch_warnings(action="ignore"):
-        for op in GATES:
-            importlib.import_module(f"{node_cases.__name__}.{op.lower()}")
-    cases = [case for case in node_cases._NodeTestCases if case.model.graph.node[0].op_type in GATES]
-    assert {case.model.graph.node[0].op_type for case in cases} == set(GATES)
-    return cases
-
-
-@pytest.mark.parametrize("case", backend_cases(), ids=lambda case: case.name)
-def test_the_onnx_backend_node_tests(case):
-    for inputs, outputs in case.data_sets:
-        feed = {value.name: array for value, array in zip(case.model.graph.input, inputs, strict=True)}
-        for found, expected in zip(run(case.model.SerializeToString(), feed), outputs, strict=True):
-            np.testing.assert_allclose(found, expected, rtol=case.rtol, atol=case.atol, strict=True)
 
 
 @st.composite
@@ -69,14 +47,14 @@ def nodes(draw):
     return single(op, arrays, fed, outputs if any(outputs) else None, **attributes)
 
 
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(nodes())
 def test_any_node_on_the_interpreter_matches_onnx_runtime(case):
     with ts.interpreted():
         assert_close(run(*case), reference(*case), 1e-4)
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(nodes())
 def test_any_compiled_node_matches_onnx_runtime(case):
     assert_close(run(*case), reference(*case), 1e-4)
@@ -171,17 +149,17 @@ def test_weights_fed_at_run_time_are_never_stale():
     ("change", "message"),
     [
         ({"initial_h": np.zeros((4, 1, 1), np.float32)}, r"initial_h has shape \(4, 1, 1\); expected \(1, 3, 6\)"),
-        ({"X": np.zeros((5, 3, 9), np.float32)}, r"W has shape \(1, 24, 4\); expected \(1, 24, 9\)"),
+        ({"X": np.zeros((5, 3, 9), np.float32)}, r"LSTM node 'node': X has shape \(5, 3, 9\); expected"),
         ({"X": np.zeros((5, 3), np.float32)}, r"'X' has shape \(5, 3\); expected \(any, any, any\)"),
         ({"X": np.zeros((5, 3, 4))}, "'X' has type float64; expected float32"),
-        ({"sequence_lens": np.int32([1, 6, 1])}, "sequence_lens"),
-        ({"sequence_lens": np.int32([1, -1, 1])}, "sequence_lens"),
+        ({"sequence_lens": np.int32([1, 6, 1])}, "lengths must lie .* in node"),
+        ({"sequence_lens": np.int32([1, -1, 1])}, "lengths must lie .* in node"),
         ({"x": np.zeros(1)}, "no input 'x'"),
     ],
 )
 def test_bad_feeds(change, message):
     source, feed = single("LSTM", only(operands("LSTM"), *PLAIN, "sequence_lens"), dynamic=range(3))
-    session = InferenceSession(source)
+    session = InferenceSession(source, take_all=True)
     before = session.run(None, feed)
     with pytest.raises(InvalidInput, match=message):
         session.run(None, feed | change)

@@ -1,0 +1,158 @@
+"""Runs a whole model as one native call. Only a plan that is in neither cache needs the importer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Mapping
+from functools import cache, partial
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import numpy as np
+from onnxruntime import RunOptions
+
+from tilestep.ir.types import DTYPES
+from tilestep.onnx.errors import InvalidInput
+from tilestep.onnx.feeds import Feed, conformed
+from tilestep.onnx.summary import Interface
+from tilestep.runtime.arrays import Array
+from tilestep.runtime.plan import Plan
+from tilestep.runtime.planner import Planner
+from tilestep.runtime.program import Layout, Program
+from tilestep.runtime.threads import get_num_threads
+
+if TYPE_CHECKING:
+    from tilestep.onnx.model import Model
+
+# Plans are made for this many values of the inputs that steer the model. More suggest a counter: those are not fixed.
+_MOST_SPECIALISATIONS = 4
+_LARGEST_STEERING_BYTES = 64
+
+Steering = tuple[tuple[str, bytes], ...]
+
+
+class Settings(NamedTuple):
+    precision: str | None
+    threads: int  # at most; 0 sets no limit
+    insists: bool  # on running the model even where that is slower
+
+
+class Runner(Protocol):
+    """Both methods give None for a call that is left to ONNX Runtime."""
+
+    has_run: bool
+    why_left: str  # for the latest such call
+
+    def run(self, feed: Feed, run_options: RunOptions | None) -> list[Any] | None: ...
+    def explain(self, feed: Feed) -> list[str] | None: ...
+
+
+class _Left(Exception):
+    """Says why a call is left. It holds for all calls of its kind that have at least `size` input elements."""
+
+    def __init__(self, reason: str, size: float) -> None:
+        super().__init__(reason)
+        self.size = size
+
+
+class CompiledModel:
+    def __init__(self, load_model: Callable[[], Model], key: str, interface: Interface, settings: Settings) -> None:
+        self._interface, self._settings, self.has_run, self.why_left = interface, settings, False, ""
+        self._planner = Planner(partial(_build, cache(load_model)), key=key)
+        self._recent = self._planner.recent
+        self._specialised: set[Steering] = set()
+        self._left: dict[Hashable, _Left] = {}
+        names = list(interface.inputs)
+        self._in_order = itemgetter(*names) if len(names) > 1 else lambda feed: [feed[name] for name in names]
+        self._input_count, self._output_count, self._steering = len(names), len(interface.outputs), interface.steering
+
+    def run(self, feed: Feed, run_options: RunOptions | None) -> list[Any] | None:
+        # The native entry checks the arrays, and `_run_checked` sees only what it turns down.
+        kind = b""
+        try:
+            for name in self._steering:
+                kind += feed[name].tobytes()
+            results = self._recent[kind](*self._in_order(feed)) if len(feed) == self._input_count else None
+        except (KeyError, AttributeError):
+            results = None
+        if type(results) is tuple and len(results) == self._output_count:
+            return list(results)
+        return self._run_checked(feed) if results is None else self._finished(results)
+
+    def _run_checked(self, feed: Feed) -> list[Any] | None:
+        planned = self._planned(feed)
+        return None if planned is None else self._finished(planned[0].entry(*planned[1]))
+
+    def _finished(self, results: Any) -> list[Any]:
+        if isinstance(results, ValueError | IndexError):
+            raise InvalidInput(" ".join([str(results), *getattr(results, "__notes__", ())])) from None
+        if isinstance(results, Exception):
+            raise results
+        if len(results) == self._output_count:
+            return list(results)
+        *arrays, lengths = results
+        return [array if length < 0 else array[:length].copy() for array, length in zip(arrays, lengths, strict=True)]
+
+    def explain(self, feed: Feed) -> list[str] | None:
+        if (planned := self._planned(feed)) is None:
+            return None
+        plan, arrays = planned
+        self._finished(plan.entry(*arrays))
+        timings = plan.profile(*arrays) if plan.table is not None else []
+        kernels = [f"{each.seconds * 1e6:9,.2f} us  {each.kernel} {each.label or ''}".rstrip() for each in timings]
+        outputs = ", ".join(self._interface.outputs)
+        return [f"tilestep runs {outputs} as one call", *(f"  {line}" for line in (*str(plan).split("\n"), *kernels))]
+
+    def _planned(self, feed: Feed) -> tuple[Plan, list[Array]] | None:
+        arrays = conformed(feed, self._interface.inputs, self._interface.overridable)
+        if odd := [name for name, x in arrays.items() if type(x) is not np.ndarray or x.dtype not in DTYPES]:
+            self.why_left = f"{odd[0]!r} is not a tensor of numbers that tilestep has"
+            return None
+        steering = self._steering_of(arrays)
+        size = sum(array.size for array in arrays.values())
+        if (left := self._left.get((*arrays, steering))) is None or size < left.size:
+            is_usual = len(arrays) == self._input_count and len(steering) == len(self._steering)
+            kind = b"".join(value for _, value in steering) if is_usual else None
+            layouts = {name: Layout.of(array) for name, array in arrays.items()}
+            try:
+                plan = self._planner.plan(layouts, steering, self._settings, kind=kind)
+                self.has_run = True
+                return plan, list(arrays.values())
+            except _Left as error:
+                left = _Left(str(error), error.size)  # without the traceback, which holds the graph
+            if left.size < math.inf:
+                self._left[*arrays, steering] = left
+        self.why_left = str(left)
+        return None
+
+    def _steering_of(self, arrays: Mapping[str, Array]) -> Steering:
+        small = [
+            n for n in self._steering if arrays[n].dtype.kind in "iub" and arrays[n].nbytes <= _LARGEST_STEERING_BYTES
+        ]
+        steering = tuple((name, arrays[name].tobytes()) for name in small)
+        if len(self._specialised) < _MOST_SPECIALISATIONS:
+            self._specialised.add(steering)
+        return steering if steering in self._specialised else ()
+
+
+def _build(
+    load_model: Callable[[], Model], inputs: Mapping[str, Layout], steering: Steering, settings: Settings
+) -> Program:
+    from tilestep.graph import Unsupported
+    from tilestep.onnx.choice import why_slower
+    from tilestep.onnx.importer import trace_model
+
+    constants = {name: np.frombuffer(data, inputs[name].dtype).reshape(inputs[name].shape) for name, data in steering}
+    threads = min(settings.threads or get_num_threads(), get_num_threads())
+    try:
+        graph = trace_model(load_model(), inputs, constants, settings.precision, with_lengths=True)
+        if not settings.insists and (reason := why_slower(load_model(), graph.work)):
+            raise _Left(reason, sum(math.prod(map(int, layout.shape)) for layout in inputs.values()))
+        return graph.add_to(Program.taking(inputs, threads=threads))
+    except Unsupported as error:
+        raise _Left(str(error), 0) from None
+    except InvalidInput as error:
+        if settings.insists:
+            raise
+        # ONNX Runtime raises its own error for it, unless it allows more than ONNX does.
+        raise _Left(str(error), math.inf) from None

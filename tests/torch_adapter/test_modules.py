@@ -143,7 +143,7 @@ def test_a_view_into_a_storage_that_has_shrunk_is_refused(kind, kept_bytes):
         trained, *_ = [call() for call in calls]  # so that the next calls take shortcuts
         shard.untyped_storage().resize_(kept_bytes)
         for call in [*calls, trained[0].sum().backward, partial(tt.accelerate, ours, frozen=True)]:
-            with pytest.raises(RuntimeError, match="storage was freed or shrunk"):
+            with pytest.raises(RuntimeError, match="of its storage, which was resized"):
                 call()
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tilestep.ops.recurrent import NOT_DIFFERENTIABLE, Recurrence
-from tilestep.torch import gpu, tapes
+from tilestep.torch import gpu, internals, tapes
 from tilestep.torch.cells import CellRunner
 from tilestep.torch.layers import layer_by_layer, with_indices
 from tilestep.torch.loop import loop_gradients, run_loop
@@ -53,10 +53,12 @@ def run(
     if route != DIRECT or is_refused_by_gpu(call, given):
         return run_loop(call.recurrence, given)
     call, given = call.on(given), resolved(given)
-    if key is None and (results := call.runner.run_again(key := _key(call, given), given)) is not None:
-        return results
+    if key is None:
+        key = shortcut_key(call.recurrence, given["x"].shape)
+        if results := call.runner.run_again(key, given):
+            return results
     if needs_gradient([*given.values()]):
-        function: Run = partial(_train, call, tuple(given), prepare(call, "forward", given))
+        function: Run = partial(_train, prepare(call, "forward", given), Backward(call, given))
     else:
         function = prepare(call, "inference", given)
     return call.runner.run_and_remember(key, given, function)
@@ -86,66 +88,68 @@ def _run_taped(plan: TensorPlan, new_tape: tapes.Allocate, tensors: Sequence[Ten
     return plan(tensors, new_tape(size, dtype=dtype, device=tapes.CPU))
 
 
-def _train(call: Call, names: tuple[str, ...], forward: Run, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    return _Fused.apply((call, names, forward), *tensors)
+def _train(forward: Run, backward: Backward, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    return internals.apply_function(_Fused, (forward, backward), *tensors)
 
 
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, prepared: tuple[Call, tuple[str, ...], Run], *tensors: Tensor) -> tuple[Tensor, ...]:
-        call, names, forward = prepared
-        *results, tape = forward(tensors)
-        save_for_backward(ctx, call, names, tensors, tape)
+    def forward(ctx: Any, passes: tuple[Run, Backward], *tensors: Tensor) -> tuple[Tensor, ...]:
+        *results, tape = passes[0](tensors)
+        passes[1].record(ctx, tensors, tape)
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *pull_back(ctx, seeds, ctx.needs_input_grad[1:])
+        return None, *ctx.pull_back(ctx.saved_tensors, seeds)
 
 
-def save_for_backward(ctx: Any, call: Call, names: tuple[str, ...], tensors: Sequence[Tensor], tape: Tensor) -> None:
-    ctx.call, ctx.names = call, names
-    ctx.save_for_backward(*tensors, tape)
-    ctx.set_materialize_grads(False)
+class Backward:
+    """The backward pass of calls on tensors like these."""
+
+    def __init__(self, call: Call, given: Mapping[str, Tensor]) -> None:
+        self._call, self._names = call, (*given, "tape")
+        self._seed_names = [f"d{name}" for name in call.recurrence.results]
+        self._wanted = tuple(name for name in given if given[name].requires_grad and name not in NOT_DIFFERENTIABLE)
+        self._places = [self._wanted.index(name) if name in self._wanted else None for name in given]
+
+    def record(self, ctx: Any, tensors: Sequence[Tensor], tape: Tensor) -> None:
+        ctx.pull_back = self
+        ctx.save_for_backward(*tensors, tape)
+        ctx.set_materialize_grads(False)
+
+    def __call__(self, saved: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """A gradient or None for each argument, from one for each result."""
+        inputs = dict(zip(self._names, saved))  # noqa: B905 (a keyword costs 0.2 us)
+        for name, seed in zip(self._seed_names, seeds):  # noqa: B905
+            if seed is not None:
+                inputs[name] = seed
+        if not self._wanted or len(inputs) == len(saved):
+            return [None] * len(self._places)
+        key = shortcut_key(self)
+        found = self._call.runner.run_again(key, inputs) or self._gradients(inputs, key)
+        return [None if place is None else found[place] for place in self._places]
+
+    def _gradients(self, inputs: dict[str, Tensor], key: Hashable) -> Sequence[Tensor]:
+        call, inputs = self._call, {name: in_memory(tensor) for name, tensor in inputs.items()}
+        route = route_of([*inputs.values()], backward=True)
+        if torch.is_grad_enabled() or route not in (DIRECT, OPERATOR):
+            return loop_gradients(call.recurrence, inputs, self._wanted)
+        if route == DIRECT:
+            return run_backward(call, inputs, self._wanted, key)
+        arguments = *call.operator_arguments(), inputs.pop("tape"), " ".join(self._wanted), call.tf32_switch
+        return torch.ops.tilestep.recurrence_backward([*inputs.values()], " ".join(inputs), *arguments)
 
 
-def pull_back(ctx: Any, seeds: Sequence[Tensor | None], needed: Sequence[bool]) -> list[Tensor | None]:
-    """A gradient or None for each tensor that was saved, from one for each result."""
-    call, names = ctx.call, ctx.names
-    wanted = tuple([name for name, need in zip(names, needed, strict=True) if need and name not in NOT_DIFFERENTIABLE])
-    inputs = dict(zip((*names, "tape"), ctx.saved_tensors, strict=True))
-    inputs |= {f"d{name}": seed for name, seed in zip(call.recurrence.results, seeds, strict=True) if seed is not None}
-    if not wanted or len(inputs) == len(names) + 1:
-        return [None] * len(names)
-    found = call.runner.run_again(_key(call, inputs, wanted), inputs)
-    if found is None:
-        found = _gradients(call, {name: in_memory(tensor) for name, tensor in inputs.items()}, wanted)
-    return [*map(dict(zip(wanted, found, strict=True)).get, names)]
-
-
-def _gradients(call: Call, inputs: dict[str, Tensor], wanted: tuple[str, ...]) -> Sequence[Tensor]:
-    route = route_of([*inputs.values()], backward=True)
-    if torch.is_grad_enabled() or route not in (DIRECT, OPERATOR):
-        return loop_gradients(call.recurrence, inputs, wanted)
-    if route == DIRECT:
-        return run_backward(call, inputs, wanted)
-    tape = inputs.pop("tape")
-    arguments = *call.operator_arguments(), tape, " ".join(wanted), call.tf32_switch
-    return torch.ops.tilestep.recurrence_backward([*inputs.values()], " ".join(inputs), *arguments)
-
-
-def run_backward(call: Call, inputs: Mapping[str, Tensor], wanted: tuple[str, ...]) -> Sequence[Tensor]:
+def run_backward(
+    call: Call, inputs: Mapping[str, Tensor], wanted: tuple[str, ...], key: Hashable = None
+) -> Sequence[Tensor]:
     """`inputs` also has "tape", which is empty if none was kept, and "d" and the name of results with a gradient."""
     call, inputs = call.on(inputs), resolved(inputs)
     later = ["tape", *[f"d{name}" for name in call.recurrence.results]]
     given = {name: tensor for name, tensor in inputs.items() if name not in later}
     if is_refused_by_gpu(call, given):
         return loop_gradients(call.recurrence, inputs, wanted)
-    key = _key(call, inputs, wanted)
     if not inputs["tape"].numel():
         key, inputs = None, {**inputs, "tape": prepare(call, "forward", given)([*given.values()])[-1]}
     return call.runner.run_and_remember(key, inputs, prepare(call, "backward", inputs, wanted))
-
-
-def _key(call: Call, given: Mapping[str, Tensor], wanted: tuple[str, ...] = ()) -> Hashable:
-    return shortcut_key(call.recurrence, wanted, given["x"].shape)

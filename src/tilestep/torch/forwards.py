@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from tilestep.ops.recurrent import MAX_FEATURES, Recurrence, cells
+from tilestep.ops.recurrent import MAX_FEATURES, TORCH_NAMES, Recurrence, cells
 from tilestep.torch import calls, gpu, internals, operators  # noqa: F401 (registers the operators)
 from tilestep.torch.calls import Call
 from tilestep.torch.cells import CellRunner, runner_of
@@ -28,7 +28,7 @@ RUNNERS = {
     "RNN_RELU": runner_of(cells.elman.with_options(nonlinearity="relu")),
 }
 _STATES = ("h0", "c0")
-_STEP_WEIGHTS = {"w_ih": "weight_ih", "w_hh": "weight_hh", "b_ih": "bias_ih", "b_hh": "bias_hh"}
+_STEP_WEIGHTS = tuple(TORCH_NAMES.values())
 
 
 def mode_of(module: Any) -> str:
@@ -43,8 +43,9 @@ def weights_of(module: Any) -> dict[str, Any]:
     """As they are now, under the names that a `Recurrence` has for them."""
     if isinstance(module, nn.RNNBase):
         return internals.flat_weights(module)
-    weights = zip(_STEP_WEIGHTS, internals.current_weights(module, _STEP_WEIGHTS.values()), strict=True)
-    return {name: weight for name, weight in weights if weight is not None}
+    w_ih, w_hh, b_ih, b_hh = internals.current_weights(module, _STEP_WEIGHTS)
+    weights = {"w_ih": w_ih, "w_hh": w_hh, "b_ih": b_ih, "b_hh": b_hh}
+    return {name: w for name, w in weights.items() if w is not None} if b_ih is None or b_hh is None else weights
 
 
 def _arguments(x: Any, hx: Any, mode: str, reset: Any) -> dict[str, Any] | None:

@@ -64,8 +64,7 @@ def run_phase(
     new_tape: Allocate,
     tensors: Sequence[Tensor],
 ) -> list[Tensor]:
-    refuse_freed(names, tensors)
-    given = dict(zip(names, tensors, strict=True))
+    refuse_freed(given := dict(zip(names, tensors, strict=True)))
     plan, inputs = recurrent.gpu_plan(recurrence, given, phase, wanted, tf32=_allows_tf32(tf32_switch, given["x"]))
     outputs: list[Tensor | None] = [None] * len(plan.program.outputs)
     if phase == "forward":
@@ -77,7 +76,7 @@ def run_phase(
 def repeat_rows(x: Tensor, counts: Tensor | None, axis: int, size: Any, summed: bool) -> Tensor:
     from tilestep.ops.repeat_interleave import gpu
 
-    refuse_freed(["input"], [x])
+    refuse_freed({"input": x})
     few, many = (size, x.shape[axis]) if summed else (x.shape[axis], size)
     repeats = many // max(1, few) if counts is None else counts
     if summed:

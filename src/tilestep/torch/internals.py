@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+apply_function = torch._C._FunctionBase.__dict__["apply"]  # `Function.apply`, where no transform can be on
 empty_strided = _empty_strided_cpu  # takes a shape, strides and a type, and skips the dispatcher
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 is_autocast_on = torch._C._is_any_autocast_enabled
@@ -69,12 +70,13 @@ def current_weights(module: nn.Module, names: Iterable[str]) -> list[Any]:
 
 def flat_weights(module: nn.RNNBase) -> dict[str, Any]:
     """Those that PyTorch's `forward` would use. It prefers its own list, which some code fills directly."""
-    names = module._flat_weights_names
-    weights = current_weights(module, names)
-    if not torch.compiler.is_compiling() and not all(map(operator.is_, weights, module._flat_weights)):
-        is_unchanged = all(name in module._parameters for name in names) and not module._weights_have_changed()
-        weights = module._flat_weights if is_unchanged else weights
-    return dict(zip(names, weights, strict=True))
+    names, listed, parameters = module._flat_weights_names, module._flat_weights, module._parameters
+    if not torch.compiler.is_compiling() and [*parameters] == names:
+        if all(map(operator.is_, parameters.values(), listed)):
+            return parameters
+        if not module._weights_have_changed():
+            return dict(zip(names, listed, strict=True))
+    return dict(zip(names, current_weights(module, names), strict=True))
 
 
 def revision_of(module: nn.Module, parameters: Sequence[Tensor]) -> list[Any]:

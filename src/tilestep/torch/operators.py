@@ -93,11 +93,11 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> N
     *arguments, _, tf32_switch = inputs
     call, given = _decoded(*arguments, tf32_switch)  # type: ignore[call-arg]
     ctx.mark_non_differentiable(output[-1])
-    calls.save_for_backward(ctx, call, tuple(given), [*given.values()], output[-1])
+    calls.Backward(call, given).record(ctx, [*given.values()], output[-1])
 
 
 def _backward(ctx: Any, seeds: list[Tensor | None]) -> tuple[Any, ...]:
-    return calls.pull_back(ctx, seeds[:-1], ctx.needs_input_grad[0]), *[None] * (len(ctx.needs_input_grad) - 1)
+    return ctx.pull_back(ctx.saved_tensors, seeds[:-1]), *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 recurrence.register_autograd(_backward, setup_context=_setup_context)

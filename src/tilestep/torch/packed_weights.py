@@ -30,7 +30,7 @@ class PackedWeights:
         self._revision: list[Any] = []
 
     def pack(self, module: nn.Module, cell: CellDefinition, weights: Mapping[str, Tensor]) -> CellRunner:
-        refuse_freed([*weights], [*weights.values()])
+        refuse_freed(weights)
         arrays = {
             torch_name(name, 0, 0) if name in TORCH_NAMES else name: as_array(weight, name).copy()
             for name, weight in weights.items()

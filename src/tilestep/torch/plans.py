@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilestep.ir.types import DTYPES, dense_strides
-from tilestep.runtime.arrays import view_of
+from tilestep.ir.types import DTYPES
+from tilestep.runtime.arrays import check_storage, view_of
 from tilestep.runtime.memo import PlanCache, is_interpreting
 from tilestep.runtime.plan import Plan
 from tilestep.runtime.planner import Axes, Planner
@@ -34,35 +34,34 @@ def layout_of(name: str, tensor: Tensor) -> Layout:
     return Layout(OUR_TYPES[tensor.dtype], tuple(tensor.shape), tensor.stride())
 
 
-def refuse_freed(names: Sequence[str], tensors: Sequence[Tensor], reaches: Sequence[int] | None = None) -> None:
-    """A storage can be resized under its views, as sharded training does. They keep an address that leads nowhere."""
-    for name, tensor, reach in zip(names, tensors, reaches or map(_reach, tensors), strict=True):
-        if reach and (tensor.storage_offset() + reach) * tensor.itemsize > tensor.untyped_storage().nbytes():
-            raise RuntimeError(f"{name} has elements but no memory for them: its storage was freed or shrunk")
-
-
-def _reach(tensor: Tensor) -> int:
-    """The elements from its first to its last."""
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return 0 if not tensor.numel() else 1 + sum([(size - 1) * stride for size, stride in steps])
+def refuse_freed(given: Mapping[str, Tensor]) -> None:
+    """A storage can be resized under its views, as sharded training does. PyTorch's error for that is this type."""
+    try:
+        for name, tensor in given.items():
+            check_storage(tensor, name)
+    except ValueError as error:
+        raise RuntimeError(str(error)) from None
 
 
 class TensorPlan:
     """Call it with tensors that are laid out like those it was made for, to get the program's outputs."""
 
-    def __init__(self, plan: Plan, given: Mapping[str, Tensor]) -> None:
-        self.plan, self._names, self._reaches = plan, tuple(given), [*map(_reach, given.values())]
-        self.outputs = [(shape, dense_strides(shape), TORCH_TYPES[dtype]) for dtype, shape in plan.outputs()]
+    def __init__(self, plan: Plan, names: Sequence[str]) -> None:
+        self.plan, self._names = plan, names
+        self._extents = [(b.dtype.itemsize, b.bounds()[1]) for b in plan.buffers[: len(names)]]  # in bytes
+        self.outputs = [(b.shape, b.strides, TORCH_TYPES[b.dtype]) for b in plan.buffers[len(names) :]]
         self._argument = (lambda tensor: view_of(tensor, "a tensor")) if is_interpreting() else Tensor.data_ptr
 
     def __call__(self, tensors: Sequence[Tensor], last: Tensor | None = None) -> list[Tensor]:
         """`last` is where to put the last output."""
-        refuse_freed(self._names, tensors, self._reaches)
+        for tensor, (itemsize, extent) in zip(tensors, self._extents):  # noqa: B905 (a keyword costs 0.2 us)
+            if tensor.storage_offset() * itemsize + extent > tensor.untyped_storage().nbytes():
+                refuse_freed(dict(zip(self._names, tensors, strict=True)))
         if last is None:
             outputs = [*starmap(internals.empty_strided, self.outputs)]
         else:
             outputs = [*starmap(internals.empty_strided, self.outputs[:-1]), last]
-        self.plan.finish(self.plan.entry(*map(self._argument, tensors), *map(self._argument, outputs)))
+        self.plan.finish(self.plan.entry(*map(self._argument, (*tensors, *outputs))))
         return outputs
 
 
@@ -79,7 +78,7 @@ class Runner:
                 raise RuntimeError(f"{name} is on {tensor.device}; expected cpu, where {next(iter(given))} is")
         inputs = {name: layout_of(name, tensor) for name, tensor in given.items()}
         threads = min(torch.get_num_threads(), get_num_threads())
-        return TensorPlan(self._planner.plan(inputs, threads, *details), given)
+        return TensorPlan(self._planner.plan(inputs, threads, *details), tuple(given))
 
     def run(self, given: Mapping[str, Tensor], *details: Hashable, key: Hashable = None) -> Sequence[Tensor]:
         given = resolved(given)

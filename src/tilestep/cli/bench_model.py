@@ -15,9 +15,19 @@ from tilestep.bench.problem import TOLERANCES, Problem, parameter_names
 from tilestep.bench.race import Contestant, Prepared, race
 from tilestep.bench.rows import Settings
 from tilestep.bench.workloads import Recurrent
-from tilestep.cli.model import Arrays, OnnxModel, StackModel, feed_for, open_model, output_file, plain_errors
+from tilestep.cli.model import (
+    Arrays,
+    AudioModel,
+    OnnxModel,
+    StackModel,
+    feed_for,
+    open_model,
+    output_file,
+    plain_errors,
+)
 
 _TRAINED = 1e-3  # the relative error allowed: trained models amplify rounding far more than random weights do
+_USUAL_RATE = 48_000  # for a file that does not give its own
 Field = tuple[Callable[[], Any], list[Contestant], list[np.ndarray]]  # our call, the peers and the right answer
 
 
@@ -30,8 +40,7 @@ def run(args: argparse.Namespace) -> int:
         model = open_model(args)
         feed, threads = feed_for(model.inputs, args, invent=True), ts.get_num_threads()
         outputs = list(model.run(feed).values())  # so that a bad input is an error, and not a failed contestant
-        field = _against_onnx_runtime if isinstance(model, OnnxModel) else _against_peers
-        call, rivals, expected = field(model, feed, outputs)  # type: ignore[arg-type]
+        call, rivals, expected = _field(model, feed, outputs)
         ours = Contestant("tilestep", "", threads, lambda: Prepared(call, lambda _: outputs))
         types = [args.precision, *(array.dtype.name for array in feed.values())]
         tolerance = max(_TRAINED, *(10 * TOLERANCES.get(name, 0.0) for name in types))
@@ -41,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
             json_path.write_text(json.dumps({"machine": report.machine(), "contestants": entries}, indent=1))
 
     print(", ".join(f"{name}: {array.dtype}{list(array.shape)}" for name, array in feed.items()))
-    print(*(model.session.report if isinstance(model, OnnxModel) else [model.stack]), "", sep="\n")
+    print(f"{model}\n")
     lines = [
         [
             score.label,
@@ -59,7 +68,18 @@ def run(args: argparse.Namespace) -> int:
         print(f"\n{times}: {before.seconds / after.seconds:.2f}x")
     elif not rivals:
         print("\nNo peer runs this model, so the answer was not checked.")
+    if isinstance(model, AudioModel) and after.rounds:
+        rate = float(model.model.sample_rate or _USUAL_RATE)
+        print(f"At {rate:.0f} Hz it is {len(feed['x']) / rate / after.seconds:.0f} times faster than real time.")
     return int(bool(after.failure))
+
+
+def _field(model: OnnxModel | StackModel | AudioModel, feed: Arrays, outputs: list[np.ndarray]) -> Field:
+    if isinstance(model, OnnxModel):
+        return _against_onnx_runtime(model, feed, outputs)
+    if isinstance(model, StackModel):
+        return _against_peers(model, feed, outputs)
+    return partial(model.model, **feed), [], outputs
 
 
 def _against_onnx_runtime(model: OnnxModel, feed: Arrays, outputs: list[np.ndarray]) -> Field:

@@ -1,4 +1,4 @@
-"""Show the schedules chosen for a model, or for a stack of given sizes, and why."""
+"""Show the kernels and schedules chosen for a model, or for a stack of given sizes, and why."""
 
 import argparse
 import sys
@@ -54,7 +54,7 @@ def _of_model(args: argparse.Namespace) -> str:
     except ValueError as error:
         if args.inputs or args.random or not isinstance(model, OnnxModel):
             raise
-        return "\n".join([*map(str, model.session.report), "", f"The schedules depend on the inputs, and {error}."])
+        return f"{model}\n\nThe kernels depend on the inputs, and {error}."
     return model.explain(feed)
 
 

@@ -44,7 +44,7 @@ def _numbers(text: str) -> Any:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="an ONNX model, or a file of saved weights")
+    add("model", metavar="MODEL", help="an ONNX, NAM, RTNeural or GuitarML model, or saved weights")
     add("--name", default="model", help="of the files, and the prefix of every C name (default: %(default)s)")
     add("-o", "--output", default=".", metavar="FOLDER", help="where to write them (default: here)")
     add("--cpu", default="native", help=f"one of {', '.join(CPUS)}, or several levels of x86 with commas")
@@ -65,8 +65,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def _load(args: argparse.Namespace) -> Any:
     """A model is exported whole, unless an option that only stacks have asks for a stack out of it."""
-    from tilestep.weights.formats import ONNX, format_of
+    from tilestep.weights.formats import JSON, ONNX, format_of
 
+    if format_of(Path(args.model)) is JSON and not any(getattr(args, option) for option in _FOR_STACKS):
+        from tilestep import audio
+
+        return audio.load(args.model)
     if format_of(Path(args.model)) is ONNX and not any(getattr(args, option) for option in _FOR_STACKS):
         return Path(args.model)
     return load_stack(args, {"precision": args.precision} | dict(args.option))

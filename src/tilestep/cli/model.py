@@ -22,13 +22,18 @@ from tilestep.ops.recurrent import PRECISIONS
 from tilestep.runtime.arrays import Array
 
 Arrays = dict[str, Array]
-DEFAULT_STEPS = 100
+DEFAULT_STEPS, DEFAULT_BLOCK = 100, 64
 _NUMBERS = re.compile(r"[-+.,eE0-9]*[0-9]")
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, required: bool) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", nargs=None if required else "?", help="an ONNX model, or a file of saved weights")
+    add(
+        "model",
+        metavar="MODEL",
+        nargs=None if required else "?",
+        help="an ONNX, NAM, RTNeural or GuitarML model, or saved weights",
+    )
     add(
         "inputs",
         metavar="INPUT",
@@ -43,7 +48,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, required: bool) -> None
         metavar="NAME=2,100,16",
         help="random numbers of this shape for an input",
     )
-    add("--take-all", action="store_true", help="take an ONNX model's recurrent nodes even where that is slower")
+    add("--take-all", action="store_true", help="compile an ONNX model even where that is slower")
     add("--precision", choices=PRECISIONS, help="multiply in integers, which is faster and less exact")
     add_stack_arguments(parser)
 
@@ -94,6 +99,9 @@ class OnnxModel:
             fixed = tuple(value.shape) if all(type(size) is int for size in shape) else None
             self.inputs[value.name] = Input(dtype, shape, number < len(required), fixed)
 
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.session.report))
+
     def run(self, feed: Arrays) -> Arrays:
         names = [value.name for value in self.session.get_outputs()]
         return dict(zip(names, self.session.run(names, feed), strict=True))
@@ -111,6 +119,9 @@ class StackModel:
         self.inputs |= {name: Input(stack.dtype, [], False) for name in self.states}
         self.inputs["lengths"] = Input(np.dtype(np.int64), [], False)
 
+    def __str__(self) -> str:
+        return str(self.stack)
+
     def arguments(self, feed: Arrays) -> tuple[Any, ...]:
         state = tuple(map(feed.get, self.states))
         return feed["x"], state if feed.keys() & self.states else None, feed.get("lengths")
@@ -120,16 +131,41 @@ class StackModel:
         return dict(zip(("y", *self.stack.cell.states), (y, *(state if self.states[1:] else [state])), strict=True))
 
     def explain(self, feed: Arrays) -> str:
-        return f"{self.stack}\n\n{self.stack.plan(*self.arguments(feed))}"
+        return f"{self}\n\n{self.stack.plan(*self.arguments(feed))}"
 
 
-def open_model(args: argparse.Namespace) -> OnnxModel | StackModel:
+class AudioModel:
+    def __init__(self, path: str) -> None:
+        from tilestep import audio
+
+        self.model = model = audio.load(path)
+        self.inputs = {
+            "x": Input(ts.float32, ["steps", model.input_channels], True, (DEFAULT_BLOCK, model.input_channels)),
+            "state": Input(ts.float32, [model.state_size], False, (model.state_size,)),
+        }
+
+    def __str__(self) -> str:
+        return str(self.model)
+
+    def run(self, feed: Arrays) -> Arrays:
+        return dict(zip(("y", "next_state"), self.model(**feed), strict=True))
+
+    def explain(self, feed: Arrays) -> str:
+        return f"{self}\n\n{self.model.plan(**feed)}"
+
+
+def open_model(args: argparse.Namespace) -> OnnxModel | StackModel | AudioModel:
     """An ONNX file is run whole, unless --prefix or --option asks for a stack out of it."""
-    from tilestep.weights.formats import ONNX, format_of
+    from tilestep.weights.formats import JSON, ONNX, format_of
 
     if args.threads:
         ts.set_num_threads(args.threads)
-    if format_of(Path(args.model)) is ONNX and not args.prefix and not args.option:
+    file_format = format_of(Path(args.model))
+    if file_format is JSON:
+        if args.prefix or args.option or args.precision:
+            raise ValueError(f"{args.model} runs whole, in float32, so it takes no --prefix, --option or --precision")
+        return AudioModel(args.model)
+    if file_format is ONNX and not args.prefix and not args.option:
         return OnnxModel(args.model, ts.get_num_threads(), take_all=args.take_all, precision=args.precision)
     options = {"precision": args.precision} | dict(args.option)
     return StackModel(load_stack(args, options))

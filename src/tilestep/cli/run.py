@@ -1,4 +1,4 @@
-"""Run an ONNX model or saved recurrent weights on .npy or .npz inputs."""
+"""Run a model or saved recurrent weights on .npy or .npz inputs."""
 
 import argparse
 import zipfile

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
@@ -51,7 +52,7 @@ def format_of(path: Path) -> Format:
     if (path / "saved_model.pb").is_file():
         raise ValueError(f"{path} {_SAVED_MODEL}")
     with path.open("rb") as file:
-        head = file.read(32)
+        head = file.read(1024)
     if head[4:9] == b"\0\0\0\0{":  # first, because the header's length may begin like anything else
         return SAFETENSORS
     for (offset, signature), mistake in _MISTAKES.items():
@@ -62,7 +63,10 @@ def format_of(path: Path) -> Format:
     for signature, known in {_HDF5: KERAS, _PICKLE: CHECKPOINT, b"\x08": ONNX}.items():  # 8 tags ONNX's first field
         if head.startswith(signature):
             return known
-    raise ValueError(f"{path} {'is not a safetensors, .npz, PyTorch, ONNX or Keras file' if head else 'is empty'}")
+    if head.decode(json.detect_encoding(head), errors="ignore").lstrip().startswith("{"):
+        return JSON
+    unknown = "is not a safetensors, .npz, PyTorch, ONNX, Keras or JSON file"
+    raise ValueError(f"{path} {unknown if head else 'is empty'}")
 
 
 def _archive_format(path: Path) -> Format:
@@ -106,6 +110,13 @@ def _onnx(path: Path) -> Contents:
     return onnx_file.read(path)
 
 
+def _json(path: Path) -> Contents:
+    raise checkpoint.Refused(
+        f"{path} is JSON; tilestep.audio.load opens the models of NAM, RTNeural and GuitarML, whole"
+    )
+
+
+JSON = Format("JSON", None, _json)
 SAFETENSORS = Format("a safetensors file", "weights", _safetensors)
 NPZ = Format("a .npz file", None, _npz)
 CHECKPOINT = Format("a PyTorch checkpoint", "torch", checkpoint.read)

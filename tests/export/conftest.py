@@ -60,10 +60,10 @@ class Built:
 
 @pytest.fixture
 def link(tmp_path_factory):
-    def build(exported, cpu="native", source=None):
+    def build(exported, cpu="native", source=None, flags=()):
         arguments = "".join(f"a[{i}]," for i in range(exported.header.count("* /*")))
         sizes = "".join(f"n[{i}]," for i in range(exported.header.count("int64_t /*") // 2))
-        flags = [f"-DARGUMENTS={arguments}", f"-DSIZES={sizes}"]
+        flags = flags or [f"-DARGUMENTS={arguments}", f"-DSIZES={sizes}"]
         source = source or Path(__file__).with_name("caller.c")
         return Built(exported, tmp_path_factory.mktemp("c"), cpu, source, flags)
 

@@ -255,7 +255,7 @@ class Driver:
         addresses = []
         for i, weight in enumerate(self.interface.weights):
             address = Fields(code.load(code.offset(Fields(arrays).pointer, i, "ptr"), "ptr")).word
-            span = address, address + math.prod(weight.shape) * weight.dtype.itemsize  # type: ignore[arg-type]
+            span = address, address + math.prod(weight.shape) * weight.dtype.itemsize
             self._refuse(address.equals(0), Status.NULL_POINTER)
             self._refuse(_overlap(span, (memory, memory + self.packed_bytes)), Status.OVERLAP)
             addresses.append(address)

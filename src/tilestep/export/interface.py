@@ -58,7 +58,7 @@ def describe(source: Source, variants: Sequence[Variant]) -> Interface:
     names = identifiers(buffer.allocation.name for buffer in buffers)
     arguments = [*map(argument, names, buffers)]
     outputs = arguments[len(program.inputs) :]
-    arrays, weights = [], []
+    arrays, weights = list[Argument](), list[Argument]()
     for buffer, each in zip(buffers, arguments, strict=True):
         if not each.is_written and (each.is_optional or source.in_place):
             alike = [output.name for output in outputs if (output.dtype, output.shape) == (each.dtype, each.shape)]

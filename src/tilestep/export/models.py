@@ -120,7 +120,7 @@ def _constant(name: str, value: Any, dtype: t.DType | None, shape: Sequence[int 
     if not t.is_float(array.dtype) and not np.array_equal(array, given):
         raise ValueError(f"the constant for {name!r} is {value!r}, which its type, {dtype}, cannot hold")
     if not array.ndim and shape and all(isinstance(size, int) for size in shape):
-        array = np.full(shape, array)  # type: ignore[call-overload]
+        array = np.full(shape, array)  # type: ignore[arg-type]
     _check_shape(name, array.shape, shape)
     return array
 

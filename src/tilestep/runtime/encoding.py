@@ -11,6 +11,7 @@ import numpy as np
 
 from tilestep.backends.cpu.interface import run_time_numbers
 from tilestep.ir.symbols import Record, Symbol, maximum, minimum
+from tilestep.ir.types import TensorType
 from tilestep.runtime.compiled import Compiled, compiled
 from tilestep.runtime.native.layout import ALIGNMENT, FIRST_ARRAY_BASE, MOST_BUNDLED, WORKSPACE_BASE, Step, Table
 from tilestep.runtime.placement import place
@@ -31,7 +32,7 @@ class Word(NamedTuple):
 def arguments(launch: Launch) -> list[Word]:
     words = []
     for parameter, arg in zip(launch.function.body.args, launch.args, strict=True):
-        if type(arg) is Buffer:
+        if isinstance(parameter.type, TensorType):
             words.append(Word(arg.offset, arg.allocation))
             words += map(Word, run_time_numbers(parameter.type, arg.shape, arg.strides))
         else:

@@ -151,7 +151,7 @@ class _Call:
     grid: tuple[int, ...]
     args: tuple[Any, ...] = field(compare=False)
     constants: dict[str, Any] = field(compare=False)
-    key: Hashable
+    key: tuple[object, ...]
 
     @staticmethod
     def of(grid: tuple[int, ...], args: tuple[Any, ...], flat: list[Any], constants: dict[str, Any]) -> _Call:

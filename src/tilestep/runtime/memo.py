@@ -19,6 +19,9 @@ def nothing_fits(*args: Any) -> None:
 class PlanCache(Generic[T]):
     """Holds items up to a total weight (by default, 1 each), and then drops the older half."""
 
+    _plans: dict[Hashable, T]
+    _weight: int
+
     def __init__(self, capacity: int = 2048, weigh: Callable[[T], int] = lambda item: 1) -> None:
         self._capacity, self._weigh = capacity, weigh
         self.clear()
@@ -36,8 +39,7 @@ class PlanCache(Generic[T]):
         return item
 
     def clear(self) -> None:
-        self._plans: dict[Hashable, T] = {}
-        self._weight = 0
+        self._plans, self._weight = {}, 0
         self.recent: Callable[..., Any] = nothing_fits
 
     def __reduce__(self) -> tuple[type, tuple[()]]:

@@ -169,6 +169,8 @@ class Launchable(Protocol):
 
     definition: Definition
 
+    def __hash__(self) -> int: ...
+
 
 class _Traits(NamedTuple):
     written: list[int]

@@ -89,7 +89,7 @@ class Template:
 
     def buffers(self, table: Array) -> list[Buffer]:
         """The inputs and outputs that a table was made for."""
-        words, buffers = table[: table[Table.FIRST_STEP]].tolist(), []
+        words, buffers = table[: table[Table.FIRST_STEP]].tolist(), list[Buffer]()
         for at, (name, dtype) in zip(self._array_records, self.arrays, strict=True):
             is_written, rank = bool(words[at + layout.Array.WRITTEN]), words[at + layout.Array.RANK]
             allocation = Allocation("input" if len(buffers) < words[Table.INPUTS] else "output", name, is_written)

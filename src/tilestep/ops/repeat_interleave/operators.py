@@ -29,7 +29,7 @@ class _Form(NamedTuple):
 
     operation: str  # "repeat", "indices" or "gradient"
     axis: int | None
-    count: int | None  # if it is not in an array
+    repeats: int | None  # if it is not in an array
     has_parts: bool  # the language lacks the element type, so each element is a last axis of numbers
 
 
@@ -38,7 +38,7 @@ def _build(inputs: Mapping[str, Layout], form: _Form) -> Program:
     (*given, (result_name, result)), axis = inputs.items(), form.axis
     program = Program.taking(dict(given))
     first = program.inputs[0]
-    counts = program.inputs[-1] if form.count is None else form.count
+    counts = program.inputs[-1] if form.repeats is None else form.repeats
     if form.operation == "indices":
         add_repeat(program, None, first, None, program.output("y", result.shape, index_type(first.dtype, first.size)))
         return program

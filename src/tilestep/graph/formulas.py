@@ -10,7 +10,6 @@ import numpy as np
 
 import tilestep.language as ts
 from tilestep.graph.nodes import NDArray
-from tilestep.ir.table import OPS
 from tilestep.ir.types import DType
 
 _ON_SYMBOLS = {"add", "subtract", "multiply", "floor_divide", "remainder", "negative", "minimum", "maximum", "select"}
@@ -36,9 +35,7 @@ class Formula:
                     continue
                 if op.name not in _ON_SYMBOLS:
                     operands = [x.astype(value.dtype) for x, value in zip(operands, op.operands, strict=True)]
-            meaning = OPS[op.name].meaning
-            assert meaning
-            result = np.asarray(meaning(*operands, **op.attrs))
+            result = np.asarray(ts.MEANINGS[op.name](*operands, **op.attrs))
             known[op.result] = result.astype(bool) if op.result.dtype == bool else result
         return known[self._traced.result.value]
 

@@ -34,22 +34,26 @@ class Lowering:
 
     def add_block(self, block: Block, targets: Sequence[Region]) -> None:
         """The regions of the block's arguments are known. Its results go to the targets."""
-        self._lower(block)
+        self.lower(block)
         for value, target in zip(block.results, targets, strict=True):
-            self._deliver(value, target)
+            self.deliver(value, target)
+
+    def later(self, action: Callable[[], None]) -> None:
+        """For launches, which are added once every layout is settled."""
+        self._actions.append(action)
 
     def finish(self) -> None:
         for action in self._actions:
             action()
 
-    def _lower(self, block: Block) -> None:
+    def lower(self, block: Block) -> None:
         groups = groups_of(block)
         for node in block.nodes:
             self._label = node.label or None
             if node in groups:
                 self._fused(groups[node])
             elif isinstance(node.operator, Reshape):
-                self.regions[node.outputs[0]] = self._reshaped(self._region(node.inputs[0]), node.operator.shape)
+                self.regions[node.outputs[0]] = self.reshaped(self.region(node.inputs[0]), node.operator.shape)
             elif isinstance(node.operator, Assemble):
                 self._assemble(node, node.operator)
             elif isinstance(node.operator, Cond):
@@ -59,62 +63,62 @@ class Lowering:
             elif not isinstance(node.operator, (View, *FUSED)):
                 self._opaque(node)
 
-    def _region(self, value: Value) -> Region:
+    def region(self, value: Value) -> Region:
         if value in self.regions:
             return self.regions[value]
         if isinstance(view := value.operator, View):
-            return self._region(value.inputs[0]).viewed(view.index)
+            return self.region(value.inputs[0]).viewed(view.index)
         array = value.constant
         assert array is not None
         if array.dtype != object or array.size > _MOST_SYMBOLS:
             return self.regions.setdefault(value, Storage.of(self.program.constant(pinned(value))).whole)
-        region = self._temporary(value.dtype, value.shape)
+        region = self.temporary(value.dtype, value.shape)
         for position in np.ndindex(array.shape):
-            with self._storing(region.viewed(IndexMap((), (), position))) as draft:
+            with self.storing(region.viewed(IndexMap((), (), position))) as draft:
                 draft.number(array[position], value.dtype)
         return region
 
-    def _temporary(self, dtype: DType, shape: Shape, order: Sequence[int] | None = None) -> Region:
+    def temporary(self, dtype: DType, shape: Shape, order: Sequence[int] | None = None) -> Region:
         storage = Storage(dtype, shape, range(len(shape)) if order is None else order)
         self._own.add(storage)
         return storage.whole
 
-    def _new(self, value: Value, order: Sequence[int] | None = None) -> Region:
-        self.regions[value] = self._temporary(value.dtype, value.shape, order)
+    def new(self, value: Value, order: Sequence[int] | None = None) -> Region:
+        self.regions[value] = self.temporary(value.dtype, value.shape, order)
         return self.regions[value]
 
     def _store(self, draft: Draft, target: Region) -> None:
         label = self._label
-        self._actions.append(lambda: draft.add_to_program(target, label))
+        self.later(lambda: draft.add_to_program(target, label))
 
     @contextmanager
-    def _storing(self, target: Region) -> Iterator[Draft]:
-        draft = Draft(self.program, self._region)
+    def storing(self, target: Region) -> Iterator[Draft]:
+        draft = Draft(self.program, self.region)
         yield draft
         self._store(draft, target)
 
-    def _copy(self, source: Region, target: Region) -> Region:
-        with self._storing(target) as draft:
+    def copy(self, source: Region, target: Region) -> Region:
+        with self.storing(target) as draft:
             draft.load(source)
         return target
 
-    def _deliver(self, value: Value, target: Region, may_move: bool = True) -> None:
+    def deliver(self, value: Value, target: Region, may_move: bool = True) -> None:
         """Has the value computed where it is wanted, or else copies it there."""
         if may_move and unviewed(value)[0].constant is None:
-            region = self._region(value)
+            region = self.region(value)
             if (region.storage.flattens or region.storage) in self._own and region.move_into(target):
                 return
-        with self._storing(target) as draft:
+        with self.storing(target) as draft:
             draft.read(value, IndexMap.identity(value.shape))
 
     def _fused(self, group: Group) -> None:
-        (value,), draft = group.root.outputs, Draft(self.program, self._region, group)
+        (value,), draft = group.root.outputs, Draft(self.program, self.region, group)
         draft.read(value, group.box)
         labels = [node.label for node in sorted(group.members, key=lambda node: node.number) if node.label]
         self._label = ", ".join(dict.fromkeys(labels)) or None
-        self._store(draft, self._new(value, draft.order(len(value.shape))).viewed(group.box))
+        self._store(draft, self.new(value, draft.order(len(value.shape))).viewed(group.box))
 
-    def _reshaped(self, source: Region, shape: Shape) -> Region:
+    def reshaped(self, source: Region, shape: Shape) -> Region:
         if region := source.reshaped(shape):
             return region
         # The axes that merge come together, and otherwise the layout changes as little as it can.
@@ -122,7 +126,7 @@ class Lowering:
         long = [axis for axes in sorted(groups, key=lambda axes: max(map(order.index, axes))) for axis in axes]
         order = [axis for axis in order if axis not in long] + long
         if not source.rearrange(order):
-            source = self._copy(source, self._temporary(source.storage.dtype, source.shape, order))
+            source = self.copy(source, self.temporary(source.storage.dtype, source.shape, order))
         region = source.reshaped(shape)
         assert region
         return region
@@ -130,13 +134,13 @@ class Lowering:
     def _assemble(self, node: Node, assembly: Assemble) -> None:
         computed = [value for value in node.inputs if unviewed(value)[0].constant is None]
         largest = max(computed, key=lambda value: recorded(value.size), default=None)
-        whole = self._new(node.outputs[0], largest and self._region(largest).order(len(assembly.shape)))
+        whole = self.new(node.outputs[0], largest and self.region(largest).order(len(assembly.shape)))
         for start, value in zip(assembly.starts, node.inputs, strict=True):
-            self._deliver(value, whole.viewed(IndexMap.box(start, value.shape)))
+            self.deliver(value, whole.viewed(IndexMap.box(start, value.shape)))
 
     def _opaque(self, node: Node) -> None:
-        inputs, program = [self._region(value) for value in node.inputs], self.program
-        outputs = [self._new(value) for value in node.outputs]
+        inputs, program = [self.region(value) for value in node.inputs], self.program
+        outputs = [self.new(value) for value in node.outputs]
         for region in outputs:
             region.storage.keeps_last_axis = True
 
@@ -147,7 +151,7 @@ class Lowering:
                 launch._replace(label=node.label or None) for launch in program.launches[first:]
             ]
 
-        self._actions.append(add)
+        self.later(add)
 
     @contextmanager
     def _inside(self, construct: Callable[..., Any], *flags: Region, results: Sequence[Region] = ()) -> Iterator[None]:
@@ -164,10 +168,10 @@ class Lowering:
                 for action in actions:
                     action()
 
-        self._actions.append(add)
+        self.later(add)
 
     def _cond(self, node: Node, cond: Cond) -> None:
-        flag, results = self._region(node.inputs[0]), [self._new(value) for value in node.outputs]
+        flag, results = self.region(node.inputs[0]), [self.new(value) for value in node.outputs]
         with self._inside(self.program.when, flag):
             self.add_block(cond.blocks[0], results)
         with self._inside(self.program.otherwise):
@@ -175,33 +179,33 @@ class Lowering:
 
     def _loop(self, node: Node, loop: Loop) -> None:
         (most, begin, *first), body, count = node.inputs, loop.body, loop.carried
-        number, *results = [self._new(value) for value in node.outputs]
-        carry, stacks, flag = results[:count], results[count:], self._temporary(bool_, ())
+        number, *results = [self.new(value) for value in node.outputs]
+        carry, stacks, flag = results[:count], results[count:], self.temporary(bool_, ())
         go_on, following, ys = body.results[0], body.results[1 : 1 + count], body.results[1 + count :]
         self.regions.update(zip(body.arguments, (number, *carry), strict=True))
         for value, region in zip(first, carry, strict=False):
-            self._deliver(value, region, may_move=False)
+            self.deliver(value, region, may_move=False)
         may_end_early = not all(value.constant is not None and value.constant for value in (begin, go_on))
         for region in (number, *stacks) if may_end_early else (number,):
-            with self._storing(region) as draft:
+            with self.storing(region) as draft:
                 draft.number(0, region.storage.dtype)
         rows = [
-            self._reshaped(stack, (loop.rows, y.size)) if stack.index.size != 0 and y.size != 0 else None
+            self.reshaped(stack, (loop.rows, y.size)) if stack.index.size != 0 and y.size != 0 else None
             for stack, y in zip(stacks, ys, strict=True)
         ]
 
         def decide(condition: Value) -> None:
-            with self._storing(flag) as draft:
+            with self.storing(flag) as draft:
                 scalar = IndexMap.identity(())
                 is_early = draft.apply(operator.lt, draft.load(number), draft.read(most, scalar))
                 draft.apply(operator.and_, is_early, draft.read(condition, scalar))
 
         decide(begin)
         with self._inside(self.program.repeat_while, flag, results=results):
-            self._lower(body)
+            self.lower(body)
             for y, stack in zip(ys, rows, strict=True):
                 if stack:
-                    self._put_row(self._reshaped(self._region(y), (1, y.size)), stack, number)
+                    self._put_row(self.reshaped(self.region(y), (1, y.size)), stack, number)
             # A value that is a view of the old carry is set aside before any of that is overwritten.
             changed = [
                 (value, old)
@@ -209,18 +213,18 @@ class Lowering:
                 if value is not argument
             ]
             old = {region.storage for region in (number, *carry)}
-            news = [self._region(value) for value, _ in changed]
+            news = [self.region(value) for value, _ in changed]
             news = [
-                self._copy(new, self._temporary(new.storage.dtype, new.shape))
+                self.copy(new, self.temporary(new.storage.dtype, new.shape))
                 if (new.storage.flattens or new.storage) in old
                 else new
                 for new in news
             ]
-            with self._storing(number) as draft:
+            with self.storing(number) as draft:
                 draft.apply(operator.add, draft.load(number), draft.number(1, int64))
             decide(go_on)
             for new, (_, region) in zip(news, changed, strict=True):
-                self._copy(new, region)
+                self.copy(new, region)
 
     def _put_row(self, row: Region, stack: Region, number: Region) -> None:
         program = self.program
@@ -229,4 +233,4 @@ class Lowering:
             index = number.placed(program).view(None)
             dense.add_scatter(program, [index], row.placed(program), stack.placed(program), None)
 
-        self._actions.append(add)
+        self.later(add)

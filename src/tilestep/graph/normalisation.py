@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tilestep.graph.array import Array, Axes
-from tilestep.graph.functions import exp, log, sqrt
+from tilestep.graph.functions import exp, log1p, sqrt, where
 from tilestep.ir.types import arithmetic_type
 
 
@@ -17,8 +17,11 @@ def softmax(x: Array, axis: Axes = -1) -> Array:
 
 
 def log_softmax(x: Array, axis: Axes = -1) -> Array:
+    """The greatest element's 1 is kept out of the sum, so that a probability near 1 does not give 0."""
     shifted = _widened(x) - _widened(x).max(axis, keepdims=True)
-    return (shifted - log(exp(shifted).sum(axis, keepdims=True))).astype(x.dtype)
+    ties = (shifted == 0).astype(shifted.dtype).sum(axis, keepdims=True) - 1
+    others = where(shifted == 0, 0, exp(shifted)).sum(axis, keepdims=True)
+    return (shifted - log1p(others + ties)).astype(x.dtype)
 
 
 def standardised(x: Array, axis: Axes, epsilon: float, centred: bool = True) -> Array:

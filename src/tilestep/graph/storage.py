@@ -76,7 +76,9 @@ class Region(NamedTuple):
 
     @property
     def is_constant(self) -> bool:
-        return bool(self.storage.buffer and self.storage.buffer.allocation.kind == "constant")
+        """Or at least the same for many runs, so that rearranging it costs nothing."""
+        buffer = (self.storage.flattens or self.storage).buffer
+        return bool(buffer and (buffer.allocation.kind == "constant" or buffer.allocation.steady))
 
     def viewed(self, index: IndexMap) -> Region:
         return Region(self.storage, index.after(self.index))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -59,10 +59,10 @@ class Arguments(NamedTuple):
     numbers: Any
 
 
-def describe(statement: Statement, **schedule: Any) -> tuple[Arguments, Nest]:
-    """Each tensor keeps only the axes that it moves along, in the order of its memory."""
+def describe(statement: Statement, orders: Mapping[int, Sequence[int]] = {}, **schedule: Any) -> tuple[Arguments, Nest]:
+    """Each tensor keeps only the axes that it moves along: in the order of its memory, unless `orders` gives one."""
     buffers = [*statement.buffers, statement.out]
-    axes = tuple([tuple(statement.axes_of(buffer)) for buffer in buffers])
+    axes = tuple([tuple(orders.get(number) or statement.axes_of(buffer)) for number, buffer in enumerate(buffers)])
     *tensors, out = [
         buffer.transpose(*own, *range(len(statement.sizes), len(buffer.shape)))
         for buffer, own in zip(buffers, axes, strict=True)

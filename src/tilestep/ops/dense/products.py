@@ -13,12 +13,13 @@ import tilestep.language as ts
 from tilestep.ops.dense.constants import contents, shared_copy
 from tilestep.ops.dense.loops import add_copy, add_loops, block_for, share
 from tilestep.ops.dense.nest import Arguments, Nest, Place, describe, is_dense_along
-from tilestep.ops.dense.statement import Dot, Literal, Statement, tidied
+from tilestep.ops.dense.statement import Dot, Literal, Statement, copying, tidied
 from tilestep.runtime.arrays import Array
 from tilestep.runtime.kernel import kernel
 from tilestep.runtime.program import Buffer, Program
 from tilestep.runtime.sizes import is_symbol, is_zero, recorded
 
+_PACKED_AT_ONCE = 64  # of the depth
 _ROWS = 96  # that meet a panel while it is in the nearest caches
 _VECTORS_PER_SECOND = 6e9  # of multiply-adds
 _SECONDS_PER_BYTE = 1.5e-11
@@ -53,7 +54,7 @@ def cost_in_vectors(
     while run and (above := [axis for axis in columns if vectors[axis] == vectors[run[0]] * sizes[run[0]]]):
         run.insert(0, above[0])
     copies = not is_constant and not run
-    run = sorted(columns, key=sizes.__getitem__) if is_constant or copies else run
+    run = sorted(columns, key=sizes.__getitem__)[-1 if copies else 0 :] if is_constant or copies else run
     width, rows = (
         math.prod(sizes[axis] for axis in run),
         math.prod(sizes[a] for a in free_axes(sizes, scalars, vectors)),
@@ -66,26 +67,24 @@ def cost_in_vectors(
 def add_product(program: Program, statement: Statement) -> None:
     if statement.out.size == 0:
         return
-    number, dot = _dot_of(statement)
+    _, dot = _dot_of(statement)
     weights, parts = contents(statement.buffers[dot.vectors]), None
-    if weights is None:
-        statement = tidied(_with_dense_vectors(program, statement, dot))
-    else:
-        statement = tidied(statement, dot.vectors)
+    statement = tidied(statement, None if weights is None else dot.vectors)
+    if weights is not None:
         weights = _regrouped(weights, statement.merged)
         if (types := (statement.buffers[dot.scalars].dtype, weights.dtype)) in _PACKED_TYPES:
             (statement, weights), parts = _in_words(program, statement, weights), types
-    _, dot = _dot_of(statement)
+    number, dot = _dot_of(statement)
     a, b, sizes = statement.buffers[dot.scalars], statement.buffers[dot.vectors], statement.sizes
 
     def longest(axes: Sequence[int]) -> Any:
         return max(reversed(axes), key=lambda axis: recorded(sizes[axis]), default=None)
 
     columns = free_axes(sizes, b.strides, a.strides)
-    lane = longest([axis for axis in columns if weights is not None or is_dense_along(b, axis)] or columns)
-    row, depth = longest(free_axes(sizes, a.strides, b.strides)), longest(dot.axes)
+    in_place = [] if weights is not None or b.allocation.steady else [n for n in columns if is_dense_along(b, n)]
+    lane, row, depth = longest(in_place or columns), longest(free_axes(sizes, a.strides, b.strides)), longest(dot.axes)
     lanes = program.target.vector_bytes // max(4, b.dtype.itemsize)
-    width = _panel_width(sizes[lane], lanes, weights is not None)
+    width = _panel_width(sizes[lane], lanes, not in_place)
     blocks: list[int | None] = [None] * len(sizes)
     blocks[lane], blocks[depth] = width, block_for(sizes[depth], 512 if is_symbol(sizes[depth]) else 2048)
     if row is not None:
@@ -95,48 +94,55 @@ def add_product(program: Program, statement: Statement) -> None:
     seconds = statement.size(range(len(sizes))) / (lanes * _VECTORS_PER_SECOND)
     seconds = seconds + statement.size(statement.axes_of(b)) * b.dtype.itemsize * _SECONDS_PER_BYTE
     shared, workers = share(program, statement, order, blocks, seconds)
+
+    left = [*[axis for axis in statement.axes_of(a) if axis not in (row, depth)], *[row] * (row is not None), depth]
+    batch = [axis for axis in order if not is_zero(b.strides[axis]) and axis != lane]
+    taps = [axis for axis in dot.axes if axis != depth]
+    right = [*batch, *taps, depth, lane] if in_place else [*batch, lane, *taps, depth]
     arguments, nest = describe(
-        statement, blocks=tuple(blocks), row=row, lane=lane, shared=shared, outer=tuple(order[len(shared) :])
+        statement,
+        {dot.scalars: left, dot.vectors: right},
+        blocks=tuple(blocks),
+        row=row,
+        lane=lane,
+        shared=shared,
+        outer=tuple(order[len(shared) :]),
     )
-
-    def arrange(operand: int, buffer: Buffer, axes: Sequence[int]) -> Nest:
-        arguments.tensors[operand] = buffer
-        return replace(nest, axes=(*nest.axes[:operand], tuple(axes), *nest.axes[operand + 1 :]))
-
-    axes = [*[axis for axis in statement.axes_of(a) if axis not in (row, depth)], *[row] * (row is not None), depth]
-    nest = arrange(dot.scalars, a.transpose(*axes), axes)
-    axes = [axis for axis in (*order, *dot.axes) if not is_zero(b.strides[axis]) and axis not in (lane, depth)]
-    if weights is None:
-        nest = arrange(dot.vectors, b.transpose(*axes, depth, lane), [*axes, depth, lane])
-    else:
-        axes = [
-            *[axis for axis in axes if axis not in dot.axes],
-            lane,
-            *[axis for axis in axes if axis in dot.axes],
-            depth,
-        ]
-        panels = _packed(weights, axes, axes.index(lane), width)
-        nest = arrange(dot.vectors, program.constant(panels), axes)
-    constants = {"nest": nest, "depth": Depth(number, depth, weights is not None, parts)}
+    if weights is not None:
+        arguments.tensors[dot.vectors] = program.constant(_packed(weights, right, len(batch), width))
+    elif not in_place:
+        arguments.tensors[dot.vectors] = _add_packing(program, b.transpose(*right), len(batch), width, statement.label)
+    constants = {"nest": nest, "depth": Depth(number, depth, not in_place, parts)}
     program.launch(product, workers, arguments, constants=constants, seconds=seconds, label=statement.label)
 
 
-def _with_dense_vectors(program: Program, statement: Statement, dot: Dot) -> Statement:
-    """If the second operand is dense along none of its own axes, a copy that is takes its place."""
-    a, b = statement.buffers[dot.scalars], statement.buffers[dot.vectors]
-    columns = free_axes(statement.sizes, b.strides, a.strides)
-    if any(is_dense_along(b, axis) for axis in columns):
-        return statement
-    order = sorted(
-        statement.axes_of(b),
-        key=lambda axis: (axis in columns, -abs(recorded(statement.out.strides[axis])) if axis in columns else 0),
+def _add_packing(program: Program, source: Buffer, lane: int, width: int, label: str | None) -> Buffer:
+    """As `_packed`, for a matrix that is known only at run time. Its last axis is the depth."""
+    shape, depth = source.shape, len(source.shape) - 1
+    panels = program.temporary([*shape[:lane], ts.cdiv(shape[lane], width), *shape[lane + 1 :], width], source.dtype)
+    statement, seconds = copying(source, source), 2 * source.size * source.dtype.itemsize * _SECONDS_PER_BYTE
+    blocks = tuple([width if axis == lane else _PACKED_AT_ONCE if axis == depth else None for axis in statement.kept])
+    shared, workers = share(program, statement, statement.kept, blocks, seconds)
+    outer = tuple(statement.kept[len(shared) :])
+    arguments, nest = describe(statement, blocks=blocks, row=depth, lane=lane, shared=shared, outer=outer)
+    program.launch(
+        pack, workers, arguments._replace(out=panels), constants={"nest": nest}, seconds=seconds, label=label
     )
-    copy = program.temporary([statement.sizes[axis] for axis in order], b.dtype)
-    add_copy(program, b.transpose(*order), copy, statement.label)
-    strides = [copy.strides[order.index(axis)] if axis in order else 0 for axis in range(len(statement.sizes))]
-    buffers = list(statement.buffers)
-    buffers[dot.vectors] = copy._replace(shape=statement.sizes, strides=tuple(strides))
-    return replace(statement, buffers=buffers)
+    return panels
+
+
+@kernel(checked=False, static=True)
+def pack(arguments: Arguments, *, nest: Nest) -> None:
+    def panel(place: Place) -> None:
+        arguments.out[_in_panels(place, range(len(nest.sizes)))] = place.term().filled(0)
+
+    Place.outside(nest, arguments).each_shared(lambda place: place.each(nest.outer, panel))
+
+
+def _in_panels(place: Place, axes: Sequence[int]) -> tuple[Any, ...]:
+    return tuple(
+        [place.at[axis].start // place.at[axis].size if axis == place.lane else place.at[axis] for axis in axes]
+    )
 
 
 def _panel_width(columns: int, lanes: int, is_packed: bool) -> int:
@@ -218,12 +224,11 @@ def product(arguments: Arguments, *, nest: Nest, depth: Depth) -> None:
 
     def multiplied(place: Place) -> ts.Tile:
         left = [place.at[axis] for axis in nest.axes[dot.scalars]]
-        right = [place.at[axis] for axis in nest.axes[dot.vectors]]
-        if depth.is_packed:
-            at = nest.axes[dot.vectors].index(nest.lane)
-            right[at] = right[at].start // right[at].size
         a = arguments.tensors[dot.scalars][(*[None] * (nest.row is None), *left)]
-        b = arguments.tensors[dot.vectors][tuple(right)]
+        axes = nest.axes[dot.vectors]
+        b = arguments.tensors[dot.vectors][
+            _in_panels(place, axes) if depth.is_packed else tuple([place.at[axis] for axis in axes])
+        ]
         return ts.dot_packed(a, b, *depth.parts) if depth.parts else a @ b
 
     def block(place: Place) -> None:

@@ -5,6 +5,7 @@ import collections
 import os
 import pickle
 import sys
+import tracemalloc
 import zipfile
 
 import ml_dtypes
@@ -70,6 +71,19 @@ def test_dictionaries_that_share_a_child(tmp_path):
         shared = {"left": shared, "right": shared}
     torch.save({"settings": shared, "model": weights, "best": weights}, tmp_path / "model.pt")
     assert_holds(ts.GRU.load(tmp_path / "model.pt", "best"), weights)
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": np.float64}, {"reset_after": False}])
+def test_a_small_file_that_declares_huge_weights_is_refused_at_once(tmp_path, options):
+    shapes = {"weight_ih_l0": (210_000, 100), "weight_hh_l0": (210_000, 70_000)}
+    torch.save({name: torch.zeros(1).expand(shape) for name, shape in shapes.items()}, tmp_path / "model.pt")
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="65,536"):
+            ts.GRU.load(tmp_path / "model.pt", **options)
+        assert tracemalloc.get_traced_memory()[1] < 10e6
+    finally:
+        tracemalloc.stop()
 
 
 def test_choice_among_candidates():

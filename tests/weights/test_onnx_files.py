@@ -148,6 +148,20 @@ def test_a_node_without_a_meaning_is_refused_and_its_neighbour_loads(save, attri
     assert ts.RNN.load(path, "right").hidden_size == 4
 
 
+def test_a_function_whose_attribute_has_a_default(save):
+    nodes = recurrent("GRU", "x", "y")
+    nodes[-1].attribute.append(helper.make_attribute_ref("linear_before_reset", onnx.AttributeProto.INT))
+    path = save([helper.make_node("Layer", ["x"], ["out"], domain="local")])
+    model, defaults = onnx.load(path), [helper.make_attribute("linear_before_reset", 1)]
+    model.functions.append(
+        helper.make_function("local", "Layer", ["x"], ["y"], nodes, model.opset_import, [], defaults)
+    )
+    model.opset_import.append(helper.make_opsetid("local", 1))
+    onnx.save(model, path)
+    stack = ts.GRU.load(path)
+    assert_agrees(save(recurrent("GRU", "x", "y", linear_before_reset=1)), stack)
+
+
 def test_weights_fed_at_run_time(save):
     with pytest.raises(ValueError, match="depend on 'yW', known only at run time"):
         ts.RNN.load(save(recurrent("RNN", "x", "y")[1:], "yW"))

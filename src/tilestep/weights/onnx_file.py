@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import TypeGuard
 
 import onnx
+import onnx.inliner
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from tilestep.ops.recurrent import torch_name
@@ -28,12 +30,23 @@ def read(path: Path) -> Contents:
     model = onnx.load(path, format="protobuf")
     if not model.opset_import or not model.HasField("graph"):
         raise ValueError("it has no graph, or no operator set")
-    if model.functions:
-        from onnx.inliner import inline_local_functions
-
-        model = inline_local_functions(model)
+    model = inlined(model)
     reader = _Reader(model)
     return Contents(list(reader.graph(model.graph, ChainMap())), reader.weights)
+
+
+def inlined(model: ModelProto) -> ModelProto:
+    """With its functions expanded. ONNX's inliner overlooks the defaults of their attributes."""
+    if not model.functions:
+        return model
+    explicit = copy.copy(model)
+    defaults = {(f.domain, f.name, f.overload): f.attribute_proto for f in explicit.functions}
+    pending = [*explicit.graph.node, *(node for function in explicit.functions for node in function.node)]
+    for node in pending:
+        pending += [inner for attribute in node.attribute for inner in attribute.g.node]
+        given, own = {attribute.name for attribute in node.attribute}, (node.domain, node.op_type, node.overload)
+        node.attribute.extend(attribute for attribute in defaults.get(own, ()) if attribute.name not in given)
+    return onnx.inliner.inline_local_functions(explicit)
 
 
 def _is(maker: NodeProto | TensorProto | None, *op_types: str) -> TypeGuard[NodeProto]:

@@ -267,7 +267,7 @@ def test_a_damaged_file_behaves_as_in_onnx_runtime(seed):
     try:
         expected = Original(source, enable_fallback=0).run(None, FEED)
     except Exception as error:
-        if "hidden_size" in str(error):  # which ONNX makes optional
+        if "LSTMBase" in str(error) and "hidden_size" in str(error):  # which ONNX makes optional
             return assert_close(InferenceSession(source).run(None, FEED), EXPECTED)
         with pytest.raises((type(error), InvalidInput)):
             InferenceSession(source, enable_fallback=0).run(None, FEED)

@@ -58,7 +58,8 @@ class _Left(Exception):
 class CompiledModel:
     def __init__(self, load_model: Callable[[], Model], key: str, interface: Interface, settings: Settings) -> None:
         self._interface, self._settings, self.has_run, self.why_left = interface, settings, False, ""
-        self._planner = Planner(partial(_build, cache(load_model)), key=key)
+        self._load_model = cache(load_model)
+        self._planner = Planner(partial(_build, self._load_model), key=key)
         self._recent = self._planner.recent
         self._specialised: set[Steering] = set()
         self._left: dict[Hashable, _Left] = {}
@@ -104,35 +105,39 @@ class CompiledModel:
         return [f"tilestep runs {outputs} as one call", *(f"  {line}" for line in (*str(plan).split("\n"), *kernels))]
 
     def _planned(self, feed: Feed) -> tuple[Plan, list[Array]] | None:
+        steering = self._steering_of(feed)
+        left = self._left.get((*feed, steering))
+        if left and sum(getattr(value, "size", 0) for value in feed.values()) >= left.size:
+            self.why_left = str(left)
+            return None
         arrays = conformed(feed, self._interface.inputs, self._interface.overridable)
         if odd := [name for name, x in arrays.items() if type(x) is not np.ndarray or x.dtype not in DTYPES]:
             self.why_left = f"{odd[0]!r} is not a tensor of numbers that tilestep has"
             return None
-        steering = self._steering_of(arrays)
-        size = sum(array.size for array in arrays.values())
-        if (left := self._left.get((*arrays, steering))) is None or size < left.size:
-            is_usual = len(arrays) == self._input_count and len(steering) == len(self._steering)
-            kind = b"".join(value for _, value in steering) if is_usual else None
-            layouts = {name: Layout.of(array) for name, array in arrays.items()}
-            try:
-                plan = self._planner.plan(layouts, steering, self._settings, kind=kind)
-                self.has_run = True
-                return plan, list(arrays.values())
-            except _Left as error:
-                left = _Left(str(error), error.size)  # without the traceback, which holds the graph
-            if left.size < math.inf:
-                self._left[*arrays, steering] = left
-        self.why_left = str(left)
-        return None
+        is_usual = len(arrays) == self._input_count and len(steering) == len(self._steering)
+        kind = b"".join(value for _, value in steering) if is_usual else None
+        layouts = {name: Layout.of(array) for name, array in arrays.items()}
+        try:
+            plan = self._planner.plan(layouts, steering, self._settings, kind=kind)
+        except _Left as error:
+            self.why_left = str(error)
+            if error.size < math.inf:
+                self._left[*feed, steering] = _Left(str(error), error.size)  # the traceback would hold the graph
+                self._load_model.cache_clear()
+            return None
+        self.has_run = True
+        return plan, list(arrays.values())
 
-    def _steering_of(self, arrays: Mapping[str, Array]) -> Steering:
-        small = [
-            n for n in self._steering if arrays[n].dtype.kind in "iub" and arrays[n].nbytes <= _LARGEST_STEERING_BYTES
-        ]
-        steering = tuple((name, arrays[name].tobytes()) for name in small)
+    def _steering_of(self, feed: Feed) -> Steering:
+        steering = tuple([(name, feed[name].tobytes()) for name in self._steering if _can_steer(feed.get(name))])
         if len(self._specialised) < _MOST_SPECIALISATIONS:
             self._specialised.add(steering)
         return steering if steering in self._specialised else ()
+
+
+def _can_steer(value: Any) -> bool:
+    is_integers = isinstance(value, np.ndarray) and value.dtype.kind in "iub" and value.dtype.isnative
+    return is_integers and value.nbytes <= _LARGEST_STEERING_BYTES
 
 
 def _build(

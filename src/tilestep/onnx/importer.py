@@ -159,7 +159,7 @@ def _apply(node: Node, inputs: list[Value], values: ChainMap[str, Any]) -> Seque
 
 def _expanded(node: Node, inputs: Mapping[str, Any]) -> Model:
     """A model of the nodes that ONNX defines this one by."""
-    schema = onnx.defs.get_schema(node.op_type, node.opset)
+    schema: Any = onnx.defs.get_schema(node.op_type, node.opset)
     call = onnx.NodeProto()
     call.CopyFrom(node.proto)
     given = {attribute.name for attribute in call.attribute}

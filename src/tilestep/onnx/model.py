@@ -65,7 +65,7 @@ class Graph:
         self.nodes = self._in_order(nodes)
         own = {*self.inputs, *self.stored, *self.makers}
         used = dict.fromkeys([*(name for node in nodes for name in node.reads), *self.outputs])
-        self.captured = [name for name in used if name not in own]  # from the graphs around it
+        self.captured: list[str] = [name for name in used if name not in own]  # from the graphs around it
 
     def _in_order(self, nodes: list[Node]) -> list[Node]:
         needs = {node: [self.makers[name] for name in node.reads if name in self.makers] for node in nodes}

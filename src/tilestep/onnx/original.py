@@ -22,7 +22,8 @@ from tilestep.runtime.arrays import Array
 Source = str | bytes | os.PathLike[str]
 Fail, NoKernel = native.Fail, native.NotImplemented
 # Its errors have no base class of their own.
-ERRORS = (RuntimeError, *(c for c in vars(native).values() if isinstance(c, type) and issubclass(c, Exception)))
+_CLASSES = [each for each in vars(native).values() if isinstance(each, type)]
+ERRORS: tuple[type[Exception], ...] = (RuntimeError, *(each for each in _CLASSES if issubclass(each, Exception)))
 CPU_PROVIDERS = ("CPUExecutionProvider", "AzureExecutionProvider")
 
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -99,15 +100,15 @@ class DeferredSession(OriginalSession):
         groups: Sequence[Sequence[str]],
     ) -> None:
         """`interface` is a model whose inputs are `groups`: the names of inputs, outputs and overridable weights."""
-        is_bytes = isinstance(source, bytes)
-        self._model_path, self._model_bytes = (None, source) if is_bytes else (os.fspath(source), None)
+        self._model_path = None if isinstance(source, bytes) else os.fspath(source)
+        self._model_bytes = source if isinstance(source, bytes) else None
         self._sess_options, self._enable_fallback = options, True
         self._deferred, self._interface_model, self._interface_groups = open_original, interface, groups
 
     def _open_now(self) -> None:
         if open_original := self._deferred:
             for name, value in vars(open_original()).items():
-                vars(self).setdefault(name, value)
+                self.__dict__.setdefault(name, value)
             self._deferred = None
 
     @cached_property

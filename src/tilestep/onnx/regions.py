@@ -17,7 +17,7 @@ from tilestep.onnx.division import Part, divide
 from tilestep.onnx.feeds import Declared, Feed, conformed
 from tilestep.onnx.importer import steering_inputs
 from tilestep.onnx.model import Model
-from tilestep.onnx.summary import Interface, digest
+from tilestep.onnx.summary import Interface
 
 _POOLS = 2  # ONNX Runtime gives each session threads of its own, so only the largest parts get any
 _OPTIONS = ("graph_optimization_level", "enable_cpu_mem_arena", "enable_mem_pattern", "use_deterministic_compute")
@@ -41,7 +41,7 @@ class DividedModel:
         theirs = [index for index, part in enumerate(self._parts) if not part.is_region]
         largest = sorted(theirs, key=lambda index: _weight_count(model, self._parts[index]), reverse=True)[:_POOLS]
         self._runners = [
-            _region(model, part, digest(f"{key} {index}".encode()), settings)
+            _region(model, part, f"{key} part {index}", settings)
             if part.is_region
             else _Hosted(model, part, _options_like(options, index in largest), arguments)
             for index, part in enumerate(self._parts)

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import io
-import os
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-import numpy as np
-from onnxruntime import RunOptions, SessionOptions, get_available_providers
+from onnxruntime import RunOptions, SessionOptions
 
-from tilestep.onnx import original
+from tilestep.onnx import opening, original
 from tilestep.onnx.compiled import CompiledModel, Runner, Settings
 from tilestep.onnx.errors import InvalidInput
 from tilestep.onnx.feeds import Feed
 from tilestep.onnx.original import DeferredSession, OriginalSession, Source
-from tilestep.onnx.summary import Interface, NodeReport, Summary, digest, summarise
+from tilestep.onnx.summary import Interface, NodeReport, Summary
 from tilestep.ops.recurrent import PRECISIONS
 from tilestep.runtime.arrays import Array
 
@@ -60,14 +57,14 @@ class InferenceSession(DeferredSession):
             raise ValueError(f"precision is {precision!r}; expected None, {' or '.join(map(repr, PRECISIONS))}")
         take_all = take_all or precision is not None
         arguments = {"providers": providers, "provider_options": provider_options, **kwargs}
-        summary, data = _read(path_or_bytes, take_all)
-        self.precision = precision
+        summary, data = opening.read(path_or_bytes, take_all)
+        self._precision = precision
         self._runner: Runner | None = None
         self._node_reports, self._load_model = summary.report, partial(_load, path_or_bytes, {})
         if summary.share != "nothing":
             insist = take_all or summary.only_here
             settings = Settings(precision, sess_options.intra_op_num_threads if sess_options else 0, insist)
-            if not insist and (obstacle := _obstacle(sess_options, providers)):
+            if not insist and (obstacle := opening.obstacle(sess_options, providers)):
                 self._leave_all(obstacle)
             else:
                 self._take(path_or_bytes, data, summary, sess_options, arguments, settings)
@@ -88,7 +85,7 @@ class InferenceSession(DeferredSession):
         settings: Settings,
     ) -> None:
         try:
-            interface, weights = _as_configured(source, summary, options, arguments)
+            interface, weights = opening.as_configured(source, summary, options, arguments)
         except original.ERRORS as error:
             return self._leave_all(f"the options or the weights' files are at fault: {error}")
         kept = original.copy_of(options, summary.description) if options else SessionOptions()
@@ -103,7 +100,7 @@ class InferenceSession(DeferredSession):
         self._load_model = partial(_load, data, weights)
         self._positions = {name: position for position, name in enumerate(interface.outputs)}
         self._takes_adapters = bool(interface.overridable)
-        key = digest(data, *(part for name, array in weights.items() for part in _identity(name, array)))
+        key = opening.identity(data, weights)
         self._runner = _runner(summary, self._load_model, key, interface, settings, kept, arguments)
 
     def _leave_all(self, reason: str) -> None:
@@ -142,6 +139,10 @@ class InferenceSession(DeferredSession):
         return self._load_model()
 
     @_Computed
+    def precision(self) -> str | None:
+        return self._precision
+
+    @_Computed
     def report(self) -> list[NodeReport]:
         """An entry for each recurrent node, or one for the model if it has none. It reflects the calls so far."""
         return [self._as_it_stands(entry) if entry.taken else entry for entry in self._node_reports]
@@ -151,8 +152,8 @@ class InferenceSession(DeferredSession):
         assert runner
         if runner.why_left and not runner.has_run:
             return entry._replace(taken=False, reason=runner.why_left)
-        if self.precision:
-            notes.append(f"large constant weights are multiplied as {self.precision}")
+        if self._precision:
+            notes.append(f"large constant weights are multiplied as {self._precision}")
         if runner.why_left:
             notes.append(f"but in some calls {runner.why_left}")
         return entry._replace(reason="; ".join(notes))
@@ -165,59 +166,10 @@ class InferenceSession(DeferredSession):
         return "\n".join([*map(str, self.report), "", *(lines or ["ONNX Runtime runs the whole model."])])
 
 
-def _read(source: Source, take_all: bool) -> tuple[Summary, bytes]:
-    """The bytes are read only if something is taken. What is not an ONNX file, ONNX Runtime runs or refuses."""
-    if isinstance(source, bytes) or (isinstance(source, str | os.PathLike) and os.path.isfile(source)):
-        with (
-            suppress(OSError, ValueError),
-            io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file,
-        ):
-            summary = summarise(file, take_all)
-            file.seek(0)
-            return summary, b"" if summary.share == "nothing" else file.read()
-    return Summary("nothing", []), b""
-
-
 def _load(source: Source, weights: dict[str, Array]) -> Model:
     from tilestep.onnx.model import Model
 
     return Model(source, weights)
-
-
-def _identity(name: str, array: Array) -> tuple[bytes, Array]:
-    return repr((name, array.shape)).encode(), array.reshape(-1).view(np.uint8)
-
-
-def _obstacle(options: SessionOptions | None, providers: Sequence[Any] | None) -> str | None:
-    """What about the session's settings asks for ONNX Runtime itself."""
-    names = [provider[0] if isinstance(provider, tuple) else provider for provider in providers or ()]
-    if others := [name for name in get_available_providers() if name in names and name not in original.CPU_PROVIDERS]:
-        return f"the session runs on {others[0]}"
-    if options and options.has_providers():
-        return "its options choose the providers"
-    if options and (options.enable_profiling or options.optimized_model_filepath):
-        return "ONNX Runtime is to write a profile or the optimised model"
-    return None
-
-
-def _as_configured(
-    source: Source, summary: Summary, options: SessionOptions | None, arguments: dict[str, Any]
-) -> tuple[Interface, dict[str, Array]]:
-    """The inputs with the sizes that the options fix, and the weights that come from the options or from other files.
-
-    Options do not show either, so ONNX Runtime applies them to a model that has nothing else.
-    """
-    if options is None and not summary.has_external_weights and not any(arguments.values()):
-        return summary.interface, {}
-    private = original.quieten(original.copy_of(options or SessionOptions(), summary.description))
-    original.find_weights_beside(source, private)
-    probe = OriginalSession(summary.probe, private, **arguments)
-    inputs = dict(summary.interface.inputs)
-    for value in probe.get_inputs():
-        if inputs[value.name].shape:
-            inputs[value.name] = inputs[value.name]._replace(shape=tuple(value.shape))
-    dtypes = {name: np.dtype(dtype) for name, dtype in summary.weight_types.items()}
-    return summary.interface._replace(inputs=inputs), original.constant_outputs(probe, dtypes)
 
 
 def _runner(

@@ -3,14 +3,12 @@ been seen opens without the `onnx` package, the importer or ONNX Runtime's help.
 
 from __future__ import annotations
 
-from typing import Any, BinaryIO, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-import onnxruntime
 
 from tilestep.onnx.feeds import Declared
-from tilestep.onnx.outline import read_outline
-from tilestep.runtime import cache
+from tilestep.runtime.cache import Entry
 
 Share = Literal["whole", "regions", "nothing"]
 
@@ -44,42 +42,29 @@ class Summary(NamedTuple):
     weight_types: dict[str, str] = {}  # noqa: RUF012
     has_external_weights: bool = False
 
+    def as_entry(self) -> Entry:
+        inputs, overridable, outputs, steering = self.interface
+        facts = self._asdict() | {"interface": [_plain(inputs), _plain(overridable), outputs, steering]}
+        return Entry(self.description + self.probe, facts | {"description": len(self.description), "probe": None})
 
-def summarise(file: BinaryIO, take_all: bool) -> Summary:
-    """Raises ValueError if the file is not a protobuf message."""
-    outline = read_outline(file)
-    facts = repr(("ONNX summary", onnxruntime.__version__, take_all, outline.omitted, digest(outline.proto)))
-    key = cache.key(facts, cache.EVERYTHING)
-    if (entry := cache.read(key)) is None:
-        from tilestep.onnx.survey import survey
-
-        entry = _encoded(survey(outline, take_all))
-        cache.write(key, entry)
-    return _decoded(*entry)
-
-
-def digest(*parts: Any) -> str:
-    return cache.digest("ONNX", parts).hex()
-
-
-def _encoded(summary: Summary) -> cache.Entry:
-    inputs, overridable, *names = summary.interface
-    declared = [
-        {name: [None if kind.dtype is None else kind.dtype.name, *kind[1:]] for name, kind in group.items()}
-        for group in (inputs, overridable)
-    ]
-    facts = [*summary[:3], declared, names, len(summary.description), *summary[-2:]]
-    return cache.Entry(summary.description + summary.probe, facts)
+    @staticmethod
+    def from_entry(entry: Entry) -> Summary:
+        models, facts = entry
+        (inputs, overridable, outputs, steering), split = facts["interface"], facts["description"]
+        return Summary(**facts)._replace(
+            report=[NodeReport(*fields) for fields in facts["report"]],
+            interface=Interface(_declared(inputs), _declared(overridable), outputs, steering),
+            description=models[:split],
+            probe=models[split:],
+        )
 
 
-def _decoded(models: bytes, facts: Any) -> Summary:
-    share, report, only_here, declared, (outputs, steering), split, *weights = facts
-    inputs, overridable = (
-        {
-            name: Declared(dtype and np.dtype(dtype), None if shape is None else tuple(shape), optional)
-            for name, (dtype, shape, optional) in group.items()
-        }
-        for group in declared
-    )
-    interface, entries = Interface(inputs, overridable, outputs, steering), [NodeReport(*entry) for entry in report]
-    return Summary(share, entries, only_here, interface, models[:split], models[split:], *weights)
+def _plain(inputs: dict[str, Declared]) -> dict[str, Any]:
+    return {name: [None if dtype is None else dtype.name, *rest] for name, (dtype, *rest) in inputs.items()}
+
+
+def _declared(inputs: dict[str, Any]) -> dict[str, Declared]:
+    return {
+        name: Declared(dtype and np.dtype(dtype), None if shape is None else tuple(shape), optional)
+        for name, (dtype, shape, optional) in inputs.items()
+    }

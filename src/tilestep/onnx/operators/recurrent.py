@@ -13,7 +13,7 @@ from tilestep.onnx.model import Node
 from tilestep.weights.onnx_node import INPUTS, OP_TYPES, STATES, RecurrentNode
 
 _QUANTISED_OPSET = 7  # DynamicQuantizeLSTM has the attributes of this LSTM
-_REFUSED_TYPES = {TensorProto.DOUBLE: "float64", TensorProto.BFLOAT16: "bfloat16"}
+_REFUSED_TYPES: dict[int, str] = {TensorProto.DOUBLE: "float64", TensorProto.BFLOAT16: "bfloat16"}
 
 
 def _read(node: Node) -> RecurrentNode:

@@ -13,10 +13,9 @@ from tilestep.graph.blocks import Replay, bound
 from tilestep.graph.control import loop
 from tilestep.graph.graph import trace
 from tilestep.graph.indexing import take
-from tilestep.graph.lowering import Lowering
 from tilestep.graph.nodes import NDArray, Operator, Value
 from tilestep.graph.scan.body import Body
-from tilestep.graph.storage import Storage
+from tilestep.graph.scan.schedule import add_block, add_fused
 from tilestep.ir.types import TileType, int64
 from tilestep.runtime.program import Buffer, Program
 
@@ -54,12 +53,10 @@ class Scan(Operator):
         return self.length * sum(node.operator.multiply_adds(*node.inputs) for node in self.body.block.nodes)
 
     def add_to(self, program: Program, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
+        if add_fused(program, self.body, self.length, inputs, outputs):
+            return
         graph = trace(self._as_loop, {str(number): buffer for number, buffer in enumerate(inputs)})
-        lowering = Lowering(program)
-        for value, buffer in zip(graph.inputs.values(), inputs, strict=True):
-            lowering.regions[value] = Storage.of(buffer).whole
-        lowering.add_block(graph.block, [Storage.of(buffer).whole for buffer in outputs])
-        lowering.finish()
+        add_block(program, graph.block, inputs, outputs)
 
     def _as_loop(self, inputs: dict[str, Array]) -> dict[str, Array]:
         body = self.body

@@ -1,0 +1,191 @@
+"""A program of dense statements that will become a single kernel, with its loops inside it."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import tilestep.language as ts
+from tilestep.ops.dense import add_copy
+from tilestep.ops.dense.nest import Arguments, Nest
+from tilestep.ops.dense.statement import Load, buffers_of
+from tilestep.runtime.program import Allocation, Buffer, Launchable, Program
+from tilestep.runtime.sizes import is_zero
+
+_SECONDS_PER_CALL, _SECONDS_PER_BARRIER = 2e-9, 1e-6
+
+
+@dataclass(eq=False)
+class Call:
+    kernel: Launchable
+    arguments: Arguments
+    constants: Mapping[str, Any]
+    seconds: float
+
+    @property
+    def nest(self) -> Nest:
+        nest: Nest = self.constants["nest"]
+        return nest
+
+    @property
+    def calls(self) -> Iterator[Call]:
+        yield self
+
+
+@dataclass(eq=False)
+class Repeat:
+    """A loop over one index or several. It ends early, after a pass, if `stop` is a buffer that then holds true."""
+
+    counts: ts.Shape
+    items: list[Call | Repeat] = field(default_factory=list)
+    stop: Buffer | None = None
+
+    @property
+    def calls(self) -> Iterator[Call]:
+        for item in self.items:
+            yield from item.calls
+
+
+class Origin(NamedTuple):
+    """What a buffer stands for: a part of `buffer`, whose leading axes are indexed by these loops' passes."""
+
+    buffer: Buffer
+    indices: tuple[tuple[Repeat, int], ...] = ()
+
+
+@dataclass(eq=False)
+class Inlined(Program):
+    """With one thread, workers divide the passes of the outermost loop, and each has temporaries of its own.
+
+    With more, they divide each large statement, and share the temporaries.
+    """
+
+    outermost: Repeat = field(default_factory=lambda: Repeat(()))
+    own: set[Allocation] = field(default_factory=set)  # its temporaries
+    _open: list[Repeat] = field(default_factory=list)
+    _origins: dict[Allocation, Origin] = field(default_factory=dict)
+
+    @property
+    def _current(self) -> Repeat:
+        return self._open[-1] if self._open else self.outermost
+
+    def temporary(self, shape: Sequence[int], dtype: Any) -> Buffer:
+        buffer = super().temporary(shape, dtype)
+        self.own.add(buffer.allocation)
+        return buffer
+
+    def launch(  # type: ignore[override]
+        self,
+        kernel: Launchable,
+        grid: Any,
+        arguments: Arguments,
+        *,
+        constants: Mapping[str, Any],
+        seconds: float,
+        label: str | None = None,
+    ) -> None:
+        self._current.items.append(Call(kernel, arguments, constants, seconds))
+
+    @contextmanager
+    def repeating(self, loop: Repeat) -> Iterator[None]:
+        self._current.items.append(loop)
+        self._open.append(loop)
+        yield
+        self._open.pop()
+
+    def each(self, buffer: Buffer, loop: Repeat, steady: bool = False) -> Buffer:
+        """In each pass of the loop, the part of `buffer` at that pass's indices."""
+        rank, allocation = len(loop.counts), Allocation("input", steady=steady)
+        moving = [axis for axis in range(rank) if not is_zero(buffer.strides[axis])]
+        self._origins[allocation] = Origin(buffer.transpose(*moving), tuple([(loop, axis) for axis in moving]))
+        return Buffer(allocation, buffer.dtype, buffer.shape[rank:], buffer.strides[rank:])
+
+    def origin(self, buffer: Buffer) -> Origin:
+        indices: tuple[tuple[Repeat, int], ...] = ()
+        while origin := self._origins.get(buffer.allocation):
+            below, indices = origin.buffer, (*origin.indices, *indices)
+            scale = below.dtype.itemsize, buffer.dtype.itemsize  # a product of narrow integers reads words
+            strides = [stride if scale[0] == scale[1] else stride * scale[0] // scale[1] for stride in below.strides]
+            shape, offset = (*below.shape, *buffer.shape), below.offset + buffer.offset
+            buffer = Buffer(below.allocation, buffer.dtype, shape, (*strides, *buffer.strides), offset)
+        return Origin(buffer, indices)
+
+    def memory(self, buffer: Buffer) -> Allocation:
+        allocation = buffer.allocation
+        while origin := self._origins.get(allocation):
+            allocation = origin.buffer.allocation
+        return allocation
+
+    def _reads(self, item: Call | Repeat) -> set[Allocation]:
+        return {self.memory(buffer) for call in item.calls for buffer in ts.leaves(call.arguments.tensors)}
+
+    def _writes(self, item: Call | Repeat) -> set[Allocation]:
+        return {self.memory(call.arguments.out) for call in item.calls}
+
+    def carry_over(self, new: Buffer, old: Buffer) -> None:
+        """Ends a pass by replacing `old`, in place if that can be. Both are whole temporaries, laid out alike."""
+        items = self._current.items
+        writers = [item for item in items if new.allocation in self._writes(item)]
+        if len(writers) == 1 and isinstance(writer := writers[0], Call) and self._may_overwrite(writer, old):
+            # Whatever else needs the old value goes first, which it can unless it needs the new one too.
+            at, before, after = items.index(writer), list[Call | Repeat](), list[Call | Repeat]([writer])
+            read, written = self._reads(writer), self._writes(writer)
+            for item in items[at + 1 :]:
+                waits = self._reads(item) & written or self._writes(item) & (read | written)
+                (after if waits else before).append(item)
+                if waits:
+                    read, written = read | self._reads(item), written | self._writes(item)
+            if not any(old.allocation in self._reads(item) for item in after[1:]):
+                items[at:] = before + after
+                self._origins[new.allocation] = Origin(old.transpose())
+                return
+        add_copy(self, new, old)
+
+    def _may_overwrite(self, call: Call, old: Buffer) -> bool:
+        """Whether the call reads each element of `old` only to make the one at the same place."""
+        out, axes = call.arguments.out, call.nest.axes
+        for term in call.nest.terms:
+            for number in buffers_of(term):
+                buffer = call.arguments.tensors[number]
+                is_aligned = isinstance(term, Load) and axes[number] == axes[-1] and buffer[1:] == out[1:]
+                if self.memory(buffer) is old.allocation and not (is_aligned and buffer.allocation is old.allocation):
+                    return False
+        return True
+
+    def hoist(self) -> list[Call]:
+        """Moves work out of the loops that do not change it. Gives what can be done before the outermost."""
+        writers: dict[Allocation, list[Call]] = defaultdict(list)
+        for call in self.outermost.calls:
+            writers[self.memory(call.arguments.out)].append(call)
+        return self._hoisted(self.outermost, writers)
+
+    def _hoisted(self, loop: Repeat, writers: Mapping[Allocation, list[Call]]) -> list[Call]:
+        items: list[Call | Repeat] = []
+        for item in loop.items:
+            items += [*self._hoisted(item, writers), item] if isinstance(item, Repeat) else [item]
+        changing, here = {memory for item in items for memory in self._writes(item)}, set(items)
+
+        def is_invariant(call: Call) -> bool:
+            buffers = ts.leaves([call.arguments.out, call.arguments.tensors])
+            moves = any(each is loop for buffer in buffers for each, _ in self.origin(buffer).indices)
+            return call in here and not moves and changing.isdisjoint(self._reads(call))
+
+        hoisted: list[Call] = []
+        for memory in dict.fromkeys(self.memory(item.arguments.out) for item in items if isinstance(item, Call)):
+            if memory in self.own and all(map(is_invariant, writers[memory])):
+                changing.remove(memory)
+                hoisted += writers[memory]
+        loop.items = [item for item in items if item not in hoisted]
+        return hoisted
+
+    def seconds(self, item: Call | Repeat, threads: int = 1) -> float:
+        """An estimate, with this many threads to divide the large statements."""
+        if isinstance(item, Repeat):
+            return math.prod(item.counts) * sum(self.seconds(each, threads) for each in item.items)
+        if item.nest.shared and threads > 1:
+            return item.seconds / threads + 2 * _SECONDS_PER_BARRIER
+        return item.seconds + _SECONDS_PER_CALL

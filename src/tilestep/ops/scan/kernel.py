@@ -1,0 +1,171 @@
+"""The kernel that an inlined program becomes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tilestep.language as ts
+from tilestep.ops.scan.inlined import Call, Inlined, Repeat
+from tilestep.runtime.kernel import kernel
+from tilestep.runtime.program import Allocation, Buffer, Launchable, Program
+from tilestep.runtime.sizes import is_symbol, minimum
+
+_APART = 128  # bytes between two workers' temporaries: CPUs fetch cache lines in pairs
+
+
+@dataclass(frozen=True)
+class _Number:
+    number: int
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    number: int
+    indices: tuple[int, ...]  # of its leading axes: the worker is 0, and those of the open loops follow
+
+
+@dataclass(frozen=True)
+class _Statement:
+    kernel: Launchable
+    arguments: Any
+    constants: tuple[tuple[str, Hashable], ...]
+    is_shared: bool
+
+
+@dataclass(frozen=True)
+class _Loop:
+    counts: tuple[int | _Number, ...]
+    items: tuple[_Statement | _Loop, ...]
+    stop: _Tensor | None
+
+
+def add_inlined(program: Program, parts: Sequence[Inlined], label: str | None = None) -> None:
+    """The parts are independent of each other."""
+    bound = [_Bound(program, part, label) for part in parts]
+    for each in bound:
+        meets = each.inlined.threads > 1
+        program.launch(
+            fused,
+            each.workers,
+            each.tensors,
+            each.numbers,
+            constants={"outermost": each.loop, "meets": meets},
+            seconds=each.inlined.seconds(each.inlined.outermost),
+            alongside=each is not bound[0],
+            label=label,
+        )
+
+
+class _Bound:
+    """An inlined program as the kernel's arguments and constants. What is hoisted out of it is launched at once."""
+
+    def __init__(self, program: Program, inlined: Inlined, label: str | None) -> None:
+        self.program, self.inlined = program, inlined
+        self.tensors: list[Buffer] = []
+        self.numbers: list[int] = []
+        self._known: dict[Hashable, int] = {}
+        self._shared: dict[Allocation, Buffer] = {}
+        self._private: dict[Allocation, Buffer] = {}
+        blocks = math.prod(inlined.outermost.counts)
+        self.workers = inlined.threads if inlined.threads > 1 else minimum(blocks, program.threads)
+        for call in inlined.hoist():
+            leaves = [self._before(x) if type(x) is Buffer else x for x in ts.leaves(call.arguments)]
+            arguments, workers = ts.rebuilt(call.arguments, leaves), inlined.threads if call.nest.shared else 1
+            program.launch(call.kernel, workers, arguments, constants=call.constants, seconds=call.seconds, label=label)
+        self.loop = self._loop(inlined.outermost, [None])
+
+    def _before(self, buffer: Buffer) -> Buffer:
+        return self._in_common(self.inlined.origin(buffer).buffer)
+
+    def _in_common(self, buffer: Buffer) -> Buffer:
+        allocation = buffer.allocation
+        if allocation not in self.inlined.own:
+            return buffer
+        if allocation not in self._shared:
+            self._shared[allocation] = self.program.temporary([allocation.nbytes], ts.uint8)
+        return buffer._replace(allocation=self._shared[allocation].allocation)
+
+    def _for_each_worker(self, buffer: Buffer) -> Buffer:
+        allocation = buffer.allocation
+        if allocation not in self._private:
+            room = (allocation.nbytes + (2 * _APART - 1)) // _APART * _APART
+            self._private[allocation] = self.program.temporary([self.workers, room], ts.uint8)
+        rows = self._private[allocation]
+        strides = rows.shape[1] // buffer.dtype.itemsize, *buffer.strides
+        return buffer._replace(allocation=rows.allocation, shape=(self.workers, *buffer.shape), strides=strides)
+
+    def _number(self, number: int) -> _Number:
+        self.numbers.append(number)
+        return _Number(len(self.numbers) - 1)
+
+    def _tensor(self, buffer: Buffer, indices: list[Any]) -> _Tensor:
+        buffer, leading = self.inlined.origin(buffer)
+        places = [indices.index(each) for each in leading]
+        if self.inlined.threads == 1 and buffer.allocation in self.inlined.own.difference(self._shared):
+            buffer, places = self._for_each_worker(buffer), [0, *places]
+        else:
+            buffer = self._in_common(buffer)
+        layout: list[Any] = [*buffer.shape, *buffer.strides, buffer.offset]
+        key = buffer.allocation, buffer.dtype, *[(n.slot,) if is_symbol(n) else n for n in layout]
+        if self._known.setdefault(key, len(self.tensors)) == len(self.tensors):
+            self.tensors.append(buffer)
+        return _Tensor(self._known[key], tuple(places))
+
+    def _loop(self, loop: Repeat, indices: list[Any]) -> _Loop:
+        indices = [*indices, *[(loop, axis) for axis in range(len(loop.counts))]]
+        items = [self._loop(x, indices) if isinstance(x, Repeat) else self._statement(x, indices) for x in loop.items]
+        counts = [self._number(count) if is_symbol(count) else count for count in loop.counts]
+        return _Loop(tuple(counts), tuple(items), loop.stop and self._tensor(loop.stop, indices))
+
+    def _statement(self, call: Call, indices: list[Any]) -> _Statement:
+        leaves = [self._tensor(x, indices) if type(x) is Buffer else self._number(x) for x in ts.leaves(call.arguments)]
+        arguments = ts.rebuilt(call.arguments, leaves)
+        return _Statement(call.kernel, arguments, tuple(call.constants.items()), bool(call.nest.shared))
+
+
+@kernel(checked=False, static=True, flush_subnormals=True, elastic=True)
+def fused(tensors: Sequence[ts.Tensor], numbers: Sequence[ts.Tile], *, outermost: _Loop, meets: bool) -> None:
+    """Its tensors may share memory, but no statement reads through one what it writes through another."""
+
+    def given(leaf: Any, indices: Sequence[ts.Tile] = ()) -> Any:
+        if isinstance(leaf, _Tensor):
+            return tensors[leaf.number].at(*[indices[place] for place in leaf.indices])
+        return numbers[leaf.number] if isinstance(leaf, _Number) else leaf
+
+    def run(item: _Statement | _Loop, indices: Sequence[ts.Tile], meets: bool) -> None:
+        if isinstance(item, _Statement):
+            arguments = ts.rebuilt(item.arguments, [given(leaf, indices) for leaf in ts.leaves(item.arguments)])
+            constants: Mapping[str, Any] = dict(item.constants)
+            return item.kernel.definition.body(arguments, **constants)
+        done = ts.var(False)
+        for number in ts.range(given(*item.counts), until=done if item.stop else None):
+            run_all(item.items, [*indices, number], meets)
+            if item.stop:
+                done.set(given(item.stop, [*indices, number])[()])
+                if meets:
+                    ts.barrier()
+
+    def run_all(items: Sequence[_Statement | _Loop], indices: Sequence[ts.Tile], meets: bool) -> None:
+        for item, following in zip(items, [*items[1:], None], strict=False):
+            if not meets or _is_shared(item):
+                run(item, indices, meets)
+            else:
+                with ts.when(ts.worker() == 0):
+                    run(item, indices, False)
+            if meets and (not following or _is_shared(item) or _is_shared(following)):
+                ts.barrier()
+
+    counts = [given(count) for count in outermost.counts]
+    if not counts:
+        return run_all(outermost.items, [ts.worker()], meets)
+    total = math.prod(counts)
+    for block in ts.range(ts.worker() * total // ts.workers(), (ts.worker() + 1) * total // ts.workers()):
+        position = [block // math.prod(counts[axis + 1 :]) % count for axis, count in enumerate(counts)]
+        run_all(outermost.items, [ts.worker(), *position], meets)
+
+
+def _is_shared(item: _Statement | _Loop) -> bool:
+    return item.is_shared if isinstance(item, _Statement) else any(map(_is_shared, item.items))

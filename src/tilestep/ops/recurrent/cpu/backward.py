@@ -27,7 +27,7 @@ def reverse_recurrence(
     *,
     cell: SizedCell,
     tiling: Tiling,
-    tapes_segment: bool,
+    recomputed_tape: bool,
 ) -> None:
     """One segment, after which `before` has the gradients of the states as they stood before it.
 
@@ -44,8 +44,8 @@ def reverse_recurrence(
         for rows in worker.each_row(0, live, tiling.tile_rows):
             for units in worker.own_units():
                 place = worker.place(step, rows, units)
-                in_segment = worker.in_segment(iteration, place)
-                recomputed = worker.recompute(place, tape, seeds, in_segment if tapes_segment else None)
+                in_segment = worker.in_segment(iteration, rows)
+                recomputed = worker.recompute(place, tape, seeds, in_segment if recomputed_tape else None)
                 parts = [place.columns(width) for width in worker.widths]
                 carried = [state[rows, part] for state, part in zip(worker.states, parts, strict=True)]
                 d_u, d_old = worker.backward(place, recomputed, carried, out, in_segment)
@@ -94,7 +94,7 @@ class _Backward(Worker):
         """The other shares' gradients of the hidden gates."""
         units = whole(self.cell.hidden)
         for rows in self.each_row(0, live):
-            own = iteration - self.first, self.group.sequences(rows), self.direction, units
+            own = *self.in_segment(iteration, rows), self.direction, units
             for gate, source in enumerate((self.out.u or self.out.x)[: self.cell.hidden_gates]):
                 self.gates[rows, self.of_gate(gate, units)] = source[own]
 

@@ -37,9 +37,8 @@ def recurrence(
     *,
     cell: SizedCell,
     tiling: Tiling,
-    tapes_segment: bool,
 ) -> None:
-    """With `tapes_segment`, the tape covers only this launch's iterations."""
+    """With `common.starts`, the tape has only this launch's live rows."""
     for tensor in ts.leaves((w_ih, w_hh)):  # each new static size restarts the trace, so ask early
         tensor.static_size(-1), tensor.static_size(-2)
     x.static_size(2)
@@ -70,7 +69,7 @@ def recurrence(
                     u_gates = worker.hidden.gates(from_hidden, rows, own) if worker.hidden else []
                     parts = [place.columns(width) for width in worker.widths]
                     old = [state[rows, part] for state, part in zip(worker.states, parts, strict=True)]
-                    on_tape = worker.in_segment(iteration, place) if tapes_segment else None
+                    on_tape = None if common.starts is None else worker.in_segment(iteration, rows)
                     new = worker.forward(place, x_gates, u_gates, old, worker.operands(place), results, tape, on_tape)
                     for state, part, value in zip(worker.states, parts, new, strict=True):
                         state[rows, part] = value

@@ -151,7 +151,7 @@ def add_layer(
     layer: Layer,
     prepared: Prepared[Buffer],
     tape: Tape[Buffer] | None = None,
-    tapes_segment: bool = False,
+    starts: Buffer | None = None,
     threads: int | None = None,
     alongside: bool = False,
 ) -> None:
@@ -167,9 +167,9 @@ def add_layer(
     program.launch(
         cell.own(recurrence),
         schedule.grid(layer.batch.size),
-        Common(layer.batch, layer.extras, params, layer.reverse),
+        Common(layer.batch, layer.extras, params, layer.reverse, starts),
         *(layer.x, w_ih, w_hh, layer.initial, layer.results, tape, exchange),
-        constants={"cell": cell, "tiling": tiling, "tapes_segment": tapes_segment},
+        constants={"cell": cell, "tiling": tiling},
         seconds=schedule.seconds,
         alongside=alongside,
     )

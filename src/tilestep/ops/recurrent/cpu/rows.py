@@ -55,7 +55,7 @@ class Group:
     first."""
 
     def __init__(self, batch: Batch[ts.Tensor, ts.Tile], capacity: int, number: ts.Tile, groups: ts.Tile) -> None:
-        self.batch, self.capacity = batch, capacity
+        self.batch, self.capacity, self._number, self._groups = batch, capacity, number, groups
         if batch.lengths is None:
             self._first = number * batch.size // groups
             self.count: int | ts.Tile = 1 if capacity == 1 else (number + 1) * batch.size // groups - self._first
@@ -82,8 +82,15 @@ class Group:
 
     def at(self, step: ts.Tile, rows: ts.Span) -> tuple[Index, Index]:
         """An index for these rows at one step, in a tensor over steps and the batch."""
-        sequences = self.sequences(rows)
         if self.batch.offsets is None:
-            return step, sequences
-        offset = self.batch.offsets[step]
-        return 0, sequences + offset if isinstance(sequences, ts.Tile) else ts.span(sequences.start + offset, 1, 1)
+            return step, self.sequences(rows)
+        return 0, self.ranks(rows, self.batch.offsets[step])
+
+    def ranks(self, rows: ts.Span, start: ts.Tile) -> ts.Span | ts.Tile:
+        """An index for these rows in a tensor that has all sequences from `start` on, longest first."""
+        if self.batch.lengths is None:
+            return ts.span(start + self._first + rows.start, rows.size, rows.valid)
+        first = start + rows.start * self._groups + self._number
+        if rows.size == 1:
+            return ts.span(first, 1, 1)
+        return (first + ts.arange(rows.size) * self._groups).with_valid(rows.valid)

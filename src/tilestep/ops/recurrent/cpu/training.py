@@ -21,7 +21,6 @@ from tilestep.ops.recurrent.core.tape import (
 )
 from tilestep.ops.recurrent.cpu.backward import reverse_recurrence
 from tilestep.ops.recurrent.cpu.gradient_products import (
-    Factor,
     Table,
     add_input_gradient,
     add_table,
@@ -38,7 +37,7 @@ from tilestep.ops.recurrent.cpu.layer import (
 )
 from tilestep.ops.recurrent.cpu.matrices import cut_columns
 from tilestep.ops.recurrent.cpu.schedule import choose
-from tilestep.ops.recurrent.cpu.worker import Common
+from tilestep.ops.recurrent.cpu.worker import PADDING, Common
 from tilestep.runtime.program import Buffer, Program
 
 _SEGMENT_ROWS = 768  # at least, so that adding to the weight gradients is a small part of making them
@@ -99,20 +98,20 @@ class _Backward:
         self.segments = _cut(layer, len(self.checkpoints) or _segment_count(layer))
         self.iterations = ts.cdiv(layer.batch.steps, len(self.segments))
         self.schedule = choose(problem_of(layer.over(0, self.iterations), backward=True), machine_of(program))
-        self.table = Table(
-            *(program.temporary(shape, ts.int64) for shape in [(self.iterations * layer.batch.size, 4), (1,)])
-        )
+        self.rows = self.iterations * layer.batch.size
 
-    def _by_iteration(self, width: int) -> Buffer:
-        """Directions outermost, as different threads write them."""
-        shape = self.layer.directions, self.iterations, self.layer.batch.size, width
-        return self.program.temporary(shape, self.layer.arithmetic).transpose(1, 2, 0, 3)
+    def _by_row(self, width: int) -> Buffer:
+        """[1, rows, directions, width], for a segment. Different threads write the directions, so they lie apart."""
+        shape = self.layer.directions, 1, self.rows, (ts.cdiv(width, PADDING) | 1) * PADDING
+        return (
+            self.program.temporary(shape, self.layer.arithmetic).view(ALL, ALL, ALL, slice(width)).transpose(1, 2, 0, 3)
+        )
 
     def add_segments(self) -> None:
         program, layer, totals, cell, schedule = self.program, self.layer, self.totals, self.layer.cell, self.schedule
         program.note(f"{cell}, backward in {len(self.segments)} segment(s). {schedule.why}")
         grid, count = schedule.grid(layer.batch.size), len(self.segments)
-        out = new_step_gradients(program, layer, totals, self._by_iteration, grid[1], ts.float64)
+        out = new_step_gradients(program, layer, totals, self._by_row, grid[1], ts.float64)
         # An elastic kernel may run twice, so it cannot add to a total itself.
         shares = {name: program.temporary(t.shape, t.dtype) for name, t in totals.sequence_inputs.items()}
         out, carried = out._replace(sequence_inputs=shares), [layer.new_states(program), layer.new_states(program)]
@@ -121,31 +120,31 @@ class _Backward:
         prepared, whole = None, layer.tape
         if self.recompute:
             prepared = prepare(program, layer)
-            whole = self._by_iteration(tape_width(cell, layer.extras.keep is not None)).transpose(2, 0, 1, 3)
+            whole = self._by_row(tape_width(cell, layer.extras.keep is not None)).transpose(2, 0, 1, 3)
         assert whole
         tape, x_is_cleared = tape_parts(layer, whole), self._clear_x()
         for given, carry in zip(layer.results.states, carried[count % 2], strict=True):
             add_copy(program, given, carry)
         for i, segment in reversed(list(enumerate(self.segments))):
+            table = add_table(program, segment, self.iterations, self.rows)
             if prepared:
                 again = segment._replace(
                     initial=self.checkpoints[i], results=Results(None, [None] * len(cell.states), {})
                 )
-                add_layer(program, again, prepared, tape, tapes_segment=True)
+                add_layer(program, again, prepared, tape, table.starts)
             program.launch(
                 cell.own(reverse_recurrence),
                 grid,
-                Common(segment.batch, layer.extras, params, layer.reverse),
+                Common(segment.batch, layer.extras, params, layer.reverse, table.starts),
                 *(w_hh, tape, layer.results._replace(states=carried[1 - i % 2]), out, carried[i % 2], exchange),
-                constants={"cell": cell, "tiling": schedule.tiling, "tapes_segment": self.recompute},
+                constants={"cell": cell, "tiling": schedule.tiling, "recomputed_tape": self.recompute},
                 seconds=schedule.seconds,
             )
             for d, direction in enumerate(layer.weights):
-                add_table(program, self.table, segment.batch, layer.extras.mask, layer.reverse or d == 1)
-                self._add_weight_gradients(tape, out, d, totals.weights[d], accumulate=i + 1 < count)
+                self._add_weight_gradients(table.of(d), tape, out, d, totals.weights[d], accumulate=i + 1 < count)
                 if totals.x:
-                    gates = side(joined(out.x), d)
-                    add_input_gradient(program, self.table, gates, direction.w_ih, totals.x, x_is_cleared or d > 0)
+                    gates = side(joined(out.x), d).view(0)
+                    add_input_gradient(program, table.of(d), gates, direction.w_ih, totals.x, x_is_cleared or d > 0)
             for name, share in shares.items():
                 add_sum(program, share.view(None), totals.sequence_inputs[name], accumulate=True)
         for carry, gradient in zip(carried[0], totals.initial, strict=True):
@@ -154,9 +153,9 @@ class _Backward:
 
     def _clear_x(self) -> bool:
         """The first launch to write the gradient of x sets it, unless that would leave some of it out."""
-        batch, mask = self.layer.batch, self.layer.extras.mask
+        batch = self.layer.batch
         interleaved = self.layer.directions > 1 and len(self.segments) > 1
-        clears = bool((batch.lengths and not batch.offsets) or mask or interleaved)
+        clears = bool((batch.lengths and not batch.offsets) or interleaved)
         if clears and self.totals.x:
             add_copy(self.program, None, self.totals.x)
         return clears
@@ -175,25 +174,36 @@ class _Backward:
         return packed
 
     def _add_weight_gradients(
-        self, tape: Tape[Buffer], out: StepGradients[Buffer], d: int, wanted: Direction[Buffer | None], accumulate: bool
+        self,
+        table: Table[Buffer],
+        tape: Tape[Buffer],
+        out: StepGradients[Buffer],
+        d: int,
+        wanted: Direction[Buffer | None],
+        accumulate: bool,
     ) -> None:
-        program, cell = self.program, self.layer.cell
+        program, layer, cell = self.program, self.layer, self.layer.cell
 
-        def add(left: Buffer, right: Factor, total: Buffer | None, sums: Buffer | None, accumulate: bool) -> None:
+        def matrix(buffer: Buffer) -> Buffer:
+            return side(buffer, d).view(0)
+
+        def add(left: Buffer, right: Buffer, total: Buffer | None, sums: Buffer | None, accumulate: bool) -> None:
             if sums and not total:  # only the bias is trained: a product with one column brings its sums
-                right = right._replace(buffer=right.buffer.view(ALL, ALL, slice(1)))
+                right = right.view(*[ALL] * (len(right.shape) - 1), slice(1))
                 total = program.temporary((left.shape[3], 1), left.dtype)
                 add_copy(program, None, total)
             if total:
-                add_weight_gradient(program, self.table, Factor(side(left, d), True), right, total, sums, accumulate)
+                add_weight_gradient(program, table, matrix(left), right, layer.extras.mask, total, sums, accumulate)
 
-        add(joined(out.x), Factor(self.layer.x, False), wanted.w_ih, wanted.b_ih, accumulate)
+        add(joined(out.x), layer.x, wanted.w_ih, wanted.b_ih, accumulate)
         if cell.hidden_gates:
-            fed = Factor(side(tape.fed or tape.states[0], d), self.recompute)
-            add(joined((out.u or out.x)[: cell.hidden_gates]), fed, wanted.w_hh, wanted.b_hh, accumulate)
+            fed = tape.fed or tape.states[0]
+            right = matrix(fed) if self.recompute else side(fed, d)
+            add(joined((out.u or out.x)[: cell.hidden_gates]), right, wanted.w_hh, wanted.b_hh, accumulate)
         for name, total in wanted.params.items():
             if total and name in out.params:
-                matrix = total.view(None) if len(total.shape) == 1 else total
-                add_sum(program, out.params[name].view(ALL, d), matrix, accumulate)
+                add_sum(
+                    program, out.params[name].view(ALL, d), total.view(*[None] * (2 - len(total.shape))), accumulate
+                )
             for i, (left, right) in enumerate(out.outers[name] if total else []):
-                add(left, Factor(side(right, d), True), total, None, accumulate or i > 0 or name in out.params)
+                add(left, matrix(right), total, None, accumulate or i > 0 or name in out.params)

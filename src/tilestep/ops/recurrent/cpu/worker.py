@@ -24,6 +24,7 @@ class Common(NamedTuple, Generic[A, N]):
     extras: Extras[A]
     params: dict[str, A]  # each with a leading axis of directions
     reverse: N
+    starts: A | None = None  # in training, those of the segment's `Table`
 
 
 class Worker(Step):
@@ -37,7 +38,7 @@ class Worker(Step):
             if len(shape) == 2:
                 common.params[name].static_size(-1)
         super().__init__(cell, common.params, common.extras, dtype)
-        self.tiling, self.batch, self.direction = tiling, common.batch, ts.worker(2)
+        self.tiling, self.batch, self.starts, self.direction = tiling, common.batch, common.starts, ts.worker(2)
         segment: tuple[Count, Count] = self.batch.segment or (0, self.batch.steps)
         self.first, self.end = segment
         self.backwards = common.reverse | (self.direction == 1)
@@ -92,9 +93,10 @@ class Worker(Step):
     def place(self, step: ts.Tile, rows: ts.Span, units: ts.Span | None = None) -> Place:
         return Place(self.group.at(step, rows), self.group.sequences(rows), self.direction, units, own_rows=rows)
 
-    def in_segment(self, iteration: ts.Tile, place: Place) -> tuple[Index, Index]:
-        """An index into a tensor that covers only this launch's iterations."""
-        return iteration - self.first, place.sequences
+    def in_segment(self, iteration: ts.Tile, rows: ts.Span) -> tuple[Index, Index]:
+        """An index into a tensor that has only this launch's live rows."""
+        assert self.starts is not None
+        return 0, self.group.ranks(rows, self.starts[self.direction, iteration - self.first])
 
     def each_row(self, start: Count, stop: Count, size: int = 1) -> Iterator[ts.Span]:
         """Of the worker's scratch, up to `size` at a time."""

@@ -100,6 +100,16 @@ def test_nothing_to_do_passes_the_state_gradient_through(steps, batch):
     assert not gradients.w_hh.any() and not gradients.b_ih.any() and gradients.x.shape == (steps, batch, 3)
 
 
+def test_a_tapes_memory_is_used_again_but_never_shared():
+    arrays = random_arguments(ts.cells.gru, 100, 100, 3, 4)
+    (y, _), first = ts.gru.vjp(**arrays)
+    expected, address = first(y), first._tape.ctypes.data
+    _, second = ts.gru.vjp(**arrays | {"x": -arrays["x"]})
+    np.testing.assert_array_equal(first(y).w_hh, expected.w_hh)
+    del first
+    assert second._tape.ctypes.data != address == ts.gru.vjp(**arrays)[1]._tape.ctypes.data
+
+
 def test_recomputation_takes_memory_of_order_root_t():
     def kept(steps):
         arrays = random_arguments(ts.cells.gru, steps, 2, 3, 4)

@@ -4,6 +4,7 @@ From the bottom up: `core` says what a call and a step mean; `cpu`, `cuda` and `
 a stack to a program; `calls` makes a cell an operator; and `cells` is the library of those.
 """
 
+# ruff: noqa: F401
 from typing import Any
 
 from tilestep.ops.recurrent import cells
@@ -26,40 +27,6 @@ from tilestep.ops.recurrent.core.weights import MAX_FEATURES, PRECISIONS, TORCH_
 from tilestep.ops.recurrent.operators import gru, lstm
 from tilestep.ops.recurrent.recurrence import Recurrence
 from tilestep.ops.recurrent.stack import Stack
-
-__all__ = [
-    "ACTIVATIONS",
-    "INDICES",
-    "MAX_FEATURES",
-    "NOT_DIFFERENTIABLE",
-    "PRECISIONS",
-    "TORCH_NAMES",
-    "Activation",
-    "AscendProgram",
-    "Call",
-    "Cell",
-    "CellDefinition",
-    "FrozenWeights",
-    "PlainStep",
-    "Recurrence",
-    "Signature",
-    "Sizes",
-    "Stack",
-    "UnsupportedOnGpu",
-    "cell",
-    "cells",
-    "expect",
-    "gathered",
-    "gru",
-    "gru_cell",
-    "initial_states",
-    "lstm",
-    "lstm_cell",
-    "onnx_cell",
-    "refuse_unknown",
-    "rnn_cell",
-    "torch_name",
-]
 
 
 def __getattr__(name: str) -> Any:

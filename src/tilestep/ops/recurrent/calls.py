@@ -18,6 +18,7 @@ from tilestep.runtime.arrays import Array, OnGpu, as_target
 from tilestep.runtime.plan import Plan, run_into
 from tilestep.runtime.planner import Planner
 from tilestep.runtime.program import Layout, Program
+from tilestep.runtime.recycling import recycled
 
 
 def _build(inputs: Mapping[str, Layout], recurrence: Recurrence, phase: str, wanted: Sequence[str]) -> Program:
@@ -113,49 +114,55 @@ def _on_gpu() -> Any:
 class Call:
     """A call's arguments, gathered but not yet acted on."""
 
+    recompute = False
+
     def __init__(self, cell: Cell, given: dict[str, Any], reverse: bool, save: tuple[str, ...], out: Any) -> None:
         self.cell, self.reverse, self.save, self.out = cell, bool(reverse), save, out
         self.given = {name: value for name, value in given.items() if value is not None}
 
-    def recurrence(self, recompute: bool = False) -> Recurrence:
-        return Recurrence(self.cell, reverse=self.reverse, save=self.save, recompute=recompute)
+    def recurrence(self) -> Recurrence:
+        return Recurrence(self.cell, reverse=self.reverse, save=self.save, recompute=self.recompute)
 
     def plan(self) -> Plan:
         try:
-            return self._plan(gathered(self.given), "inference", False)
+            return self._plan(gathered(self.given), "inference")
         except OnGpu:
             return _on_gpu().gpu_plan(self.recurrence(), self.given, "inference")[0]
 
-    def _plan(
-        self, arrays: dict[str, Array], phase: str, recompute: bool, wanted: tuple[str, ...] = (), kind: Hashable = None
-    ) -> Plan:
+    def _plan(self, arrays: dict[str, Array], phase: str, wanted: tuple[str, ...] = (), kind: Hashable = None) -> Plan:
         layouts = {name: Layout.of(array) for name, array in arrays.items()}
-        return self.cell.planner.plan(layouts, self.recurrence(recompute).with_values(arrays), phase, wanted, kind=kind)
+        return self.cell.planner.plan(layouts, self.recurrence().with_values(arrays), phase, wanted, kind=kind)
 
     def outputs(
-        self, given: dict[str, Any], phase: str, recompute: bool = False, wanted: tuple[str, ...] = (), out: Any = None
+        self, given: dict[str, Any], phase: str, wanted: tuple[str, ...] = (), out: Any = None
     ) -> Sequence[Any]:
-        kind = phase, recompute, wanted, self.reverse, self.save, *given
+        kind = phase, wanted, self.reverse, self.save, self.recompute, *given
         if out is None and type(outputs := self.cell.planner.recent[kind](*given.values())) is tuple:
             return outputs
         try:
             arrays = gathered(given)
         except OnGpu:
-            return _on_gpu().run(self.recurrence(recompute), given, phase, wanted, out)
-        if phase == "forward" and out is not None:
-            self._refuse_overwriting(arrays, out if isinstance(out, tuple | list) else [out])
-        return run_into(self._plan(arrays, phase, recompute, wanted, kind), list(arrays.values()), out)
+            return _on_gpu().run(self.recurrence(), given, phase, wanted, out)
+        if phase != "forward":
+            return run_into(self._plan(arrays, phase, wanted, kind), list(arrays.values()), out)
+        plan, targets = self._plan(arrays, phase), [*out] if isinstance(out, tuple | list) else [out]
+        *results, tape = plan.outputs()
+        self._refuse_overwriting(arrays, targets, len(results))
+        if (memory := recycled(tape.size * tape.dtype.itemsize)) is not None:
+            targets += [*[None] * (len(results) - len(targets)), memory.view(tape.dtype)]
+        return run_into(plan, list(arrays.values()), targets)
 
     def run(self) -> Result:
-        return Result.split(self.outputs(self.given, "inference", False, (), self.out), self.cell.states, self.save)
+        return Result.split(self.outputs(self.given, "inference", (), self.out), self.cell.states, self.save)
 
     def vjp(self, recompute: bool) -> tuple[Result, Pullback]:
-        *outputs, tape = self.outputs(self.given, "forward", bool(recompute), out=self.out)
-        return Result.split(outputs, self.cell.states, self.save), Pullback(self, bool(recompute), tape)
+        self.recompute = bool(recompute)
+        *outputs, tape = self.outputs(self.given, "forward", (), self.out)
+        return Result.split(outputs, self.cell.states, self.save), Pullback(self, tape)
 
-    def _refuse_overwriting(self, arrays: dict[str, Array], out: Sequence[Any]) -> None:
+    def _refuse_overwriting(self, arrays: dict[str, Array], out: Sequence[Any], results: int) -> None:
         """The backward pass reads the arguments again, all but the initial states."""
-        if len(out) > (results := len(self.recurrence().results)):
+        if len(out) > results:
             raise ValueError(f"out has {len(out)} arrays; expected at most {results}")
         targets = [as_target(target, "out") for target in out if target is not None]
         for name in arrays.keys() - {f"{state}0" for state in self.cell.states}:
@@ -166,8 +173,8 @@ class Call:
 class Pullback:
     """The backward pass of one call. It reads the call's arguments again, so they must not have changed."""
 
-    def __init__(self, call: Call, recompute: bool, tape: Array) -> None:
-        self._call, self._recompute, self._tape = call, recompute, tape
+    def __init__(self, call: Call, tape: Array) -> None:
+        self._call, self._tape = call, tape
 
     def __call__(self, *seeds: Any, gates: Mapping[str, Any] | None = None, wrt: Sequence[str] | None = None) -> Named:
         """From the gradients of y and of each final state (None for zeros), and of any saved `gates` by name, to the
@@ -183,4 +190,4 @@ class Pullback:
         if unknown := [name for name in wanted if name not in possible]:
             raise ValueError(f"wrt names {unknown[0]!r}; expected some of {', '.join(possible)}")
         given = call.given | {"tape": self._tape} | {f"d{k}": seed for k, seed in named.items() if seed is not None}
-        return Named.of(call.outputs(given, "backward", self._recompute, wanted), wanted)
+        return Named.of(call.outputs(given, "backward", wanted), wanted)

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 import tilestep.language as ts
-from tilestep.ir.table import OPS
 from tilestep.ops.recurrent.core.signature import Signature
 from tilestep.ops.recurrent.core.step import PlainStep
 from tilestep.ops.recurrent.core.weights import direction_of
@@ -17,7 +16,8 @@ from tilestep.ops.recurrent.results import Result
 from tilestep.runtime.arrays import Array, as_array
 
 Step = Callable[..., tuple[list[Array], dict[str, Array]]]
-_MEANINGS: dict[str, Any] = {name: row.meaning for name, row in OPS.items()} | {
+_MEANINGS: dict[str, Any] = {
+    **ts.MEANINGS,
     "const": lambda value, device: value,
     "arange": lambda size, dtype, device: np.arange(size).astype(dtype),
     # All of every tile is valid, whatever number of rows the cell was traced with.

@@ -7,11 +7,11 @@ from math import prod
 from typing import NamedTuple
 
 from tilestep.backends import Target
-from tilestep.ir.symbols import maximum, minimum
 from tilestep.language import DType, arithmetic_type, cdiv
 from tilestep.ops.recurrent.core.definition import SizedCell
 from tilestep.ops.recurrent.cpu.matrices import PLAIN_ROWS, block_units, strips_for
 from tilestep.ops.recurrent.cpu.quantization import Coding, coding_for
+from tilestep.runtime.sizes import maximum, minimum
 from tilestep.runtime.system import Caches
 
 GROUP_ROWS = 64  # the most sequences that one worker takes through time

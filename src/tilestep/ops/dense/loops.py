@@ -16,7 +16,7 @@ from tilestep.runtime.sizes import is_symbol, is_zero, minimum, recorded
 _TRANSPOSED, _SUM_OF_LANES, _LOOP = 4, 12, 2
 _SECONDS_PER_VECTOR = 2e-10
 _SECONDS_PER_BYTE = 7e-12
-_WORTH_SHARING = 3e-6  # seconds; shorter work loses more in crossing between the cores' caches than it gains
+WORTH_SHARING = 3e-6  # seconds; shorter work loses more in crossing between the cores' caches than it gains
 _ENOUGH_TO_SHARE = 16  # passes
 
 
@@ -65,12 +65,12 @@ def share(
     program: Program, statement: Statement, axes: Sequence[int], blocks: Sequence[int | None], seconds: float
 ) -> tuple[tuple[int, ...], int]:
     """The leading loops for workers to divide, as few as give each an even part, and the number of workers."""
-    if program.threads == 1 or not axes or (not is_symbol(seconds) and seconds < _WORTH_SHARING):
+    if program.threads == 1 or not axes or (not is_symbol(seconds) and seconds < WORTH_SHARING):
         return (), 1
     passes, count = 1, 0
     while count < len(axes) and recorded(passes) < _ENOUGH_TO_SHARE * program.threads:
         passes, count = passes * ts.cdiv(statement.sizes[axes[count]], blocks[axes[count]] or 1), count + 1
-    workers = minimum(passes, minimum(4 * program.threads, 1 + (seconds / _WORTH_SHARING).__floor__()))
+    workers = minimum(passes, minimum(4 * program.threads, 1 + (seconds / WORTH_SHARING).__floor__()))
     return tuple(axes[:count]), workers if is_symbol(
         workers
     ) or workers < program.threads else workers // program.threads * program.threads

@@ -31,9 +31,9 @@ MAX_SCRATCH_BYTES = 1 << 31
 
 @dataclass(frozen=True, eq=False)
 class Span:
-    start: Any
+    start: int | Tile
     size: int
-    valid: Any
+    valid: int | Tile | None
 
 
 def span(start: Any, size: int, valid: Any = None) -> Span:

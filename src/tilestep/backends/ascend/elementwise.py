@@ -10,10 +10,10 @@ from tilestep.backends.ascend.code import Spare, View
 from tilestep.backends.ascend.emit import Emitter
 from tilestep.backends.ascend.scalars import Scalar, compute, scalar
 from tilestep.backends.ascend.tiles import broadcast, converted
-from tilestep.backends.expansions import EXPANSIONS
+from tilestep.backends.expansions import EXPANSIONS, as_rewrite
 from tilestep.ir import types as t
-from tilestep.ir.builder import Builder, Rewrite
 from tilestep.ir.nodes import Op, Value
+from tilestep.language import exp
 
 _ARITHMETIC = (t.float32, t.int32, t.int16)
 _LOGICAL = (t.bool_, t.int8, t.uint8, t.int16, t.uint16, t.int32, t.uint32)
@@ -178,22 +178,9 @@ LOWERINGS = {
 }
 
 
-def _sigmoid(builder: Builder, x: Value) -> Value:
-    one = builder.constant(1.0, x.dtype)
-    return builder.emit("divide", one, builder.emit("add", builder.emit("exp", builder.emit("negative", x)), one))
-
-
-def _tanh(builder: Builder, x: Value) -> Value:
-    """1 - 2 / (exp(2x) + 1), which saturates exactly."""
-    one, grown = builder.constant(1.0, x.dtype), builder.emit("exp", builder.emit("add", x, x))
-    fraction = builder.emit("divide", builder.constant(-2.0, x.dtype), builder.emit("add", grown, one))
-    return builder.emit("add", fraction, one)
-
-
-def _fma(builder: Builder, a: Value, b: Value, c: Value) -> Value:
-    return builder.emit("add", builder.emit("multiply", a, b), c)
-
-
-REWRITES: dict[str, Rewrite] = {name: rewrite for name, rewrite in EXPANSIONS.items() if name not in LOWERINGS}
-REWRITES |= {"sigmoid": _sigmoid, "tanh": _tanh, "fma": _fma}
+REWRITES = {name: rewrite for name, rewrite in EXPANSIONS.items() if name not in LOWERINGS} | {
+    "sigmoid": as_rewrite(lambda x: 1 / (exp(-x) + 1)),
+    "tanh": as_rewrite(lambda x: -2 / (exp(x + x) + 1) + 1),  # which saturates exactly
+    "fma": as_rewrite(lambda a, b, c: a * b + c),
+}
 """Rows that become other rows before lowering."""

@@ -118,16 +118,18 @@ class _State:
     def __init__(self, tiles: Tiles, value: Value) -> None:
         self.tiles = tiles
         zero = tiles.code.constant(0, STORED[value.dtype])
-        self.home: Any = tiles.new_tile(value.dtype, value.shape) if value.shape else Local(tiles.code, zero)
+        self.home: Storage | Local = (
+            tiles.new_tile(value.dtype, value.shape) if value.shape else Local(tiles.code, zero)
+        )
 
     def assign(self, value: Value, root: Hashable) -> None:
-        if value.shape:
+        if isinstance(self.home, Storage):
             self.tiles.copy(value, self.home, root)
         else:
             self.home.set(packed(self.tiles.scalars[value]))
 
     def bind(self, value: Value) -> None:
-        if value.shape:
+        if isinstance(self.home, Storage):
             self.tiles.storage[value] = self.home
         else:
             self.tiles.scalars[value] = unpacked(self.home.get(), value.dtype)
@@ -165,7 +167,7 @@ def _advance(tiles: Tiles, body: Block, states: list[_State]) -> None:
                 staged[i].assign(body.args[1 + i], None)
     for i, value in enumerate(body.yields):
         state = staged.get(i, states[i])
-        if fill := partial_update(body, i):
+        if (fill := partial_update(body, i)) and isinstance(state.home, Storage):
             _update_part(tiles, fill, state.home, (body, i))
         else:
             state.assign(value, (body, i))

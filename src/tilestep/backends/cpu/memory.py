@@ -9,10 +9,11 @@ from functools import reduce
 from tilestep.backends.cpu.block_copy import copied_as_block
 from tilestep.backends.cpu.elementwise import STORED
 from tilestep.backends.cpu.emit import Code, Int, Local, Reg
-from tilestep.backends.cpu.nest import Cursor, Storage, packed, power_of_two_above, power_of_two_below, unpacked
+from tilestep.backends.cpu.nest import Cursor, Storage, packed, power_of_two_below, unpacked
 from tilestep.backends.cpu.tiles import STATEMENTS, VECTORS, Memo, Tiles, lowers
 from tilestep.ir.nodes import READS, Access, Op
 from tilestep.ir.types import dense_strides
+from tilestep.language import next_power_of_two
 
 
 def _has_masks(tiles: Tiles, vector: Reg) -> bool:
@@ -144,7 +145,7 @@ def _known_counts(tiles: Tiles, room: Int | None, lanes: int) -> Iterator[int | 
 def _cover(count: int, stride: int) -> tuple[list[int], int]:
     """Equal vectors that cover exactly what `count` lanes span: their offsets from the first lane, and their size."""
     low, span = min(0, (count - 1) * stride), (count - 1) * abs(stride) + 1
-    size = min(power_of_two_below(span), power_of_two_above(count))
+    size = min(power_of_two_below(span), next_power_of_two(count))
     return [low + min(start, span - size) for start in range(0, span, size)], size
 
 
@@ -164,7 +165,7 @@ def _read(tiles: Tiles, op: Op, cursor: Cursor, memo: Memo) -> Reg:
         first, _ = _locate(tiles, op, cursor._replace(lanes=1), memo)
         starts, size = _cover(count, stride)
         parts = [code.load(code.offset(first, start, element), element, size) for start in starts]
-        whole = code.concatenate(parts + parts[-1:] * (power_of_two_above(len(parts)) - len(parts)))
+        whole = code.concatenate(parts + parts[-1:] * (next_power_of_two(len(parts)) - len(parts)))
         offsets = [start + at for start in starts for at in range(size)]
         picks = [offsets.index(lane * stride) if lane < count else whole.lanes for lane in range(lanes)]
         result.set(code.shuffle(whole, whole.like(0), picks))

@@ -10,6 +10,7 @@ from tilestep.backends.cpu.elementwise import STORED
 from tilestep.backends.cpu.emit import Code, Int, Local, Reg
 from tilestep.ir import types as t
 from tilestep.ir.nodes import Value
+from tilestep.language import next_power_of_two
 
 Bound: TypeAlias = "int | Value"
 Bounds: TypeAlias = "frozenset[Bound]"  # an extent: the least of these
@@ -92,16 +93,12 @@ def packed(vector: Reg) -> Reg:
     return vector.code.cast("zext", vector, "i8") if vector.element == "i1" else vector
 
 
-def power_of_two_above(n: int) -> int:
-    return 1 << (n - 1).bit_length()
-
-
 def power_of_two_below(n: int) -> int:
     return 1 << (n.bit_length() - 1)
 
 
 def padded(size: int, unit: int) -> int:
-    return -(-size // unit) * unit if size > unit else power_of_two_above(size)
+    return -(-size // unit) * unit if size > unit else next_power_of_two(size)
 
 
 class Nests:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tilestep.backends.cpu.elementwise import ELEMENT, convert
 from tilestep.backends.cpu.emit import Code, Int, Local, Reg
@@ -14,7 +14,6 @@ from tilestep.backends.cpu.nest import (
     Cursor,
     Index,
     padded,
-    power_of_two_above,
     power_of_two_below,
     static_part,
 )
@@ -22,6 +21,7 @@ from tilestep.backends.cpu.packed_product import multiply_add, pieces
 from tilestep.backends.cpu.target import Target
 from tilestep.backends.cpu.tiles import DRIVERS, Sink, Tiles, lowers
 from tilestep.ir.nodes import Op
+from tilestep.language import next_power_of_two
 
 _LATENCY = 4  # cycles of a multiply-add: each pipe needs as many independent sums
 _MAX_HEIGHT = 8  # each row's address may take a register
@@ -59,7 +59,7 @@ class _Product:
         self.a, self.b = op.operands[:2]
         rows, self.depth, columns = tiles.limited((*self.a.shape, self.b.shape[1]), op.operands[2:])
         self.rows, self.columns = rows | region[0], columns | region[1]
-        self.b_load: Any = self.b.made_by("load") if self.b in tiles.fusion.deferred else None
+        self.b_load = self.b.made_by("load") if self.b in tiles.fusion.deferred else None
         self.dtype = op.result.dtype
         self.chains = _LATENCY * tiles.target.isa.multiply_add_pipes
         self.lanes = min(tiles.target.vector_bytes // self.dtype.itemsize, tiles.nests.unit)
@@ -84,7 +84,7 @@ class _Product:
 
     def by_panels(self) -> None:
         code, size, stop = self.code, static_part(self.columns), self.nests.least(self.columns)
-        lanes = self.lanes = min(self.lanes, power_of_two_above(size))
+        lanes = self.lanes = min(self.lanes, next_power_of_two(size))
         target, parts = self.tiles.target, self.op.attrs.get("parts")
         spread = pieces(target, parts[0]) if parts else 0
         height, vectors = blocking(target, static_part(self.rows), -(-size // lanes), spread)
@@ -112,7 +112,7 @@ class _Product:
             column = columns[i]
             if not column.within:  # a short last panel reads its last vector again, not what lies beyond
                 column = Index(self.code.minimum(column.at, (static_part(self.columns) - 1) // lanes * lanes))
-            if prefetches and i * lanes * self.b.dtype.itemsize % _LINE_BYTES == 0:
+            if self.b_load and prefetches and i * lanes * self.b.dtype.itemsize % _LINE_BYTES == 0:
                 prefetch(tiles, self.b_load, Cursor((Index(k.at + _ROWS_AHEAD), column), 1))
             return self.widened(tiles.evaluate(self.b, Cursor((k, column), lanes), {}))
 
@@ -215,7 +215,7 @@ class _Product:
         assert self.b.op
         (source,), height, size = self.b.op.operands, static_part(self.rows), static_part(self.columns)
         count = min(self.lanes, self.chains, power_of_two_below(tiles.target.registers * 3 // 4 // height))
-        count = min(count, power_of_two_above(size))
+        count = min(count, next_power_of_two(size))
         stop, filled = nests.least(self.columns), nests.least(self.rows)
         exact = isinstance(stop, int) and stop % count == 0
         for left in code.steps(0, code.select(filled > 0, stop, 0) if isinstance(filled, Reg) else stop, count):

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 from tilestep.backends.cpu.elementwise import ARITHMETIC, literal
 from tilestep.backends.cpu.emit import Code, Local, Reg
-from tilestep.backends.cpu.nest import Bounds, Cursor, Index, padded, power_of_two_above, static_part
+from tilestep.backends.cpu.nest import Bounds, Cursor, Index, padded, static_part
 from tilestep.backends.cpu.tiles import STATEMENTS, Tiles, lowers
 from tilestep.ir.nodes import Op
 from tilestep.ir.table import identity
+from tilestep.language import next_power_of_two
 
 _ORIGIN: Bounds = frozenset([1])
 
@@ -36,7 +37,7 @@ def _reduce(tiles: Tiles, op: Op) -> None:
     def combine(a: Reg, b: Reg) -> Reg:
         return ARITHMETIC[op.attrs["combine"]](code, x.dtype, a, b)
 
-    width = min(tiles.width(x.dtype), power_of_two_above(x.shape[-1]))
+    width = min(tiles.width(x.dtype), next_power_of_two(x.shape[-1]))
     for cursor in _columns(tiles, region, axis, width):
         if axis < len(region) - 1:
             total = Local(code, code.splat(nothing, cursor.lanes))
@@ -83,7 +84,7 @@ def transpose(tiles: Tiles, op: Op) -> None:
     result = tiles.storage[op.result] = tiles.new_tile(x.dtype, op.result.shape)
     region, across, last = list(tiles.region(x)), axes[-1], len(axes) - 1
     side = min(nests.unit, tiles.target.vector_bytes // x.dtype.itemsize)
-    height, width = (min(side, power_of_two_above(x.shape[axis])) for axis in (across, last))
+    height, width = (min(side, next_power_of_two(x.shape[axis])) for axis in (across, last))
     others = [_ORIGIN if axis in (across, last) else bounds for axis, bounds in enumerate(region)]
 
     def clamped(axis: int, first: int | Reg, offset: int, step: int) -> Index:

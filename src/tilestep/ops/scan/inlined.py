@@ -49,6 +49,12 @@ class Repeat:
         for item in self.items:
             yield from item.calls
 
+    @property
+    def loops(self) -> Iterator[Repeat]:
+        yield self
+        for item in self.items:
+            yield from item.loops if isinstance(item, Repeat) else ()
+
 
 class Origin(NamedTuple):
     """What a buffer stands for: a part of `buffer`, whose leading axes are indexed by these loops' passes."""
@@ -155,6 +161,14 @@ class Inlined(Program):
                 if self.memory(buffer) is old.allocation and not (is_aligned and buffer.allocation is old.allocation):
                     return False
         return True
+
+    def prune(self) -> None:
+        """Drops the work whose results nothing reads, such as an inner loop's last carry."""
+        loops = list(self.outermost.loops)
+        flags = {self.memory(loop.stop) for loop in loops if loop.stop}
+        while unread := (self._writes(self.outermost) & self.own) - self._reads(self.outermost) - flags:
+            for loop in loops:
+                loop.items = [x for x in loop.items if isinstance(x, Repeat) or not self._writes(x) <= unread]
 
     def hoist(self) -> list[Call]:
         """Moves work out of the loops that do not change it. Gives what can be done before the outermost."""

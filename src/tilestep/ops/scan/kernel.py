@@ -13,7 +13,8 @@ from tilestep.runtime.kernel import kernel
 from tilestep.runtime.program import Allocation, Buffer, Launchable, Program
 from tilestep.runtime.sizes import is_symbol, minimum
 
-_APART = 128  # bytes between two workers' temporaries: CPUs fetch cache lines in pairs
+_LINE = 64
+_APART = 4096  # bytes between two workers' temporaries: a CPU fetches ahead as far as the end of a page
 
 
 @dataclass(frozen=True)
@@ -68,13 +69,15 @@ class _Bound:
         self.numbers: list[int] = []
         self._known: dict[Hashable, int] = {}
         self._shared: dict[Allocation, Buffer] = {}
-        self._private: dict[Allocation, Buffer] = {}
+        self._starts: dict[Allocation, int] = {}
         blocks = math.prod(inlined.outermost.counts)
         self.workers = inlined.threads if inlined.threads > 1 else minimum(blocks, program.threads)
         for call in inlined.hoist():
             leaves = [self._before(x) if type(x) is Buffer else x for x in ts.leaves(call.arguments)]
             arguments, workers = ts.rebuilt(call.arguments, leaves), inlined.threads if call.nest.shared else 1
             program.launch(call.kernel, workers, arguments, constants=call.constants, seconds=call.seconds, label=label)
+        if inlined.threads == 1:
+            self._place_private()
         self.loop = self._loop(inlined.outermost, [None])
 
     def _before(self, buffer: Buffer) -> Buffer:
@@ -88,14 +91,18 @@ class _Bound:
             self._shared[allocation] = self.program.temporary([allocation.nbytes], ts.uint8)
         return buffer._replace(allocation=self._shared[allocation].allocation)
 
+    def _place_private(self) -> None:
+        """Each worker's temporaries lie together, and far from the others'."""
+        inlined, end = self.inlined, 0
+        for memory in dict.fromkeys(inlined.memory(call.arguments.out) for call in inlined.outermost.calls):
+            if memory in inlined.own:
+                self._starts[memory], end = end, end + ts.cdiv(memory.nbytes, _LINE) * _LINE
+        self._arenas = self.program.temporary([self.workers, end + _APART * (self.program.threads > 1)], ts.uint8)
+
     def _for_each_worker(self, buffer: Buffer) -> Buffer:
-        allocation = buffer.allocation
-        if allocation not in self._private:
-            room = (allocation.nbytes + (2 * _APART - 1)) // _APART * _APART
-            self._private[allocation] = self.program.temporary([self.workers, room], ts.uint8)
-        rows = self._private[allocation]
-        strides = rows.shape[1] // buffer.dtype.itemsize, *buffer.strides
-        return buffer._replace(allocation=rows.allocation, shape=(self.workers, *buffer.shape), strides=strides)
+        strides = self._arenas.shape[1] // buffer.dtype.itemsize, *buffer.strides
+        offset = self._starts[buffer.allocation] + buffer.offset
+        return Buffer(self._arenas.allocation, buffer.dtype, (self.workers, *buffer.shape), strides, offset)
 
     def _number(self, number: int) -> _Number:
         self.numbers.append(number)
@@ -104,7 +111,7 @@ class _Bound:
     def _tensor(self, buffer: Buffer, indices: list[Any]) -> _Tensor:
         buffer, leading = self.inlined.origin(buffer)
         places = [indices.index(each) for each in leading]
-        if self.inlined.threads == 1 and buffer.allocation in self.inlined.own.difference(self._shared):
+        if buffer.allocation in self._starts:
             buffer, places = self._for_each_worker(buffer), [0, *places]
         else:
             buffer = self._in_common(buffer)

@@ -146,6 +146,7 @@ class _Schedule:
         if body.stops:
             inputs, outputs = [_zero(part, self.outputs[-1]), *inputs], [self.outputs[-1], *outputs]
         _add_loop(part, blocked.body(), self.length, inputs, outputs)
+        part.prune()
         return part
 
     def _block(

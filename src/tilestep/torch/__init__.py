@@ -2,6 +2,7 @@
 
 from tilestep.torch.acceleration import Acceleration, accelerate, install, report, uninstall
 from tilestep.torch.custom import custom_op, launch
+from tilestep.torch.freezing import freeze
 from tilestep.torch.gpu import force_gpu_kernels
 from tilestep.torch.modules import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from tilestep.torch.recurrent import Recurrent
@@ -19,6 +20,7 @@ __all__ = [
     "accelerate",
     "custom_op",
     "force_gpu_kernels",
+    "freeze",
     "install",
     "launch",
     "repeat_interleave",

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilestep.ops.recurrent import NOT_DIFFERENTIABLE, Recurrence
+from tilestep.ops.recurrent import NOT_DIFFERENTIABLE, Recurrence, UnsupportedOnGpu
 from tilestep.torch import gpu, internals, tapes
 from tilestep.torch.cells import CellRunner
 from tilestep.torch.layers import layer_by_layer, with_indices
@@ -50,7 +50,7 @@ def run(
         taped = needs_gradient(tensors) and not call.recurrence.recompute
         arguments = *call.operator_arguments(), taped, call.tf32_switch
         return torch.ops.tilestep.recurrence(tensors, " ".join(given), *arguments)[:-1]
-    if route != DIRECT or is_refused_by_gpu(call, given):
+    if route != DIRECT:
         return run_loop(call.recurrence, given)
     call, given = call.on(given), resolved(given)
     if key is None:
@@ -61,12 +61,10 @@ def run(
         function: Run = partial(_train, prepare(call, "forward", given), Backward(call, given))
     else:
         function = prepare(call, "inference", given)
-    return call.runner.run_and_remember(key, given, function)
-
-
-def is_refused_by_gpu(call: Call, given: Mapping[str, Tensor]) -> bool:
-    """If so, the call must be made of ordinary PyTorch operations."""
-    return given["x"].is_cuda and gpu.refuses(with_indices(call.recurrence, given), given, call.tf32_switch)
+    try:
+        return call.runner.run_and_remember(key, given, function)
+    except UnsupportedOnGpu:
+        return run_loop(call.recurrence, given)
 
 
 def prepare(
@@ -76,7 +74,7 @@ def prepare(
     wanted: tuple[str, ...] = (),
     new_tape: tapes.Allocate = tapes.new_tape,
 ) -> Run:
-    """A function from tensors like these to the outputs of a phase."""
+    """A function from tensors like these to the outputs of a phase. It may raise `UnsupportedOnGpu`."""
     if given["x"].is_cuda:
         return partial(gpu.run_phase, call.recurrence, phase, tuple(given), wanted, call.tf32_switch, new_tape)
     plan = call.runner.plan(given, call.recurrence, phase, wanted)
@@ -148,8 +146,9 @@ def run_backward(
     call, inputs = call.on(inputs), resolved(inputs)
     later = ["tape", *[f"d{name}" for name in call.recurrence.results]]
     given = {name: tensor for name, tensor in inputs.items() if name not in later}
-    if is_refused_by_gpu(call, given):
+    try:
+        if not inputs["tape"].numel():
+            key, inputs = None, {**inputs, "tape": prepare(call, "forward", given)([*given.values()])[-1]}
+        return call.runner.run_and_remember(key, inputs, prepare(call, "backward", inputs, wanted))
+    except UnsupportedOnGpu:
         return loop_gradients(call.recurrence, inputs, wanted)
-    if not inputs["tape"].numel():
-        key, inputs = None, {**inputs, "tape": prepare(call, "forward", given)([*given.values()])[-1]}
-    return call.runner.run_and_remember(key, inputs, prepare(call, "backward", inputs, wanted))

@@ -142,7 +142,7 @@ def _checked_run(
     else:
         recurrence = Recurrence(runner.cell, "step")
     call = Call(runner, recurrence, "cudnn")
-    if route == DIRECT and not has_reset and calls.is_refused_by_gpu(call, tensors):
+    if route == DIRECT and not has_reset and gpu.refuses(recurrence, tensors, call.tf32_switch):
         return None
     if (packed_weights := module._acceleration.packed_weights) is not None:
         return packed_weights.run(module, route, call, given, weights, dropout, key)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tilestep.ops import recurrent
-from tilestep.ops.recurrent import Recurrence
+from tilestep.ops.recurrent import Recurrence, UnsupportedOnGpu
 from tilestep.runtime.cuda import device as cuda_device
 from tilestep.torch import internals
 from tilestep.torch.plans import TORCH_TYPES, refuse_freed
@@ -44,10 +44,9 @@ def is_left_to_pytorch(x: Tensor) -> bool:
 
 
 def refuses(recurrence: Recurrence, given: Mapping[str, Tensor], tf32_switch: str) -> bool:
+    """Whether these are CUDA tensors that the back end is known, before any compiling, not to run."""
     x = given["x"]
-    return (
-        is_left_to_pytorch(x) or recurrent.gpu_refusal(recurrence, given, tf32=_allows_tf32(tf32_switch, x)) is not None
-    )
+    return x.is_cuda and recurrent.gpu_refusal(recurrence, given, tf32=_allows_tf32(tf32_switch, x)) is not None
 
 
 def _allows_tf32(switch: str, x: Tensor) -> bool:
@@ -64,6 +63,8 @@ def run_phase(
     new_tape: Allocate,
     tensors: Sequence[Tensor],
 ) -> list[Tensor]:
+    if is_left_to_pytorch(tensors[0]):
+        raise UnsupportedOnGpu("its kernels are not forced, or it is too old")
     refuse_freed(given := dict(zip(names, tensors, strict=True)))
     plan, inputs = recurrent.gpu_plan(recurrence, given, phase, wanted, tf32=_allows_tf32(tf32_switch, given["x"]))
     outputs: list[Tensor | None] = [None] * len(plan.program.outputs)

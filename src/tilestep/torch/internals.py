@@ -18,6 +18,7 @@ from torch._C._functorch import CInterpreter, is_legacy_batchedtensor, peek_inte
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils._pytree import tree_leaves
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -83,6 +84,19 @@ def revision_of(module: nn.Module, parameters: Sequence[Tensor]) -> list[Any]:
     """Differs once the module has other parameters, or PyTorch has written to these or converted them."""
     states = [(None if p.is_inference() else p._version, p.data_ptr()) for p in parameters]
     return [*map(id, module._parameters.values()), *states]
+
+
+def guards_of(program: Any) -> Callable[[tuple[Any, ...]], None]:
+    """A function that refuses arguments whose sizes an exported program does not hold for. It keeps no weights."""
+    guards = program.module()._guards_fn
+
+    def check(arguments: tuple[Any, ...]) -> None:
+        try:
+            guards(*tree_leaves(arguments))
+        except AssertionError as error:
+            raise ValueError(f"these sizes are not among those that the module was frozen for. {error}") from None
+
+    return check
 
 
 def constant_to_dynamo(function: Function) -> Function:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilestep.ops.recurrent import TORCH_NAMES, Recurrence, torch_name
+from tilestep.ops.recurrent import TORCH_NAMES, Recurrence, Signature, UnsupportedOnGpu, torch_name
 from tilestep.torch import calls
 from tilestep.torch.calls import Call
 from tilestep.torch.cells import runner_named
@@ -21,16 +21,16 @@ from tilestep.torch.loop import run_loop
 from tilestep.torch.plans import TORCH_TYPES, resolved
 
 
-def _decoded(
-    tensors: Sequence[Tensor],
+def decoded(
+    tensors: Sequence[Any],
     names: str,
     cell: str,
     directions: int,
     batch_first: bool,
     save: str,
-    recompute: bool,
-    tf32_switch: str,
-) -> tuple[Call, dict[str, Tensor]]:
+    recompute: bool = False,
+    tf32_switch: str = "cudnn",
+) -> tuple[Call, dict[str, Any]]:
     runner, listed = runner_named(cell), names.split()
     if directions:
         form = "stack"
@@ -39,7 +39,7 @@ def _decoded(
         renamed = {part + "_reverse" * d: torch_name(part, 0, d) for part in parts for d in (0, 1)}
         listed = [renamed.get(name, name) for name in listed]
     else:
-        form = "layer" if tensors[0].dim() == 3 else "step"
+        form = "layer" if tensors[0].ndim == 3 else "step"
     layers = max(1, sum(torch_name("w_ih", number, 0) in listed for number in range(len(listed))))
     options: dict[str, Any] = {"batch_first": batch_first, "save": tuple(save.split()), "recompute": recompute}
     described = Recurrence(runner.cell, form, layers, directions or 1, **options)
@@ -61,37 +61,35 @@ def recurrence(
     """The results, and then the tape. If that is empty, the backward pass runs the forward one again."""
     if taped and recompute:
         raise ValueError("taped and recompute are both set; a call that recomputes keeps no tape")
-    call, given = _decoded(tensors, names, cell, directions, batch_first, save, recompute, tf32_switch)
-    call, inputs = call.on(given), resolved(given)
-    tape = _blank_results(call.recurrence, given, taped)[-1].zero_()  # so that its gaps are the same every time
-    if calls.is_refused_by_gpu(call, inputs):
-        return [*(result.clone() for result in run_loop(call.recurrence, inputs)), tape]
-    if not taped:
-        return [*calls.prepare(call, "inference", inputs)([*inputs.values()]), tape]
-    forward = calls.prepare(call, "forward", inputs, new_tape=lambda size, **_: tape.narrow(0, 0, size))
-    return [*forward([*inputs.values()])[:-1], tape]
+    call, given = decoded(tensors, names, cell, directions, batch_first, save, recompute, tf32_switch)
+    call, given = call.on(given), resolved(given)
+    tape = _blank_tape(given["x"], signature_of(call.recurrence, given), taped)
+    try:
+        run = calls.prepare(call, "forward" if taped else "inference", given, new_tape=lambda size, **_: tape[:size])
+        return [*run([*given.values()])[: len(call.recurrence.results)], tape]
+    except UnsupportedOnGpu:
+        return [*(result.clone() for result in run_loop(call.recurrence, given)), tape]
 
 
-@recurrence.register_fake
-def _(*arguments: Any) -> list[Tensor]:
-    call, given = _decoded(*arguments[:7], "")
+def blank_results(*arguments: Any) -> list[Tensor]:
+    call, given = decoded(*arguments[:7])
     described = call.recurrence
     if "batch_sizes" in given:
         states = [given[f"{name}0"] for name in described.cell.states if f"{name}0" in given]
         batch: Any = states[0].shape[-2] if states else torch.library.get_ctx().new_dynamic_size(min=1)
         described = described._replace(packed_batch=batch)
-    return _blank_results(described, given, arguments[7])
+    x, signature = given["x"], signature_of(described, given)
+    return [*map(x.new_empty, signature.shapes.values()), _blank_tape(x, signature, taped=arguments[7])]
 
 
-def _blank_results(described: Recurrence, given: dict[str, Tensor], taped: bool) -> list[Tensor]:
-    x, checked = given["x"], signature_of(described, given)
-    tape = x.new_empty(checked.tape_size if taped else 0, dtype=TORCH_TYPES[checked.tape_dtype])
-    return [*(x.new_empty(checked.shapes[name]) for name in described.results), tape]
+def _blank_tape(x: Tensor, signature: Signature, taped: bool) -> Tensor:
+    """Zeros, so that its gaps are the same every time."""
+    return x.new_zeros(signature.tape_size if taped else 0, dtype=TORCH_TYPES[signature.tape_dtype])
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     *arguments, _, tf32_switch = inputs
-    call, given = _decoded(*arguments, tf32_switch)  # type: ignore[call-arg]
+    call, given = decoded(*arguments, tf32_switch)
     ctx.mark_non_differentiable(output[-1])
     calls.Backward(call, given).record(ctx, [*given.values()], output[-1])
 
@@ -100,6 +98,7 @@ def _backward(ctx: Any, seeds: list[Tensor | None]) -> tuple[Any, ...]:
     return ctx.pull_back(ctx.saved_tensors, seeds[:-1]), *[None] * (len(ctx.needs_input_grad) - 1)
 
 
+recurrence.register_fake(blank_results)
 recurrence.register_autograd(_backward, setup_context=_setup_context)
 
 
@@ -117,7 +116,7 @@ def recurrence_backward(
     tf32_switch: str = "cudnn",
 ) -> list[Tensor]:
     """`tensors` are those of the forward pass, and the gradients of its results."""
-    call, given = _decoded(tensors, names, cell, directions, batch_first, save, recompute, tf32_switch)
+    call, given = decoded(tensors, names, cell, directions, batch_first, save, recompute, tf32_switch)
     gradients = calls.run_backward(call, given | {"tape": tape}, tuple(wanted.split()))
     return [gradient.contiguous() for gradient in gradients]
 

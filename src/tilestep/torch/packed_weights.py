@@ -17,7 +17,7 @@ from tilestep.torch.cells import CellRunner
 from tilestep.torch.plans import Run, refuse_freed, resolved
 from tilestep.torch.routes import DIRECT, Route, autocast_type
 
-_REFUSAL = "a frozen module cannot be trained; call eval() on it, or accelerate it again without frozen=True"
+_REFUSAL = "a frozen module cannot be trained"
 
 
 class PackedWeights:
@@ -60,17 +60,18 @@ class PackedWeights:
     ) -> Sequence[Tensor]:
         """As `calls.run`. What needs the weights as tensors, such as a compiler or autocast, gets the module's own."""
         if module.training and (torch.is_grad_enabled() or dropout or "keep" in given):
-            raise RuntimeError(_REFUSAL)
+            raise RuntimeError(f"{_REFUSAL}; call eval() on it, or accelerate it again without frozen=True")
         if route != DIRECT or given["x"].is_cuda or autocast_type(given["x"]):
             return calls.run(route, call, {**given, **weights})
         runner, given = self._current(module) or self.pack(module, call.runner.cell, weights), resolved(given)
         plan = runner.plan(given, call.on(given).recurrence, "inference")
-        function: Run = partial(_run_untrainable, plan, self._parameters) if torch.is_grad_enabled() else plan
-        return runner.run_and_remember(key, given, function)
+        return runner.run_and_remember(key, given, untrainable(plan, self._parameters))
 
 
-def _run_untrainable(plan: Run, parameters: Sequence[Tensor], tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    return _Untrainable.apply(partial(plan, tensors), *tensors, *parameters)
+def untrainable(run: Run, parameters: Sequence[Tensor]) -> Run:
+    if not torch.is_grad_enabled():
+        return run
+    return lambda tensors: internals.apply_function(_Untrainable, partial(run, tensors), *tensors, *parameters)
 
 
 class _Untrainable(torch.autograd.Function):

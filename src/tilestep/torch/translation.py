@@ -1,0 +1,137 @@
+"""A module as a model for the ONNX importer.
+
+PyTorch's own exporter fixes the length after an LSTM, unrolls an RNN, and knows no other cell. So the module is first
+exported with tilestep's operator in it, and that becomes a node of its own domain.
+"""
+
+from __future__ import annotations
+
+import inspect
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import onnxscript  # noqa: F401 (the exporter needs it, and `freeze` says so if it is missing)
+import torch
+from torch import Tensor, nn
+from torch.export.graph_signature import ConstantArgument, OutputKind, TensorArgument
+
+import tilestep.graph as g
+from tilestep.onnx.model import Model
+from tilestep.onnx.operators import OPERATORS
+from tilestep.onnx.operators.signature import Signature
+from tilestep.torch import internals
+from tilestep.torch.acceleration import mark
+from tilestep.torch.operators import blank_results, decoded
+
+_DOMAIN = "tilestep"
+_KEEPS_STATE = "the model changes {} when it runs, which a frozen module cannot; take and return state as tensors"
+
+
+class Translated(NamedTuple):
+    model: Model
+    check_guards: Callable[[tuple[Any, ...]], None]  # refuses sizes that the trace does not hold for
+    nested: Callable[[Any], Any]  # from the model's outputs to what the module returns
+
+
+def translated(module: nn.Module, arguments: tuple[Any, ...], dynamic_shapes: Any) -> Translated:
+    bound = inspect.signature(module.forward).bind(*arguments).arguments if type(dynamic_shapes) is dict else arguments
+    with _evaluating_on_tilestep(module), torch.no_grad(), _quietly() as caught:
+        program = torch.export.export(module, arguments, dynamic_shapes=dynamic_shapes, strict=False)
+        for warning in caught:
+            names, found, _ = str(warning.message).removeprefix("The tensor ").partition(" assigned during export")
+            if found:
+                raise g.Unsupported(_KEEPS_STATE.format("the " + names.rpartition(" ")[0]))
+        lowered = program.run_decompositions(_REPLACEMENTS)
+        for spec in lowered.graph_signature.output_specs:
+            if spec.kind != OutputKind.USER_OUTPUT:
+                raise g.Unsupported(_KEEPS_STATE.format(spec.target))
+        outputs = [spec.arg for spec in lowered.graph_signature.output_specs]
+        if not all(isinstance(output, TensorArgument | ConstantArgument) for output in outputs):
+            raise g.Unsupported("the model returns a number that depends on its inputs; return it as a tensor")
+        count = sum(isinstance(output, TensorArgument) for output in outputs)
+        exported: Any = torch.onnx.export(
+            lowered,
+            dynamic_shapes=tuple(_by_tensor(bound, dynamic_shapes)),  # which names the free sizes
+            output_names=["output"] if count == 1 else [f"output_{number}" for number in range(count)],
+            optimize=False,
+            verbose=False,
+            dynamo=True,
+        )
+    unflatten = program.call_spec.out_spec.unflatten
+
+    def nested(tensors: Sequence[Tensor]) -> Any:
+        each = iter(tensors)
+        return unflatten([output.value if type(output) is ConstantArgument else next(each) for output in outputs])
+
+    return Translated(Model(exported.model_proto), internals.guards_of(program), nested)
+
+
+def _by_tensor(value: Any, shapes: Any) -> Iterator[Any]:
+    """The entry of `shapes` for each tensor in `value`, which is nested alike."""
+    is_given = isinstance(shapes, dict | tuple | list)
+    if isinstance(value, Tensor):
+        yield shapes
+    elif isinstance(value, dict | tuple | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            yield from _by_tensor(value[key], shapes[key] if is_given else None)
+
+
+@contextmanager
+def _evaluating_on_tilestep(model: nn.Module) -> Iterator[None]:
+    recurrent = [module for module in model.modules() if isinstance(module, nn.RNNBase | nn.RNNCellBase)]
+    unmarked = [module for module in recurrent if "_acceleration" not in vars(module)]
+    modes = {module: module.training for module in model.modules()}
+    try:
+        for module in modes:
+            module.training = False
+        for module in unmarked:
+            mark(module)
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+        for module in unmarked:
+            vars(module).pop("_acceleration", None)
+
+
+@contextmanager
+def _quietly() -> Iterator[list[warnings.WarningMessage]]:
+    """The exporter's remarks are about a file that the user never asked for."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            yield caught
+    finally:
+        logger.setLevel(level)
+
+
+def _as_node(
+    tensors: list[Tensor], names: str, cell: str, directions: int, batch_first: bool, save: str, *_: Any
+) -> Any:
+    *results, tape = blank_results(tensors, names, cell, directions, batch_first, save, False, False)
+    attributes: Any = {"names": names, "cell": cell, "directions": directions, "batch_first": batch_first, "save": save}
+    types: Any = {"dtypes": [result.dtype for result in results], "shapes": [result.shape for result in results]}
+    return [*torch.onnx.ops.symbolic_multi_out(f"{_DOMAIN}::Recurrence", tensors, attributes, version=1, **types), tape]
+
+
+def _from_node(*inputs: g.Array, names: str, cell: str, directions: int, batch_first: int, save: str) -> Any:
+    call, arrays = decoded(inputs, names, cell, directions, bool(batch_first), save)
+    return tuple(g.recurrent(call.recurrence, arrays))
+
+
+def _repeated(x: Tensor, counts: Tensor | None, axis: int, size: int | None, summed: bool) -> Tensor:
+    repeats = size // max(1, x.shape[axis]) if counts is None and size is not None else counts
+    return torch.repeat_interleave(x, repeats, axis, output_size=size)  # type: ignore[arg-type]
+
+
+_REPLACEMENTS: Any = {
+    torch.ops.tilestep.recurrence.default: _as_node,
+    torch.ops.tilestep.repeat_rows.default: _repeated,
+}
+OPERATORS[_DOMAIN, "Recurrence"] = Signature(_from_node)

@@ -1,7 +1,9 @@
 """`Recurrent` against a plain PyTorch loop, on the fused path and as ordinary operations."""
 
 import copy
+import gc
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -217,3 +219,15 @@ def test_autocast_does_not_round_a_cells_own_numbers(decay, drift):
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
         y, h = module(x, drift=torch.full(x.shape, drift))
     assert y.dtype == h.dtype == torch.float32 and h.item() == pytest.approx((1 - 0.999**4000) / 0.001, rel=1e-4)
+
+
+def test_a_dropped_module_lets_go_of_its_cell():
+    cell = ts.cell(gates=1)(lambda x, u, h: ts.tanh(x[0] + u[0]))
+    module, known = tt.Recurrent(cell, 2, 3), weakref.ref(cell)
+    with ts.interpreted():
+        y = module(torch.ones(2, 1, 2))[0]
+        y.sum().backward()
+        torch.func.vmap(module)(torch.ones(2, 2, 1, 2))
+        del cell, module, y
+        gc.collect()
+        assert known() is None

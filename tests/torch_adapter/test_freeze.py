@@ -1,7 +1,11 @@
 """`freeze`, against the module itself. Exporting is slow, so each model covers much."""
 
 import copy
+import ctypes
 import pickle
+import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -10,6 +14,7 @@ from torch.export import Dim
 
 import tilestep as ts
 import tilestep.torch as tt
+from tilestep.export import to_c
 
 
 class Tagger(nn.Module):
@@ -75,6 +80,17 @@ def test_inside_a_compiled_function(pair):
     arguments = inputs(2, 5)
     compiled = torch.compile(lambda: pair[1](*arguments)["tags"] + 1, backend="eager")
     torch.testing.assert_close(compiled(), pair[1](*arguments)["tags"] + 1)
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="it links with gcc")
+def test_exported_to_c(pair, tmp_path):
+    _, object_file = to_c(pair[1], "tagger", sizes={"batch": 2, "steps": 5}).save(tmp_path)
+    subprocess.run(["gcc", "-shared", object_file, "-o", tmp_path / "tagger.so"], check=True)
+    x, lengths, state, scale = inputs(2, 5)
+    tags, h, workspace = torch.empty(2, 5, 16), torch.empty(2, 3), torch.empty(1 << 20, dtype=torch.uint8)
+    addresses = [ctypes.c_void_p(tensor.data_ptr()) for tensor in (x, lengths, state["h"], tags, h, workspace)]
+    assert ctypes.CDLL(tmp_path / "tagger.so").tagger_run(*addresses, ctypes.c_size_t(len(workspace))) == 0
+    torch.testing.assert_close({"tags": tags, "state": (h, None)}, pair[1](x, lengths, state, scale))
 
 
 class Stateful(nn.Module):

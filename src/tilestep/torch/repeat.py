@@ -11,7 +11,8 @@ from torch import Tensor
 
 from tilestep.ops.repeat_interleave.arguments import Repeats
 from tilestep.ops.repeat_interleave.gradient import add_gradient
-from tilestep.ops.repeat_interleave.schedule import add_repeat, repeated_shape, row_strides
+from tilestep.ops.repeat_interleave.schedule import add_repeat
+from tilestep.ops.repeat_interleave.shapes import repeated_shape, row_strides
 from tilestep.runtime.program import Layout, Program
 from tilestep.torch import gpu
 from tilestep.torch.plans import OUR_TYPES, Runner, shortcut_key

@@ -58,7 +58,7 @@ def test_free_sizes_a_branch_and_state_in_place(link, tmp_path):
         assert run(sound, h, rate, y, h, steps=(batch, time)) == (0, "success")
         for found, wanted in zip((y, h), expected, strict=True):
             np.testing.assert_allclose(found, wanted, rtol=0, atol=1e-5)
-    for sizes in [(0, 9), (1, 1), (1, 1 << 40)]:
+    for sizes in [(0, 9), (1, 1), (1, 1 << 40), (1 << 30, 1 << 30)]:
         assert run(sound, h, rate, y, h, steps=sizes)[0] == 2
     (tmp_path / "counts.c").write_text(
         '#include "model.h"\nstatic float y[MODEL_Y_COUNT(3, 64)];\n'

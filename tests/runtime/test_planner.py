@@ -1,5 +1,6 @@
 """A plan that is replayed for new sizes, or read from the cache, is the one that building it afresh would give."""
 
+import gc
 import math
 import weakref
 
@@ -27,6 +28,14 @@ def test_a_record_holds_only_while_its_guards_do():
     assert record.replay([21, 3])[result.slot] == 6
     with pytest.raises(TypeError, match="unhashable"):
         hash(a)
+
+
+def test_sums_are_simplified():
+    record = Record([10, 3])
+    a, b = record.roots
+    assert ((a + 3 - b) * 4 + 4 * b - 12) // 4 == a and a + 1 > a and symbols.minimum(a - 1, a) - a == -1
+    assert (2 * a + 7) % 2 == 1 and (a * b + a - a * b).slot == a.slot
+    assert record.conditions().steps == []
 
 
 bounds = st.none() | st.integers(-9, 9)
@@ -210,6 +219,7 @@ def test_a_replayed_plan_keeps_its_schedule_and_not_its_stack(threads):
     _, plan = (stack.plan(np.zeros((steps, 1, 64), np.float32)) for steps in (200, 201))
     gone = weakref.ref(stack)
     del stack
+    gc.collect()
     assert gone() is None
     threads(1)
     assert "pipeline" in str(plan)

@@ -31,11 +31,14 @@ class Exported(NamedTuple):
     weight_bytes: int = 0  # in the object; the rest is code
     packed_bytes: int = 0  # that weights given at run time need
     workspace_bytes: int | None = None  # for any run; None if a size has no maximum
+    sizes: Mapping[str, range] = {}  # that are free
 
     def __str__(self) -> str:
         workspace = "as the sizes need" if self.workspace_bytes is None else f"{self.workspace_bytes:,} bytes"
         weights = f"{self.weight_bytes:,} bytes" + f", and {self.packed_bytes:,} at run time" * bool(self.packed_bytes)
-        return f"code: {len(self.object_code) - self.weight_bytes:,} bytes; weights: {weights}; workspace: {workspace}"
+        code = len(self.object_code) - self.weight_bytes
+        free = [f"{name}: from {size[0]:,} to {size[-1]:,}" for name, size in self.sizes.items()]
+        return "\n".join([*free, f"code: {code:,} bytes; weights: {weights}; workspace: {workspace}"])
 
     def save(self, folder: str | os.PathLike[str] = ".") -> tuple[Path, Path]:
         """Writes NAME.h and NAME.o, and gives their paths. Neither is replaced until both are complete."""
@@ -99,10 +102,8 @@ def to_c(
     driver = Driver(name, source.limited(max_sizes or {}), levels)
     if levels[0].isa.name == "wasm32":
         return web_export(driver)
-    weight_bytes = sum(map(len, driver.contents.constants))
-    return Exported(
-        name, header(driver), driver.object_code(), weight_bytes, driver.packed_bytes, driver.most_workspace_bytes
-    )
+    needs = sum(map(len, driver.contents.constants)), driver.packed_bytes, driver.most_workspace_bytes
+    return Exported(name, header(driver), driver.object_code(), *needs, driver.interface.sizes)
 
 
 def _levels(cpus: str, system: str | None) -> list[Target]:

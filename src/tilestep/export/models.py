@@ -17,8 +17,6 @@ if TYPE_CHECKING:
     from tilestep.graph import Graph
     from tilestep.onnx.model import Model
 
-_BITS_OF_ALL_SIZES = 48  # the free sizes share these, so that no product of theirs overflows
-
 
 @runtime_checkable
 class WholeModel(Protocol):
@@ -90,12 +88,12 @@ def model_source(
     if weights_at_run_time and not weights:
         raise ValueError("the model has no weights that could be given at run time")
 
+    free = [name for name in names if name not in fixed]
+
     def add(program: Program) -> None:
         model.trace(dict(zip(inputs | weights, program.inputs, strict=True)), values, precision).add_to(program)
 
-    free = [name for name in names if name not in fixed]
-    allowed = range(1, min(MAX_SIZE, 1 << _BITS_OF_ALL_SIZES // max(1, len(free))) + 1)
-    return Source(declaring(inputs | weights, add, weights), dict.fromkeys(free, allowed), in_place=True)
+    return Source(declaring(inputs | weights, add, weights), dict.fromkeys(free, range(1, MAX_SIZE + 1)), in_place=True)
 
 
 def _declared(

@@ -2,7 +2,7 @@
 
 Arithmetic on a symbol gives a symbol. Whatever gives a plain value, such as a comparison or a use as an index, leaves a
 *guard*: the record holds only for values that give the same answer. Python's `min` and `max` compare, and so leave a
-guard; `minimum` and `maximum` leave none.
+guard; `minimum` and `maximum` leave none. Sums of integers are simplified, so `(n + 3) - 3` is `n` itself.
 """
 
 from __future__ import annotations
@@ -15,9 +15,9 @@ from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
 Number = int | float
-_BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "eq", "ne", "lt", "le", "gt", "ge")
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 OPERATIONS: dict[str, Callable[[Any, Any], Number]] = {
-    **{name: getattr(operator, name) for name in _BINARY},
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", *_COMPARISONS)},
     "min": min,
     "max": max,
     "floor": lambda a, _: math.floor(a),
@@ -52,6 +52,39 @@ class Replay(NamedTuple):
         return slots
 
 
+class _Sum(NamedTuple):
+    """A constant and multiples of slots."""
+
+    terms: frozenset[tuple[int, int]]
+    constant: int
+
+    def plus(self, other: _Sum, times: int) -> _Sum:
+        terms = dict(self.terms)
+        for slot, factor in other.terms:
+            terms[slot] = terms.get(slot, 0) + times * factor
+        return _Sum(frozenset(term for term in terms.items() if term[1]), self.constant + times * other.constant)
+
+
+_ZERO = _Sum(frozenset(), 0)
+_MOST_TERMS = 8  # a longer sum is left as it is, so that a step takes constant time
+
+
+def _simplified(operation: str, a: _Sum, b: _Sum) -> _Sum | None:
+    """The result, if it is a sum too."""
+    if operation in ("add", "sub"):
+        return a.plus(b, 1 if operation == "add" else -1)
+    if operation == "mul" and not (a.terms and b.terms):
+        return _ZERO.plus(a, b.constant) if a.terms else _ZERO.plus(b, a.constant)
+    if operation in ("floordiv", "mod") and not b.terms and b.constant:
+        if any(factor % b.constant for _, factor in a.terms):
+            return None
+        terms = frozenset((slot, factor // b.constant) for slot, factor in a.terms if operation == "floordiv")
+        return _Sum(terms, int(OPERATIONS[operation](a.constant, b.constant)))
+    if operation in ("min", "max") and a.terms == b.terms:
+        return _Sum(a.terms, int(OPERATIONS[operation](a.constant, b.constant)))
+    return None
+
+
 class Record:
     def __init__(self, values: Sequence[int]) -> None:
         self._values: list[Number] = [*values]  # a slot for each root, constant and step
@@ -59,6 +92,8 @@ class Record:
         self._steps: list[Step] = []
         self._binding: set[int] = set()  # the guards that are more than advice
         self._advising = 0
+        self._may_be_floats: set[int] = set()
+        self._sums: dict[int, _Sum] = {}  # what each slot is known to equal
         self.replay = Replay(self._values, self._steps)
         self.roots: list[Any] = [Symbol(self, slot, value) for slot, value in enumerate(values)]
 
@@ -83,13 +118,38 @@ class Record:
         return Replay(self._values, steps[::-1])
 
     def step(self, operation: str, a: Any, b: Any, is_guard: bool = False) -> Any:
+        total, first, second = None, self._sum_of(a), self._sum_of(b)
+        if first and second:
+            if operation in _COMPARISONS and first.terms == second.terms:
+                return OPERATIONS[operation](first.constant, second.constant)
+            if total := _simplified(operation, first, second):
+                if not total.terms:
+                    return total.constant
+                if len(total.terms) == 1 and (term := min(total.terms))[1] == 1:
+                    operation, a, b = "add", self._symbol(term[0]), total.constant
+                    if not b:
+                        return a
         key = operation, self._slot_of(a), self._slot_of(b)
-        if (slot := self._slots.get(key)) is None:
-            slot = self._add(key, OPERATIONS[operation](self._values[key[1]], self._values[key[2]]))
+        if (slot := self._slots.get(total or key)) is None:
+            slot = self._add(total or key, OPERATIONS[operation](self._values[key[1]], self._values[key[2]]))
             self._steps.append(Step(*key, slot, is_guard))
+            if operation != "floor" and not (first and second):  # `min(n, 2.5)` is an int only for some n
+                self._may_be_floats.add(slot)
+            if total and len(total.terms) <= _MOST_TERMS:
+                self._sums[slot] = total
         if is_guard and not self._advising:
             self._binding.add(slot)
-        return self._values[slot] if is_guard else Symbol(self, slot, self._values[slot])
+        return self._values[slot] if is_guard else self._symbol(slot)
+
+    def _symbol(self, slot: int) -> Symbol:
+        return Symbol(self, slot, self._values[slot])
+
+    def _sum_of(self, number: Any) -> _Sum | None:
+        if type(number) is not Symbol:
+            return _Sum(frozenset(), int(number)) if isinstance(number, int) else None
+        if type(number.value) is not int or number.slot in self._may_be_floats:
+            return None
+        return self._sums.get(number.slot) or _Sum(frozenset([(number.slot, 1)]), 0)
 
     def _slot_of(self, number: Any) -> int:
         if type(number) is Symbol:
@@ -113,11 +173,6 @@ def _operator(operation: str, swapped: bool = False, is_guard: bool = False) -> 
             if not isinstance(other, numbers.Integral):
                 return NotImplemented
             other = int(other)
-        if type(other) is int and type(self.value) is int and not swapped:
-            if (operation, other) in (("add", 0), ("sub", 0), ("mul", 1), ("floordiv", 1)):
-                return self
-            if (operation, other) in (("mul", 0), ("mod", 1)):
-                return 0
         return self.record.step(operation, *((other, self) if swapped else (self, other)), is_guard)
 
     return method
@@ -143,7 +198,7 @@ class Symbol:
     __truediv__, __rtruediv__ = _operator("truediv"), _operator("truediv", swapped=True)
     __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", swapped=True)
     __mod__, __rmod__ = _operator("mod"), _operator("mod", swapped=True)
-    __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = (_operator(name, is_guard=True) for name in _BINARY[-6:])
+    __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = (_operator(name, is_guard=True) for name in _COMPARISONS)
 
     def __neg__(self) -> Any:
         return 0 - self
@@ -152,7 +207,7 @@ class Symbol:
         return maximum(self, -self)
 
     def __floor__(self) -> Any:
-        return self if type(self.value) is int else self.record.step("floor", self, self)
+        return self if self.record._sum_of(self) else self.record.step("floor", self, self)
 
     def __ceil__(self) -> Any:
         return -math.floor(-self)
@@ -180,8 +235,6 @@ class Symbol:
 def _either(operation: str, a: Any, b: Any) -> Any:
     if type(a) is not Symbol and type(b) is not Symbol:
         return OPERATIONS[operation](a, b)
-    if type(a) is type(b) and a.slot == b.slot:
-        return a
     return (a if type(a) is Symbol else b).record.step(operation, a, b)
 
 

@@ -104,7 +104,7 @@ class Buffer(NamedTuple):
                 continue
             size = self.shape[axis]
             if isinstance(item, slice):
-                first, count, step = _sliced(item, size)
+                first, count, step = sliced(item, size)
                 shape.append(count)
                 strides.append(step * self.strides[axis])
             elif not 0 <= (first := as_size(item + size if item < 0 else item)) < size:
@@ -133,7 +133,7 @@ class Buffer(NamedTuple):
         return Buffer(self.allocation, dtype, shape, t.dense_strides(shape), self.offset)
 
 
-def _sliced(item: slice, size: int) -> tuple[int, int, int]:
+def sliced(item: slice, size: int) -> tuple[int, int, int]:
     """The first index, the count and the step. `range` gives the same, but would pin a size that is a symbol."""
     step = 1 if item.step is None else operator.index(item.step)
     if not step:
@@ -144,6 +144,9 @@ def _sliced(item: slice, size: int) -> tuple[int, int, int]:
         for at, default in zip((item.start, item.stop), (low, high) if step > 0 else (high, low), strict=True)
     )
     return first, max(0, -((first - end) // step)), step
+
+
+_sliced = sliced
 
 
 class Launch(NamedTuple):

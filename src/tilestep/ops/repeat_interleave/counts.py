@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import tilestep.language as ts
-from tilestep.ir.symbols import maximum, minimum
 from tilestep.runtime.arrays import Array
 from tilestep.runtime.kernel import kernel
 from tilestep.runtime.program import Buffer, Program
+from tilestep.runtime.sizes import maximum, minimum
 
 _BLOCK = 1024  # counts that are added up between checks; that many sizes of real arrays cannot overflow
 _SMALLEST_SHARE, _LONG_SHARE = 32 << 10, 16 << 20  # bytes

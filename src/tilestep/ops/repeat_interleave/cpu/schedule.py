@@ -8,12 +8,12 @@ from functools import lru_cache
 import numpy as np
 
 import tilestep.language as ts
-from tilestep.ir.symbols import maximum, minimum
 from tilestep.ops.repeat_interleave.counts import Runs, offsets_of, share_offsets_of, single_count, workers_for
 from tilestep.ops.repeat_interleave.cpu import kernels
 from tilestep.ops.repeat_interleave.cpu.kernels import Sizes, Steps
 from tilestep.runtime.arrays import Array, aligned_empty
 from tilestep.runtime.program import Buffer, Program
+from tilestep.runtime.sizes import maximum, minimum
 
 _LONG_RUN = 4  # vectors of copies of one row, beyond which it pays to loop over them
 _SMALL_VECTOR = 16  # bytes

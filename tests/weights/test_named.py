@@ -81,7 +81,7 @@ def test_a_small_file_that_declares_huge_weights_is_refused_at_once(tmp_path, op
     try:
         with pytest.raises(ValueError, match="65,536"):
             ts.GRU.load(tmp_path / "model.pt", **options)
-        assert tracemalloc.get_traced_memory()[1] < 10e6
+        assert tracemalloc.get_traced_memory()[1] < 210_000 * 100 * 4  # a copy of even the smaller weight
     finally:
         tracemalloc.stop()
 

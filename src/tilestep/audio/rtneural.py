@@ -42,7 +42,7 @@ def read(file: Json) -> Network:
         return y if gain_out == 1 else y * gain_out
 
     rate = (file.get("metadata") or {}).get("samplerate")
-    description = f"RTNeural {', '.join(layer['type'] for layer in layers)}"
+    description = f"RTNeural {', '.join(str(layer['type']) for layer in layers)}"
     return Network(description, whole(file["in_shape"][-1], "in_shape"), weights, forward, rate)
 
 

@@ -55,26 +55,25 @@ def _ours(problem: Problem, train: bool, threads: int) -> Prepared:
 
 
 def _torch_loop(problem: Problem, train: bool, threads: int) -> Prepared:
+    weights = {name: torch_calls.tensor(weight).requires_grad_() for name, weight in _arrays(problem)[0].items()}
+    return _in_torch(problem, threads, train, weights, partial(torch_loop, weights))
+
+
+def torch_loop(weights: Weights, x: Any) -> Any:
     """As a careful user writes it: the input's product and its normalisation come before the loop."""
     import torch
     from torch.nn.functional import layer_norm, linear
 
-    weights = {name: torch_calls.tensor(weight).requires_grad_() for name, weight in _arrays(problem)[0].items()}
-    hidden = problem.shape.hidden
-
-    def forward(x: Any) -> Any:
-        gain_x, gain_u, shift, gain_c, shift_c = (weights[name].flatten() for name in CELL.params)
-        h = c = x.new_zeros(x.shape[1], hidden)
-        y = []
-        for from_x in layer_norm(linear(x, weights["weight_ih"]), [4 * hidden], gain_x, shift, EPSILON).unbind():
-            from_h = layer_norm(linear(h, weights["weight_hh"]), [4 * hidden], gain_u, None, EPSILON)
-            i, f, g, o = (from_x + from_h).chunk(4, 1)
-            c = torch.addcmul(f.sigmoid() * c, i.sigmoid(), g.tanh())
-            h = o.sigmoid() * layer_norm(c, [hidden], gain_c, shift_c, EPSILON).tanh()
-            y.append(h)
-        return torch.stack(y)
-
-    return _in_torch(problem, threads, train, weights, forward)
+    gain_x, gain_u, shift, gain_c, shift_c = (weights[name].flatten() for name in CELL.params)
+    h = c = x.new_zeros(x.shape[1], len(gain_c))
+    y = []
+    for from_x in layer_norm(linear(x, weights["weight_ih"]), gain_x.shape, gain_x, shift, EPSILON).unbind():
+        from_h = layer_norm(linear(h, weights["weight_hh"]), gain_u.shape, gain_u, None, EPSILON)
+        i, f, g, o = (from_x + from_h).chunk(4, 1)
+        c = torch.addcmul(f.sigmoid() * c, i.sigmoid(), g.tanh())
+        h = o.sigmoid() * layer_norm(c, gain_c.shape, gain_c, shift_c, EPSILON).tanh()
+        y.append(h)
+    return torch.stack(y)
 
 
 def _jax_scan(problem: Problem, train: bool) -> Prepared:

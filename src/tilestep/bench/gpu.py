@@ -3,10 +3,8 @@
 import copy
 import dataclasses
 import itertools
-import json
 import math
 import multiprocessing
-import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -18,20 +16,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import layer_norm, linear
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import tilestep as ts
 import tilestep.torch
-from tilestep.bench import workloads
-from tilestep.bench.report import columns, duration
+from tilestep.bench import report, workloads
+from tilestep.bench.custom import torch_loop
+from tilestep.bench.race import Contestant, Prepared, Score, race
+from tilestep.bench.rows import Result, Row, fastest
 from tilestep.files import replacing
 
 Call = Callable[[], Sequence[Tensor]]
 USERS_CELL = "layer_norm_lstm"
 TARGETS = {"standard": 2.0, "persistent, small": 1.2, "persistent, static": 1.2, "user's cell": 5.0, "repeat": 0.8}
 _TOLERANCES = {"float32": 2e-2, "float16": 2e-2, "bfloat16": 1e-1}  # both sides round: float32 is TF32 by default
-_SECONDS_A_TIMING, _ROUNDS = 0.05, 5
+_BUDGET = 0.2  # seconds of timing for a case
 _SECONDS_A_CASE = 60  # after which it is taken to hang
 _REPEATED_BYTES = 128 << 20  # more than L2 holds
 _SPAWN = multiprocessing.get_context("spawn")
@@ -69,7 +68,8 @@ class Layer(NamedTuple):
             module: Any = tilestep.torch.Recurrent(
                 ts.cells.layer_norm_lstm, size, size, bias=False, init={"gain_u": 0.2}, **made
             )
-            ours, theirs = module, lambda x: _layer_norm_loop(module, x)
+            weights = {name.removesuffix("_l0"): weight for name, weight in module.named_parameters()}
+            ours, theirs = module, lambda x: [torch_loop(weights, x)]
         else:
             module = getattr(torch.nn, self.cell.upper())(size, size, **made).train(self.train)
             ours, theirs = tilestep.torch.accelerate(copy.copy(module)), module  # on the same parameters
@@ -86,16 +86,6 @@ class Layer(NamedTuple):
                 return [y.detach(), *(torch.autograd.grad(y, leaves, seed) if self.train else ())]
 
         return lambda: call(ours), lambda: call(theirs)
-
-
-def _layer_norm_loop(module: Any, x: Tensor) -> tuple[Tensor]:
-    gain_x, gain_u, shift, gain_c, shift_c = (getattr(module, f"{name}_l0").flatten() for name in module.cell.params)
-    y, c = [x.new_zeros(x.shape[1], len(gain_c))], x.new_zeros(())
-    for from_x in layer_norm(linear(x, module.weight_ih_l0), gain_x.shape, gain_x, shift).unbind():
-        i, f, g, o = (from_x + layer_norm(linear(y[-1], module.weight_hh_l0), gain_u.shape, gain_u)).chunk(4, 1)
-        c = torch.addcmul(f.sigmoid() * c, i.sigmoid(), g.tanh())
-        y.append(o.sigmoid() * layer_norm(c, gain_c.shape, gain_c, shift_c).tanh())
-    return (torch.stack(y[1:]),)
 
 
 class Repeat(NamedTuple):
@@ -142,76 +132,35 @@ def cases() -> list[Layer | Repeat]:
     ]
 
 
-def _seconds(call: Callable[[], Any], wait: Callable[[], None]) -> float:
-    def mean(count: int) -> float:
-        wait()
-        start = time.perf_counter()
-        for _ in range(count):
-            call()
-        wait()
-        return (time.perf_counter() - start) / count
-
-    count = max(1, int(_SECONDS_A_TIMING / _ROUNDS / mean(2)))
-    return statistics.median(mean(count) for _ in range(_ROUNDS))
-
-
-def _captured(call: Call) -> tuple[Callable[[], None], Sequence[Tensor]]:
-    """How to replay the call as a CUDA graph, and what one replay gives. It has already run on the current stream."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
-        results = call()
-    graph.replay()
-    return graph.replay, results
-
-
-def _relative_error(found: Tensor, expected: Tensor) -> float:
-    """In the 2-norm. On the CPU, this would take longer than the timings."""
-    if found.shape != expected.shape:
-        return math.inf
-    error = (found.double() - expected.double()).norm() / expected.double().norm()
-    return error.nan_to_num(math.inf).item()
-
-
-def _timings(case: Layer | Repeat, place: torch.device) -> Iterator[tuple[str, str, float]]:
+def _prepared(call: Call, way: str) -> Prepared:
     from tilestep.runtime.cuda import synchronize
 
-    ours, theirs = case.calls(place)
-    expected, tolerance = theirs(), _TOLERANCES[case.dtype] if isinstance(case, Layer) else 0
-    for way in ("eager", "graph") if place.type == "cuda" else ("eager",):
-        for side, call in {"tilestep": ours, "rival": theirs}.items():
-            run, results = _captured(call) if way == "graph" else (call, call())
-            error = max(_relative_error(*pair) for pair in zip(results, expected, strict=True))
-            if error > tolerance:
-                raise ValueError(f"{side}, {way}: relative error {error:.1e}, allowed {tolerance:.1e}")
-            yield side, way, _seconds(run, synchronize)
+    if way == "eager":
+        return Prepared(call, list, wait=synchronize)
+    graph = torch.cuda.CUDAGraph()  # the eager way has already run on the current stream
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        results = call()
+    return Prepared(graph.replay, lambda _: list(results), wait=synchronize)
 
 
-def measure(case: Layer | Repeat, place: torch.device) -> dict[str, Any]:
-    """Each side's seconds, eagerly and as a graph, if the answers agree."""
-    record: dict[str, Any] = {"case": str(case), "regime": case.regime}
-    try:
-        with torch.cuda.stream(torch.cuda.Stream() if place.type == "cuda" else None):  # the default one has no capture
-            for side, way, seconds in _timings(case, place):
-                record.setdefault(side, {})[way] = seconds
-    except Exception as error:
-        return record | {"failure": f"{type(error).__name__}: {error}", "crashed": not isinstance(error, ValueError)}
-    return record | {"ratio": min(record["rival"].values()) / min(record["tilestep"].values())}
+def measure(case: Layer | Repeat, place: torch.device) -> Result:
+    """Each side runs eagerly and as a CUDA graph, and counts with the faster. Neither may fail."""
+    on_gpu, tolerance = place.type == "cuda", _TOLERANCES[case.dtype] if isinstance(case, Layer) else 0
+    with torch.cuda.stream(torch.cuda.Stream() if on_gpu else None):  # the default one has no capture
+        calls = dict(zip(("tilestep", "pytorch"), case.calls(place), strict=True))
+        ours, rivals = (
+            [Contestant(library, way, 1, partial(_prepared, call, way)) for way in ("eager", "graph")[: 1 + on_gpu]]
+            for library, call in calls.items()
+        )
+        scores = race(ours, rivals, list(calls["pytorch"]()), tolerance, _BUDGET)
+    failed = next((score for score in scores if score.failure), None)
+    if failed:
+        return _failed(f"{failed.label}: {failed.failure}")
+    return Result(fastest(scores, "tilestep") or scores[0], scores[len(ours) :], baseline=scores[0])
 
 
-def table(records: Sequence[dict[str, Any]]) -> str:
-    ways = list(itertools.product(("tilestep", "rival"), ("eager", "graph")))
-    lines = [["case", "regime", *map(" ".join, ways), "ratio"]]
-    for record in records:
-        times = [record.get(side, {}).get(way) for side, way in ways]
-        ratio = f"{record['ratio']:.2f}" if "ratio" in record else "failed"
-        lines.append([record["case"], record["regime"], *(duration(t) if t else "-" for t in times), ratio])
-    means = [
-        f"{regime}: geometric mean {statistics.geometric_mean(ratios):.2f} over {len(ratios)} rows; target {target}"
-        for regime, target in TARGETS.items()
-        if (ratios := [record["ratio"] for record in records if record["regime"] == regime and "ratio" in record])
-    ]
-    failures = [f"{record['case']}: {record['failure']}" for record in records if "failure" in record]
-    return "\n".join([columns(lines, (0, 1)), "", *means, *failures])
+def _failed(reason: str) -> Result:
+    return Result(Score("tilestep", "", 1, failure=reason))
 
 
 def _compile(case: Layer | Repeat) -> None:
@@ -222,24 +171,27 @@ def _compile(case: Layer | Repeat) -> None:
         torch.cuda.synchronize()
 
 
-def _measure_on_gpu(case: Layer | Repeat) -> dict[str, Any]:
+def _measure_on_gpu(case: Layer | Repeat) -> Result:
     tilestep.torch.force_gpu_kernels()
     return measure(case, torch.device("cuda"))
 
 
-def in_turn(jobs: Sequence[Callable[[], dict[str, Any]]], deadline: float) -> Iterator[dict[str, Any]]:
-    """Their records. A fault on the GPU spoils its whole process, so one that has crashed or hangs is replaced."""
+def in_turn(jobs: Sequence[Callable[[], Result]], deadline: float) -> Iterator[Result]:
+    """A fault on the GPU spoils its whole process, so one in which a job has failed or hangs is replaced."""
     pending = deque(jobs)
     while pending and time.monotonic() < deadline:
         with _SPAWN.Pool(1) as pool:
-            record: dict[str, Any] = {}
-            while pending and not record.get("crashed") and (left := deadline - time.monotonic()) > 0:
+            while pending and (left := deadline - time.monotonic()) > 0:
                 try:
-                    record = pool.apply_async(pending.popleft()).get(min(left, _SECONDS_A_CASE))
+                    result = pool.apply_async(pending.popleft()).get(min(left, _SECONDS_A_CASE))
                 except multiprocessing.TimeoutError:
-                    record = {"failure": "no answer in time", "crashed": True}
-                yield record
-    yield from ({"failure": "out of time"} for _ in pending)
+                    result = _failed("no answer in time")
+                except Exception as error:
+                    result = _failed(f"{type(error).__name__}: {error}")
+                yield result
+                if result.ours.failure:
+                    break
+    yield from (_failed("out of time") for _ in pending)
 
 
 def run(folder: Path, seconds: float, processes: int) -> bool:
@@ -247,15 +199,14 @@ def run(folder: Path, seconds: float, processes: int) -> bool:
     import triton
 
     deadline, chosen = time.monotonic() + seconds, cases()
-    machine = {"gpu": torch.cuda.get_device_name(), "cudnn": torch.backends.cudnn.version()}
-    machine |= {module.__name__: module.__version__ for module in (ts, torch, triton)}
+    setup = {"gpu": torch.cuda.get_device_name(), "cudnn": torch.backends.cudnn.version(), "triton": triton.__version__}
     with _SPAWN.Pool(processes) as pool:
         pool.map_async(_compile, chosen, 1).wait(seconds / 2)
-    found = in_turn([partial(_measure_on_gpu, case) for case in chosen], deadline)
-    records = [{"case": str(case), "regime": case.regime} | record for case, record in zip(chosen, found, strict=True)]
-    text = f"{machine}\n{table(records)}\n"
-    for name, content in {"gpu.txt": text, "gpu.json": json.dumps({"machine": machine, "rows": records})}.items():
-        with replacing(folder / name) as path:
-            path.write_text(content)
+    rows = [Row(case.regime, str(case), "", partial(_measure_on_gpu, case)) for case in chosen]
+    results = list(zip(rows, in_turn([row.measure for row in rows], deadline), strict=True))
+    text = f"{report.table(results, setup)}\n\ntargets: {TARGETS}\n"
+    with replacing(folder / "gpu.txt") as text_path, replacing(folder / "gpu.json") as json_path:
+        text_path.write_text(text)
+        report.write_json(results, setup, json_path)
     print(text)
-    return not any("failure" in record for record in records)
+    return not any(result.ours.failure for _, result in results)

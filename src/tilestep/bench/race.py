@@ -15,6 +15,7 @@ FINAL_ROUNDS = 5
 QUALIFYING = 1.5  # a peer that takes more than this times the best's time leaves after the heat
 PEER_LENIENCY = 10  # peers may err this many times more than we may before they are ruled out
 SHORTEST_SAMPLE = 1e-4  # seconds; shorter calls are timed in groups, so that reading the clock does not count
+SHORTEST_DEVICE_SAMPLE = 5e-3  # the same, for waiting on a device
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Prepared:
     call: Callable[[], Any]
     answer: Callable[[Any], Sequence[np.ndarray]]  # puts the call's result in the judge's layout; not timed
     setting: Callable[[], AbstractContextManager[Any]] = nullcontext  # process-wide state, such as the thread count
+    wait: Callable[[], None] | None = None  # for the device, if calls return before their work is done
 
 
 @dataclass(frozen=True)
@@ -60,18 +62,24 @@ class Score:
 
 
 def relative_error(answer: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:
-    """The worst of the arrays' errors in the 2-norm, relative to the expected array's; infinite for a NaN."""
+    """The worst of the arrays' errors in the 2-norm, relative to the expected array's; infinite for a NaN.
+
+    PyTorch's tensors are compared on their own device.
+    """
     if [np.shape(array) for array in answer] != [np.shape(array) for array in expected]:
         return math.inf
     worst = 0.0
     for got, wanted in zip(answer, expected, strict=True):
-        if not np.array_equal(got, wanted):
-            wanted = np.asarray(wanted, np.float64)
-            difference = np.asarray(got, np.float64) - wanted
+        if not (got == wanted).all():
+            got, wanted = _in_float64(got), _in_float64(wanted)
             # Not np.linalg.norm, which would wake the BLAS threads.
-            error = math.sqrt(float(np.square(difference).sum()) / (float(np.square(wanted).sum()) or 1.0))
+            error = math.sqrt(float(((got - wanted) ** 2).sum()) / (float((wanted**2).sum()) or 1.0))
             worst = max(worst, math.inf if math.isnan(error) else error)
     return worst
+
+
+def _in_float64(array: Any) -> Any:
+    return array.double() if hasattr(array, "double") else np.asarray(array, np.float64)
 
 
 def settle(patience: float = 1.0, window: float = 0.016) -> None:
@@ -83,16 +91,22 @@ def settle(patience: float = 1.0, window: float = 0.016) -> None:
             return
 
 
-def samples(call: Callable[[], Any], seconds: float) -> list[float]:
+def samples(call: Callable[[], Any], seconds: float, wait: Callable[[], None] | None = None) -> list[float]:
     """Times of a warm call, taken for about `seconds`."""
-    timer = timeit.Timer(call)
+
+    def clock() -> float:
+        if wait:
+            wait()
+        return time.perf_counter()
+
+    timer = timeit.Timer(call, timer=clock)
     start = time.perf_counter()
     latest = timer.timeit(1)
     if latest > max(seconds, 0.1):  # so long a call warms itself
         return [latest]
     while time.perf_counter() - start < seconds / 4:
         latest = timer.timeit(1)
-    number = math.ceil(SHORTEST_SAMPLE / max(latest, 1e-7))
+    number = math.ceil((SHORTEST_DEVICE_SAMPLE if wait else SHORTEST_SAMPLE) / max(latest, 1e-7))
     times: list[float] = []
     while not times or time.perf_counter() - start < seconds:
         times.append(timer.timeit(number) / number)
@@ -133,8 +147,9 @@ def race(
 
     def run_round(index: int, seconds: float) -> float:
         with ready[index].setting():
-            settle()
-            times = samples(ready[index].call, seconds)
+            if not ready[index].wait:
+                settle()
+            times = samples(ready[index].call, seconds, ready[index].wait)
         scores[index].rounds.append(statistics.median(times))
         return min(times)
 

@@ -3,7 +3,7 @@
 import json
 import platform
 import statistics
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any
 
 from tilestep.bench import peers
 from tilestep.bench.race import Score
-from tilestep.bench.rows import Result, Row, Settings
+from tilestep.bench.rows import Result, Row
 from tilestep.version import __version__
 
 Results = Sequence[tuple[Row, Result]]
@@ -82,11 +82,11 @@ def _cells(row: Row, result: Result) -> dict[str, str]:
     }
 
 
-def table(results: Results, settings: Settings) -> str:
-    about = ", ".join(f"{name} {value}" for name, value in machine().items())
+def table(results: Results, settings: Mapping[str, object]) -> str:
+    about = [", ".join(f"{name} {value}" for name, value in facts.items()) for facts in (machine(), settings)]
     cells = [_cells(row, result) for row, result in results]
     parts = [
-        f"{about}\n--interface {settings.interface} --threads {settings.threads} --seed {settings.seed}",
+        "\n".join(about),
         columns([list(cells[0]), *(list(line.values()) for line in cells)], left=range(4)),
     ]
     if means := class_means(results):
@@ -104,11 +104,11 @@ def table(results: Results, settings: Settings) -> str:
     return "\n\n".join([*parts, "\n".join(failures)]).rstrip()
 
 
-def _score_record(score: Score | None) -> dict[str, Any] | None:
+def score_record(score: Score | None) -> dict[str, Any] | None:
     return None if score is None else {**asdict(score), "seconds": score.seconds if score.rounds else None}
 
 
-def write_json(results: Results, settings: Settings, path: Path) -> None:
+def write_json(results: Results, settings: Mapping[str, object], path: Path) -> None:
     rows = [
         {
             "class": row.group,
@@ -118,12 +118,12 @@ def write_json(results: Results, settings: Settings, path: Path) -> None:
             "share_of_limit": result.share_of_limit,
             "limit_seconds": result.limit,
             "flops": result.flops,
-            **{name: _score_record(getattr(result, name)) for name in ("ours", "rival", "baseline")},
-            "peers": [_score_record(score) for score in result.peers],
+            **{name: score_record(getattr(result, name)) for name in ("ours", "rival", "baseline")},
+            "peers": [score_record(score) for score in result.peers],
         }
         for row, result in results
     ]
-    record = {"machine": machine(), "settings": asdict(settings), "classes": class_means(results), "rows": rows}
+    record = {"machine": machine(), "settings": settings, "classes": class_means(results), "rows": rows}
     path.write_text(json.dumps(record, indent=1, allow_nan=False) + "\n")
 
 

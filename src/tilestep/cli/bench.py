@@ -2,6 +2,7 @@
 
 import argparse
 from contextlib import ExitStack
+from dataclasses import asdict
 
 import tilestep as ts
 from tilestep.bench import report, suites
@@ -61,9 +62,9 @@ def run(args: argparse.Namespace) -> int:
             for row in progress:
                 progress.set_description(row.name)
                 results.append((row, row.measure()))
-        print(report.table(results, settings))
+        print(report.table(results, {"interface": args.interface, "threads": threads, "seed": args.seed}))
         if json_path:
-            report.write_json(results, settings, json_path)
+            report.write_json(results, asdict(settings), json_path)
         if plot_path:
             report.plot(results, plot_path)
     return int(any(result.ours.failure for _, result in results))

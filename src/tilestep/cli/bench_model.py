@@ -3,7 +3,6 @@
 import argparse
 import json
 from collections.abc import Callable
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -46,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
         tolerance = max(_TRAINED, *(10 * TOLERANCES.get(name, 0.0) for name in types))
         scores = race([ours], Settings(threads, peers=args.peers).admitted(rivals), expected, tolerance, args.budget)
         if json_path:
-            entries = [asdict(score) | {"seconds": score.seconds if score.rounds else None} for score in scores]
+            entries = [report.score_record(score) for score in scores]
             json_path.write_text(json.dumps({"machine": report.machine(), "contestants": entries}, indent=1))
 
     print(", ".join(f"{name}: {array.dtype}{list(array.shape)}" for name, array in feed.items()))

@@ -26,3 +26,8 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_api_reference_is_current():
+    made = runpy.run_path(str(ROOT / "docs" / "make_api.py"))["reference"]()
+    assert made == (ROOT / "docs" / "api.md").read_text(encoding="utf-8"), "run python docs/make_api.py"

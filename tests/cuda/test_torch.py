@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 import tilestep as ts
 import tilestep.torch
 from tilestep.bench import gpu as bench
+from tilestep.bench import race
 from tilestep.bench.workloads import Repeat
 from tilestep.runtime.cuda import device as cuda_device
 
@@ -163,24 +164,24 @@ def test_forced_repeat(place, launched, repeats):
     assert len(launched) >= 2
 
 
-def test_the_benchmark_checks_times_and_tabulates(place, monkeypatch):
-    monkeypatch.setattr(bench, "_ROUNDS", 1)
+def test_the_benchmark_checks_and_times(place, monkeypatch):
+    monkeypatch.setattr(race, "FINAL_ROUNDS", 0)
     tilestep.torch.force_gpu_kernels()
     cases = [
         bench.Layer("gru", "float32", 4, 2, True, packed=True, steps=2),
         bench.Layer(bench.USERS_CELL, "float32", 8, 1, False, steps=2),
         bench.Repeat(Repeat("repeat", "small", "float32", (3, 4), 0, (1, 3))),
     ]
-    records = [bench.measure(case, place) for case in cases]
-    assert [record.get("failure") for record in records] == [None] * 3
-    assert bench.table(records).count("geometric mean") == 3
+    results = [bench.measure(case, place) for case in cases]
+    assert [result.ours.failure for result in results] == [None] * 3
+    assert all(result.ratio > 0 for result in results)
     assert {case.regime for case in bench.cases()} == set(bench.TARGETS)
     assert [bench.Layer("lstm", "float16", n, 16, False).regime for n in (128, 256)] == list(bench.TARGETS)[1:3]
 
 
 def test_the_benchmark_outlives_a_crash_and_a_hang():
-    crash = partial(eval, "{'crashed': True, 'process': __import__('os').getpid()}")
+    crash = partial(eval, "open(f'/absent/{__import__(\"os\").getpid()}')")
     first, second = bench.in_turn([crash, crash], time.monotonic() + 600)
-    assert first["process"] != second["process"]
+    assert "/absent/" in first.ours.failure != second.ours.failure  # each names its process
     hung, skipped = bench.in_turn([partial(time.sleep, 600), dict], time.monotonic() + 0.5)
-    assert (hung["failure"], skipped["failure"]) == ("no answer in time", "out of time")
+    assert (hung.ours.failure, skipped.ours.failure) == ("no answer in time", "out of time")

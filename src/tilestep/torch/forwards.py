@@ -27,6 +27,7 @@ RUNNERS = {
     "RNN_TANH": runner_of(cells.elman),
     "RNN_RELU": runner_of(cells.elman.with_options(nonlinearity="relu")),
 }
+_FEW_ROWS = 64
 _STATES = ("h0", "c0")
 _STEP_WEIGHTS = tuple(TORCH_NAMES.values())
 
@@ -106,13 +107,17 @@ def _run(module: Any, mode: str, given: dict[str, Tensor], packed_batch: int | N
     weights = weights_of(module)
     if narrow is not None:
         dtype = _autocast_type(narrow, mode, is_stack and packed_batch is None, given)
-        given, weights = cast(given, dtype), cast(weights, dtype)
+        # Over a few rows, narrowing the weights would take longer than the call.
+        is_brief = key is not None and x.is_cpu and x.numel() < _FEW_ROWS * module.input_size
+        is_brief = is_brief and next(iter(weights.values())).dtype == torch.float32
+        given, weights = [cast(each, torch.float32 if is_brief else dtype) for each in (given, weights)]
     results = runner.run_again(key, given | weights) if packed_weights is None else None
     if results is None:
         results = _checked_run(module, runner, given, weights, packed_batch, dropout, key)
-    if results is not None and narrow is not None and mode == "projected LSTM":
-        return [results[0].to(narrow), results[1].to(narrow), results[2]]  # those two come out of a product
-    return results
+    if results is None or narrow is None:
+        return results
+    *products, last = results  # a projected LSTM's y and h come out of a product
+    return [*[result.to(narrow if mode == "projected LSTM" else dtype) for result in products], last.to(dtype)]
 
 
 def _autocast_type(narrow: torch.dtype, mode: str, is_padded: bool, given: dict[str, Tensor]) -> torch.dtype:

@@ -60,6 +60,9 @@ def guard_of(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     It compares class, type, device, shape, strides, `requires_grad` and dispatch keys: the thread's too, so that any
     mode or transform shows.
     """
+    if len(set(map(id, tensors))) < len(tensors):  # one guard refuses a tensor that comes twice
+        guards = [guard_of([tensor]) for tensor in tensors]
+        return lambda *others: all(map(operator.call, guards, others))
     return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 

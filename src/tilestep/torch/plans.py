@@ -81,7 +81,12 @@ class Runner:
         return TensorPlan(self._planner.plan(inputs, threads, *details), tuple(given))
 
     def run(self, given: Mapping[str, Tensor], *details: Hashable, key: Hashable = None) -> Sequence[Tensor]:
+        """`key` is for a caller that tries `run_again` before its own checks."""
         given = resolved(given)
+        if key is None:
+            key = shortcut_key(*details, *[tensor.shape for tensor in given.values()])
+            if results := self.run_again(key, given):
+                return results
         return self.run_and_remember(key, given, self.plan(given, *details))
 
     def run_and_remember(self, key: Hashable, given: Mapping[str, Tensor], run: Run) -> Sequence[Tensor]:

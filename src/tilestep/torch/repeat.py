@@ -14,7 +14,7 @@ from tilestep.ops.repeat_interleave.gradient import add_gradient
 from tilestep.ops.repeat_interleave.schedule import add_repeat
 from tilestep.ops.repeat_interleave.shapes import repeated_shape, row_strides
 from tilestep.runtime.program import Layout, Program
-from tilestep.torch import gpu
+from tilestep.torch import gpu, internals
 from tilestep.torch.plans import OUR_TYPES, Runner, shortcut_key
 from tilestep.torch.routes import DIRECT, FOREIGN, OPERATOR, Route, in_memory, needs_gradient, route_of
 
@@ -27,8 +27,8 @@ def repeat_interleave(
     input: Tensor, repeats: Tensor | int | None = None, dim: int | None = None, *, output_size: int | None = None
 ) -> Tensor:
     """As `torch.repeat_interleave`. Without `repeats`, `input` holds the counts of the indices 0, 1, ..."""
-    plain = type(repeats) is int and output_size is None and (dim is None or type(dim) is int)
-    shortcut = shortcut_key(repeats, dim) if plain else None
+    plain = type(repeats) is int and type(input) is Tensor and output_size is None and (dim is None or type(dim) is int)
+    shortcut = shortcut_key(repeats, dim, input.shape) if plain else None
     if results := _RUNNER.run_again(shortcut, {"x": input}):
         return results[0]
     if not isinstance(input, Tensor):
@@ -60,7 +60,7 @@ def repeat_interleave(
         return torch.view_as_complex(_apply(route, torch.view_as_real(input.resolve_conj()), counts, axis, size, False))
     repeatable = shortcut and route == DIRECT and input is original and not input.is_cuda
     if repeatable and input.is_contiguous() and not needs_gradient([input]):
-        return _RUNNER.run({"x": input}, axis, size, False, key=shortcut)[0]
+        return _RUNNER.run({"x": input}, axis, repeats, False, key=shortcut)[0]
     return _apply(route, input, counts, axis, size, False)
 
 
@@ -75,10 +75,10 @@ def _checked_counts(counts: Tensor, rows: int) -> Tensor:
 def _apply(route: Route, x: Tensor, *rest: Any) -> Tensor:
     if route != DIRECT:
         return torch.ops.tilestep.repeat_rows(x, *rest)
-    return _Repeat.apply(x, *rest) if needs_gradient([x]) else _run(x, *rest)
+    return internals.apply_function(_Repeat, x, *rest) if needs_gradient([x]) else _run(x, *rest)
 
 
-def _run(x: Tensor, counts: Tensor | None, axis: int, size: int | None, summed: bool) -> Tensor:
+def _run(x: Tensor, counts: Tensor | None, axis: int, size: Any, summed: bool) -> Tensor:
     """The result has `size` rows along the axis. Without `counts`, each row has as many copies as that takes."""
     if x.is_cuda:
         try:
@@ -88,12 +88,13 @@ def _run(x: Tensor, counts: Tensor | None, axis: int, size: int | None, summed: 
     if not x.is_contiguous() and (summed or row_strides(x.shape, x.stride(), axis, 1) is None):
         x = x.contiguous()
     if counts is None:
-        return _RUNNER.run({"x": x}, axis, size, summed)[0]
+        few, many = (size, x.shape[axis]) if summed else (x.shape[axis], size)
+        return _RUNNER.run({"x": x, "rows": _sized(size)}, axis, many // max(1, few), summed)[0]
     try:
         if size is None or (counts.is_cpu and not summed and (len(counts) == 1 or not 0 <= size * x.numel() < 1 << 32)):
             size = Repeats(counts.cpu(), tuple(x.shape), axis, size).total
         try:
-            return _RUNNER.run({"x": x, "repeats": counts.contiguous()}, axis, size, summed)[0]
+            return _RUNNER.run({"x": x, "repeats": counts.contiguous(), "rows": _sized(size)}, axis, None, summed)[0]
         except ValueError:  # native code has refused the counts before writing anything; this says which was wrong
             if not summed:
                 Repeats(counts.cpu(), tuple(x.shape), axis, size).explain()
@@ -102,16 +103,21 @@ def _run(x: Tensor, counts: Tensor | None, axis: int, size: int | None, summed: 
         raise RepeatError(str(error)) from None
 
 
-def _build(inputs: Mapping[str, Layout], threads: int, axis: int, size: int, summed: bool) -> Program:
+def _sized(rows: int) -> Tensor:
+    """An input with no elements, whose shape brings the result's rows: the planner can then let those vary."""
+    return internals.empty_strided((rows, 0), (0, 1), torch.uint8)
+
+
+def _build(inputs: Mapping[str, Layout], threads: int, axis: int, count: Any, summed: bool) -> Program:
     program = Program.taking(inputs, threads=threads)
-    x, *counts = program.inputs
-    y = program.output("y", repeated_shape(x.shape, axis, size), x.dtype)
-    few, many = (size, x.shape[axis]) if summed else (x.shape[axis], size)
-    (add_gradient if summed else add_repeat)(program, x, counts[0] if counts else many // max(1, few), axis, y)
+    x = program.inputs[0]
+    rows = inputs["rows"].shape[0] if "rows" in inputs else x.shape[axis] * count
+    y = program.output("y", repeated_shape(x.shape, axis, rows), x.dtype)
+    (add_gradient if summed else add_repeat)(program, x, program.inputs[1] if count is None else count, axis, y)
     return program
 
 
-_RUNNER = Runner(_build, varying=lambda *call: {})
+_RUNNER = Runner(_build)
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any = None) -> None:

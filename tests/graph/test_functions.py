@@ -1,5 +1,7 @@
 """The graph's functions against NumPy's and PyTorch's, and the number of kernels that each becomes."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -112,6 +114,26 @@ def test_convolutions(x, w, options):
     y = y.astype(np.float32)
     back = in_torch(getattr(functional, f"conv_transpose{rank}d"), y, w, **options)
     check(lambda y: g.conv_transpose(y, g.asarray(w), *arguments), [y], back)
+
+
+@pytest.mark.parametrize(
+    "x, outputs, dilation", [((2, 24, 13, 14), 83, (1, 1)), ((1, 32, 23, 9), 32, (2, 1)), ((1, 70, 135), 70, (1,))]
+)
+def test_filters_of_three_taps_take_fewer_products_and_are_as_accurate(x, outputs, dilation):
+    rank = len(x) - 2
+    x, w, shift = (
+        np.moveaxis(normal(x[0], *x[2:], x[1]), -1, 1),
+        normal(outputs, x[1], *[3] * rank),
+        normal(outputs, *[1] * rank),
+    )
+    convolve = functools.partial(getattr(functional, f"conv{rank}d"), dilation=dilation, padding=dilation)
+    exact = in_torch(convolve, x, w)
+    plan = check(
+        lambda x: g.conv(x, g.asarray(w), None, dilation, [(n, n) for n in dilation]) + shift, [x], exact + shift
+    )
+    assert "winograd" in [launch.function.name for launch in plan.program.launches]
+    theirs = convolve(torch.from_numpy(x), torch.from_numpy(w)).numpy()
+    assert abs(plan(x)[0] - shift - exact).max() <= 4 * abs(theirs - exact).max()
 
 
 def test_convolution_with_filters_given_at_run_time():

@@ -121,15 +121,21 @@ class Place:
             self.opened(axes[0], number).each(axes[1:], body)
 
     def each_shared(self, body: Callable[[Place], None]) -> None:
-        """This worker's part of the shared loops, taken as one."""
+        """Each pass of the shared loops that falls to this worker."""
         if not self.nest.shared:
             return body(self)
-        total = math.prod([self.passes(axis) for axis in self.nest.shared])
-        for number in ts.range(ts.worker() * total // ts.workers(), (ts.worker() + 1) * total // ts.workers()):
-            body(self._decoded(number))
+        for number in ts.range(*self.own_range(self.nest.shared)):
+            body(self.decoded(self.nest.shared, number))
 
-    def _decoded(self, number: Any) -> Place:
-        first, *others = self.nest.shared
+    def own_range(self, axes: Sequence[int]) -> tuple[Any, Any]:
+        """This worker's part of the passes of these loops, taken as one."""
+        total = math.prod([self.passes(axis) for axis in axes])
+        if not self.nest.shared:
+            return 0, total
+        return ts.worker() * total // ts.workers(), (ts.worker() + 1) * total // ts.workers()
+
+    def decoded(self, axes: Sequence[int], number: Any) -> Place:
+        first, *others = axes
         place, number = self, number.astype(ts.uint64)
         for axis in reversed(others):
             count = self.passes(axis)

@@ -99,6 +99,18 @@ class Statement:
         moving = [axis for axis, stride in enumerate(buffer.strides[: len(self.sizes)]) if not is_zero(stride)]
         return sorted(moving, key=lambda axis: -abs(recorded(buffer.strides[axis])))
 
+    def part(self, axis: int, start: int, count: int) -> Statement:
+        """For only these positions along an axis of the result."""
+
+        def sliced(buffer: Buffer) -> Buffer:
+            shape, stride = (*buffer.shape[:axis], count, *buffer.shape[axis + 1 :]), buffer.strides[axis]
+            return buffer._replace(
+                shape=shape, offset=buffer.offset + (0 if is_zero(stride) else start * stride * buffer.dtype.itemsize)
+            )
+
+        sizes = (*self.sizes[:axis], count, *self.sizes[axis + 1 :])
+        return replace(self, out=sliced(self.out), sizes=sizes, buffers=list(map(sliced, self.buffers)))
+
     def dependencies(self) -> list[frozenset[int]]:
         """The axes along which each term varies."""
         axes: list[frozenset[int]] = []
@@ -116,6 +128,15 @@ def buffers_of(term: Term) -> tuple[int, ...]:
     if isinstance(term, Dot):
         return term.scalars, term.vectors
     return (term.buffer,) if isinstance(term, Load | Gathered) else ()
+
+
+def dot_of(statement: Statement) -> tuple[int, Dot]:
+    return next((number, term) for number, term in enumerate(statement.terms) if isinstance(term, Dot))
+
+
+def free_axes(sizes: ts.Shape, own: ts.Shape, other: ts.Shape) -> list[int]:
+    """The axes along which only the operand with the strides `own` moves."""
+    return [axis for axis in range(len(sizes)) if not is_zero(own[axis]) and is_zero(other[axis])]
 
 
 def copying(source: Buffer, target: Buffer, label: str | None = None) -> Statement:

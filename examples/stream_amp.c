@@ -10,6 +10,7 @@
 enum { BLOCK = 64, RATE = 48000, MOST_BLOCKS = 1 << 20 };
 
 static float x[AMP_X_COUNT(BLOCK)], y[AMP_Y_COUNT(BLOCK)], h[AMP_H_COUNT], c[AMP_C_COUNT];
+static char workspace[AMP_WORKSPACE_SIZE];
 static double times[MOST_BLOCKS];
 
 static double now(void) {
@@ -32,16 +33,11 @@ int main(int argc, char **argv) {
     FILE *input = fopen(argv[1], "rb"), *output = input ? fopen(argv[2], "wb") : NULL;
     if (!output) return fail("cannot open the files");
 
-    /* Before the audio starts: the only allocation. */
-    size_t size;
-    amp_workspace_size(BLOCK, &size);
-    void *workspace = malloc(size);
-
     size_t blocks = 0, samples = 0, steps;
     double total = 0;
     while (blocks < MOST_BLOCKS && (steps = fread(x, sizeof *x, BLOCK, input))) {
         double start = now();
-        int status = amp_run((int64_t)steps, x, h, c, y, h, c, workspace, size); /* the state carries on in place */
+        int status = amp_run((int64_t)steps, x, h, c, y, h, c, workspace, sizeof workspace); /* the state stays in place */
         total += times[blocks++] = now() - start;
         if (status != AMP_OK) return fail(amp_message(status));
         fwrite(y, sizeof *y, AMP_Y_COUNT(steps), output);
@@ -54,6 +50,5 @@ int main(int argc, char **argv) {
            BLOCK, 1e6 * BLOCK / RATE);
     printf("%zu blocks: median %.1f us, 99.9%% within %.1f us, worst %.1f us\n", blocks, times[blocks / 2] * 1e6,
            times[blocks * 999 / 1000] * 1e6, times[blocks - 1] * 1e6);
-    free(workspace);
     return fclose(output) != 0;
 }

@@ -10,7 +10,7 @@ import numpy as np
 import tilestep as ts
 from tilestep.export import to_c
 
-HIDDEN, LAYERS, RATE = 18, 3, 48_000
+HIDDEN, LAYERS, BLOCK, RATE = 18, 3, 64, 48_000
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--seconds", type=float, default=60, help="of audio (default: %(default)s)")
@@ -26,7 +26,7 @@ amp = ts.LSTM.from_weights(weights, dtype=np.float32)
 audio = np.sin(2 * np.pi * 110 / RATE * np.arange(int(args.seconds * RATE))).astype(np.float32)
 
 with tempfile.TemporaryDirectory() as folder:
-    _, object_file = to_c(amp, "amp", cpu=args.cpu).save(folder)
+    _, object_file = to_c(amp, "amp", cpu=args.cpu, max_sizes={"steps": BLOCK}).save(folder)
     program, dry, wet = (Path(folder, name) for name in ("stream_amp", "dry", "wet"))
     source = Path(__file__).with_suffix(".c")
     subprocess.run(["cc", "-O2", "-I", folder, source, object_file, "-o", program], check=True)

@@ -119,8 +119,3 @@ def image(array: Array) -> tuple[Array, int]:
     contents, first = np.zeros(high - low, np.uint8), array.ctypes.data - low
     np.ndarray(array.shape, array.dtype, contents, first, array.strides)[...] = array
     return contents, first
-
-
-def layout(array: Array | None) -> tuple[Any, ...] | None:
-    """What a plan is specific to."""
-    return None if array is None else (array.dtype, array.shape, array.strides)

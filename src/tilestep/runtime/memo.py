@@ -12,10 +12,6 @@ _all: weakref.WeakSet[Any] = weakref.WeakSet()
 _interpreting = 0
 
 
-def nothing_fits(*args: Any) -> None:
-    return None
-
-
 class PlanCache(Generic[T]):
     """Holds items up to a total weight (by default, 1 each), and then drops the older half."""
 
@@ -40,7 +36,6 @@ class PlanCache(Generic[T]):
 
     def clear(self) -> None:
         self._plans, self._weight = {}, 0
-        self.recent: Callable[..., Any] = nothing_fits
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(self), ()  # plans hold addresses, so a copy starts empty

@@ -6,6 +6,7 @@ built on a symbol for it. The plan for another size then replays the arithmetic 
 
 from __future__ import annotations
 
+import os
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field
@@ -39,6 +40,7 @@ def _template_bytes(template: Template) -> int:
 
 class _Variant(NamedTuple):
     numbers: list[int]  # that it was built for
+    magnitudes: list[int]
     symbols: list[int]  # the positions among them of those that may differ
     template: Template
     recipe: Filled | None
@@ -106,17 +108,18 @@ class Planner:
         """Plans hold addresses, so a copy starts empty."""
         return type(self), (self.build, self.varying, self.hosted, self.symbolic, self.key)
 
-    def _new_plan(self, given: Mapping[str, Layout], details: tuple[Hashable, ...]) -> tuple[Plan, Filled | None]:
-        inputs = {name: Layout(*layout) for name, layout in given.items()}
-        if memo.is_interpreting():
-            return Plan(self.build(inputs, *details), self.hosted), None
+    def _new_plan(self, inputs: Mapping[str, Layout], details: tuple[Hashable, ...]) -> tuple[Plan, Filled | None]:
         call = _Call(inputs)
+        if memo.is_interpreting():
+            return Plan(self.build(call.layouts({}), *details), self.hosted), None
         symbolic = call.positions(self.symbolic(inputs, *details)) if self.symbolic else set()
-        free = symbolic | (call.positions(self.varying(inputs, *details), True) if self.varying else call.everywhere)
+        free = symbolic | (
+            call.positions(self.varying(inputs, *details), True) if self.varying else {*range(len(call.numbers))}
+        )
         numbers, key = call.numbers, (details, call.without(free))
         family = self._families.get(key) or _Family(numbers, symbolic)
-        # A variant that was built for sizes of the same magnitudes is the likeliest to hold.
-        for variant in sorted(family.variants, key=lambda v: _magnitudes(v.numbers) != _magnitudes(numbers)):
+        magnitudes = _magnitudes(numbers)  # a variant that was built for the same is the likeliest to hold
+        for variant in sorted(family.variants, key=lambda variant: variant.magnitudes != magnitudes):
             if (roots := variant.roots(numbers)) is not None and (slots := variant.template.replay(roots)) is not None:
                 break
         else:
@@ -132,12 +135,12 @@ class Planner:
     def _new_variant(self, call: _Call, details: tuple[Hashable, ...], symbols: list[int]) -> _Variant:
         record, build = Record([call.numbers[position] for position in symbols]), self.build
         inputs = call.layouts(dict(zip(symbols, record.roots, strict=True)))
-        name = self.key and repr((self.key, details, call.without(symbols), self.hosted, get_num_threads(), caches()))
+        name = self.key and repr((self.key, details, call.without(symbols), self.hosted, _settings()))
         values = [root.value for root in record.roots]
 
         def variant(template: Template, program_for: Callable[..., Program]) -> _Variant:
             recipe = None if self.hosted else recipe_for(template, call.roots(symbols))
-            return _Variant(call.numbers, symbols, template, recipe, program_for)
+            return _Variant(call.numbers, _magnitudes(call.numbers), symbols, template, recipe, program_for)
 
         if name and (template := stored.load(name, values)):
             return variant(template, lambda inputs, _: build(inputs, *details))
@@ -171,13 +174,12 @@ class _Call:
             start = len(self.numbers)
             self.numbers += shape if is_dense(shape, strides) else (*shape, *strides)
             self.spans[name] = range(start, len(self.numbers))
-        self.everywhere = set(range(len(self.numbers)))
 
     def positions(self, axes: Mapping[str, int | Collection[int]], with_strides: bool = False) -> set[int]:
         found: set[int] = set()
         for name in axes.keys() & self.spans.keys():
             span, rank, own = self.spans[name], len(self.inputs[name].shape), axes[name]
-            found.update(span[axis] for axis in ([own] if isinstance(own, int) else own) if axis < rank)
+            found.update([span[axis] for axis in ([own] if isinstance(own, int) else own) if axis < rank])
             found.update(span[rank:] if with_strides else ())
         return found
 
@@ -201,6 +203,11 @@ class _Call:
             sizes = numbers[: len(shape)]
             layouts[name] = Layout(dtype, sizes, numbers[len(shape) :] or dense_strides(sizes))
         return layouts
+
+
+def _settings() -> Hashable:
+    """What steers schedules and kernels, besides the CPU and the source, which key the whole cache."""
+    return get_num_threads(), caches(), os.environ.get("TILESTEP_CHECKED")
 
 
 def _magnitudes(numbers: list[int]) -> list[int]:

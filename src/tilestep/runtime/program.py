@@ -41,10 +41,10 @@ class Layout(NamedTuple):
 
 def is_dense(shape: t.Shape, strides: t.Shape) -> bool:
     expected = 1
-    for size, stride in zip(reversed(shape), reversed(strides), strict=True):
-        if stride != expected and size != 1:
+    for axis in range(len(shape) - 1, -1, -1):
+        if strides[axis] != expected and shape[axis] != 1:
             return 0 in shape
-        expected *= size
+        expected *= shape[axis]
     return True
 
 
@@ -88,11 +88,13 @@ class Buffer(NamedTuple):
 
     def bounds(self) -> tuple[int, int]:
         """The bytes that it spans, from the start of its allocation."""
-        if not self.size:
+        if not (size := self.size):
             return 0, 0
-        reaches = [(n - 1) * stride * self.dtype.itemsize for n, stride in zip(self.shape, self.strides, strict=True)]
-        low, high = sum(minimum(r, 0) for r in reaches), sum(maximum(r, 0) for r in reaches)
-        return self.offset + low, self.offset + high + self.dtype.itemsize
+        offset, itemsize = self.offset, self.dtype.itemsize
+        if type(size) is int and self.is_dense:  # the quick way, which would leave guards on symbols
+            return offset, offset + size * itemsize
+        reaches = [(n - 1) * stride * itemsize for n, stride in zip(self.shape, self.strides, strict=True)]
+        return offset + sum(minimum(r, 0) for r in reaches), offset + sum(maximum(r, 0) for r in reaches) + itemsize
 
     def view(self, *key: int | slice | None) -> Buffer:
         """NumPy's basic indexing, on the leading axes."""

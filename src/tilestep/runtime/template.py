@@ -70,32 +70,34 @@ class Template:
         _fill(words, self.kernel_gaps, kernels)
         _fill(words, self.constant_gaps, [array.ctypes.data for array in self.constants])
         words[Table.TEAM], words[Table.EXPLAIN] = RUNTIME.team_address, id(self.launches)
-        for at, (_, dtype) in zip(self._array_records, self.arrays, strict=True):
+        for at, _, _, dtype, _ in self._records:
             words[at + layout.Array.DTYPE] = id(dtype)
         return words
 
     @cached_property
-    def _array_records(self) -> list[int]:
-        starts = [int(Table.SIZE)]
-        for _ in self.arrays:
-            starts.append(starts[-1] + layout.Array.SIZE + 2 * int(self.words[starts[-1] + layout.Array.RANK]))
-        return starts[:-1]
+    def _records(self) -> list[tuple[int, int, int, DType, Allocation]]:
+        """Of each array: where it starts, where its shape does, its rank, its type and its allocation."""
+        words, at, records = self.words.tolist(), int(Table.SIZE), []
+        for position, (name, dtype) in enumerate(self.arrays):
+            is_written, rank = bool(words[at + layout.Array.WRITTEN]), words[at + layout.Array.RANK]
+            allocation = Allocation("input" if position < words[Table.INPUTS] else "output", name, is_written)
+            records.append((at, at + layout.Array.SIZE, rank, dtype, allocation))
+            at += layout.Array.SIZE + 2 * rank
+        return records
 
     def table(self, slots: Sequence[int]) -> Filled:
-        table = self.linked.view(Filled).copy()
+        words = self.linked.copy()
+        words.put(self.sizes.places, [slots[source] for source in self.sizes.sources])
+        table = words.view(Filled)
         table.template = self
-        _fill(table, self.sizes, slots)
         return table
 
     def buffers(self, table: Array) -> list[Buffer]:
         """The inputs and outputs that a table was made for."""
-        words, buffers = table[: table[Table.FIRST_STEP]].tolist(), list[Buffer]()
-        for at, (name, dtype) in zip(self._array_records, self.arrays, strict=True):
-            is_written, rank = bool(words[at + layout.Array.WRITTEN]), words[at + layout.Array.RANK]
-            allocation = Allocation("input" if len(buffers) < words[Table.INPUTS] else "output", name, is_written)
-            numbers = words[at + layout.Array.SIZE : at + layout.Array.SIZE + 2 * rank]
-            strides = [stride // dtype.itemsize for stride in numbers[rank:]]
-            buffers.append(Buffer(allocation, dtype, tuple(numbers[:rank]), tuple(strides)))
+        words, buffers = table[: table[Table.FIRST_STEP]].tolist(), []
+        for _, at, rank, dtype, allocation in self._records:
+            strides = [stride // dtype.itemsize for stride in words[at + rank : at + 2 * rank]]
+            buffers.append(Buffer(allocation, dtype, tuple(words[at : at + rank]), tuple(strides)))
         return buffers
 
 

@@ -60,7 +60,8 @@ class _Body:
             for argument, buffer in zip(driver.interface.arrays, self.arrays, strict=True)
             if argument.is_optional or _is_read_late(program, buffer, [named[name] for name in argument.shares_with])
         }
-        arenas = {number: size for number, size in enumerate(self.arenas) if size and number not in self.hoisted}
+        self.rest = sorted({*range(len(program.launches))} - {*self.hoisted})
+        arenas = {number: self.arenas[number] for number in self.rest if self.arenas[number]}
         self.placement = place(program, arenas, ALIGNMENT, self.copied)
 
 
@@ -280,8 +281,7 @@ class Driver:
             end, starts = arena_bytes, dict[Hashable, int]()
             for body in (body for body in self.bodies if body.level == level):
                 program = body.variant.program
-                rest = [launch for number, launch in enumerate(program.launches) if number not in body.hoisted]
-                read = {arg.allocation for launch in rest for arg in launch.args if type(arg) is Buffer}
+                read = {arg.allocation for n in body.rest for arg in program.launches[n].args if type(arg) is Buffer}
                 nbytes = {b.allocation: b.size * b.dtype.itemsize for b in program.inputs if b.allocation in read}
                 for allocation, identity in hoisting.contents(program, body.hoisted).items():
                     if allocation.kind == "temporary" or allocation in nbytes:

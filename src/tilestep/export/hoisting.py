@@ -27,8 +27,11 @@ def hoisted(program: Program) -> list[int]:
         if is_conditional or writes & was_read or any(type(number) is Symbol for number in numbers):
             varying |= writes
         was_read |= reads
-    while spread := {a for _, _, reads, writes in launches if (reads | writes) & varying for a in writes - varying}:
-        varying |= spread
+    known = -1
+    while known < (known := len(varying)):  # a later write to a temporary can spoil what was made from it earlier
+        for _, _, reads, writes in launches:
+            if not varying.isdisjoint(reads | writes):
+                varying |= writes
     for _, _, _, writes in launches:
         for allocation in writes:
             allocation.steady = allocation not in varying

@@ -8,6 +8,7 @@ from emulated_gpu import Emulated, generated, within_limits
 from triton.compiler import CompiledKernel
 
 import tilestep as ts
+from tilestep.backends import Gpu
 from tilestep.backends.cuda import machine
 from tilestep.backends.cuda.target import A100, H100
 from tilestep.ops.repeat_interleave import gpu as repeat
@@ -47,9 +48,17 @@ def test_schedules(target, regime, cell, dtype, hidden, batch, phase):
         assert re.search(r"sync\.release(bar\w*\.sync)*(\.acquire(bar\w*\.sync)+)+", order)
         assert "ld.global.nc" not in code.ptx  # which could see another block's stores late
     spills = code.count(SPILL, in_loops=True)
-    if spills and (regime, phase) == ("in waves", "backward"):
+    if spills and cell is ts.cells.layer_norm_lstm and phase == "backward":
         pytest.xfail("whole rows of a cell's gradients take more registers than a block has")
     assert not spills
+
+
+@pytest.mark.parametrize("capability", [86, 89, 120])
+def test_a_cells_own_matrix_fits_cards_with_little_shared_memory(capability):
+    target = Gpu(capability, 84, 99 << 10, tf32=True)
+    steps = layer_plan(target, ts.cells.reset_before_gru, ts.float32, 128, 32, "backward", steps=3).steps
+    step = next(step for step in steps if step.kernel.name.endswith("recurrence"))
+    assert machine.compiled(step.kernel, step.divisors([0] * 256), capability).metadata.shared <= target.shared_bytes
 
 
 @each_gpu

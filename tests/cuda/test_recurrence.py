@@ -10,7 +10,7 @@ from gradient_checks import by_autograd, every_option
 from torch_loops import LOOPS, as_keywords, conditioned, leaky, random_arguments
 
 import tilestep as ts
-from tilestep.ops.recurrent import Recurrence, gpu_calls
+from tilestep.ops.recurrent import TORCH_NAMES, Recurrence, UnsupportedOnGpu, gpu_calls, gpu_refusal, reference
 from tilestep.ops.recurrent.cuda import schedule
 
 # Limits under which 20 to 40 hidden units get each schedule.
@@ -164,3 +164,32 @@ def test_nothing_to_do_passes_the_state_through(gpu, steps, batch):
     gradients = pullback(y, h)
     np.testing.assert_array_equal(array_of(gradients.h0), arrays["h0"])
     assert not gradients.w_hh.any() and gradients.x.shape == (steps, batch, 3)
+
+
+def test_a_kernel_that_overflows_shared_memory_gives_way_to_the_next_schedule(gpu, monkeypatch):
+    launcher, refused = gpu.device.launcher, []
+
+    def without_the_first(kernel, *rest):
+        if kernel.name.endswith("recurrence") and refused in ([], [kernel.source]):
+            refused[:] = [kernel.source]
+            raise ts.KernelError("it needs too much shared memory")
+        return launcher(kernel, *rest)
+
+    gpu.shrink(shared_bytes=64 << 10)
+    given = random_arguments(ts.cells.gru, 2, 3, 5, 20, dtype=np.float32)
+    monkeypatch.setattr(gpu.device, "launcher", without_the_first)
+    assert "schedule: streamed" in str(ts.gru.plan(**gpu(given))) and refused
+    assert_close(ts.gru(**gpu(given)).y, reference.gru(*map(given.get, ("x", *TORCH_NAMES)), h0=given["h0"]).y, 1e-5)
+
+
+def test_what_a_gpu_cannot_run_is_refused_by_one_kind_of_error(gpu):
+    gpu.shrink(processors=1)
+    cell = ts.cells.layer_norm_lstm
+    wide = gpu(random_arguments(cell, 2, 1, 3, 300, dtype=np.float32))
+    assert "the limit is" in gpu_refusal(Recurrence(cell), wide)
+    assert "recompute" in gpu_refusal(Recurrence(cell, recompute=True), wide)
+    with pytest.raises(UnsupportedOnGpu, match="the limit is"):
+        cell(**as_keywords(cell, wide))
+    wrapped = ts.cell(gates=1)(lambda x, u, h: (x[0] + u[0]) % 1.5)
+    with pytest.raises(UnsupportedOnGpu, match="remainder"):
+        wrapped(**gpu(as_keywords(wrapped, random_arguments(wrapped, 2, 1, 3, 4))))

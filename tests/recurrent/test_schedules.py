@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+from gradient_checks import check
 from torch_loops import random_arguments
 
 import tilestep as ts
@@ -45,12 +46,21 @@ def test_batch_sizes_and_lengths_compile_a_bounded_set_of_kernels():
     assert len({schedule("avx512", 2, 256, batch, steps=steps).tiling for batch, steps in shapes}) <= 6
 
 
-@pytest.mark.parametrize(("batch", "hidden"), [(1, 500), (70, 30)])
-def test_sixteen_threads_give_what_one_does(threads, batch, hidden):
-    given = random_arguments(ts.cells.lstm, 30, batch, 8, hidden)
-    threads(1)
-    expected = ts.lstm(**given)
-    threads(16)
-    assert np.prod(ts.lstm.plan(**given).program.launches[-1].grid) > 4
-    for found, wanted in zip(ts.lstm(**given), expected, strict=True):
-        np.testing.assert_allclose(found, wanted, atol=1e-13)
+@pytest.mark.parametrize(("count", "batch", "hidden"), [(16, 1, 500), (16, 70, 30), (64, 19, 500)])
+def test_many_threads_give_the_right_results_and_gradients(threads, count, batch, hidden):
+    threads(count)
+    plan = ts.lstm.plan(**random_arguments(ts.cells.lstm, 26, batch, 8, hidden))
+    assert np.prod(plan.program.launches[-1].grid) > count // 4
+    check(ts.cells.lstm, (26, batch, 8, hidden), lengths=26 - np.arange(batch) % 9)
+
+
+@pytest.mark.parametrize(("cpu", "widened"), [("avx2", True), ("avx512", False), ("cortex-m", False)])
+def test_small_sixteen_bit_weights_are_widened_once_only_where_that_pays(cpu, widened):
+    given = random_arguments(ts.cells.gru, 30, 1, 5, 20, dtype=np.float16)
+    stack = ts.GRU.from_weights({"weight_ih_l0": given["w_ih"], "weight_hh_l0": given["w_hh"]})
+    program = ts.Program(target=Target.named(cpu))
+    stack.add_to(program, {"x": program.input_like("x", given["x"])})
+    buffers = [arg for arg in program.launches[0].args if isinstance(arg, ts.Buffer)]
+    held = {buffer.dtype for buffer in buffers if buffer.allocation.kind == "constant"}
+    assert held == {ts.float32 if widened else ts.float16}
+    np.testing.assert_allclose(ts.Plan(program)(given["x"])[0], stack(given["x"])[0], atol=1e-3)

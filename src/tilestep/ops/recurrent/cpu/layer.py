@@ -17,7 +17,7 @@ from tilestep.ops.recurrent.cpu import matrices
 from tilestep.ops.recurrent.cpu.forward import Exchange, recurrence
 from tilestep.ops.recurrent.cpu.matrices import Allocate, Matrices, Matrix
 from tilestep.ops.recurrent.cpu.quantization import Coding, coding_for
-from tilestep.ops.recurrent.cpu.schedule import CellCost, Machine, Problem, Schedule, choose, worth_packing
+from tilestep.ops.recurrent.cpu.schedule import CellCost, Machine, Problem, Schedule, choose, stored_as, worth_packing
 from tilestep.ops.recurrent.cpu.worker import PADDING, Common
 from tilestep.runtime.arrays import Array, aligned_empty
 from tilestep.runtime.plan import Plan
@@ -49,11 +49,17 @@ def _typical(steps: int, batch: int) -> tuple[int, int]:
 
 def problem_of(layer: Layer, prepared: Prepared[Buffer] | None = None, backward: bool = False) -> Problem:
     first, end = layer.batch.segment or (0, layer.batch.steps)
-    shape = int(layer.x.shape[2]), layer.x.dtype, layer.directions, *advice(_typical, end - first, layer.batch.size)
+    steps, batch = advice(_typical, end - first, layer.batch.size)
+    cost, inputs = CellCost.of(layer.cell), int(layer.x.shape[2])
+    problem = Problem(
+        cost, inputs, layer.x.dtype, layer.directions, steps, batch, backward, (not backward, not backward)
+    )
     if prepared is None:
-        return Problem(CellCost.of(layer.cell), *shape, backward, (not backward, not backward))
-    plain = not isinstance(prepared.weights.input, Matrix), not isinstance(prepared.weights.hidden, Matrix)
-    return Problem(CellCost.of(layer.cell), *shape, backward, plain, prepared.codings)
+        return problem
+    (w_ih, w_hh, _), codings = prepared
+    if isinstance(w_hh, Matrix) and not codings[1]:
+        problem = problem._replace(dtype=w_hh.weights.dtype)
+    return problem._replace(plain=(not isinstance(w_ih, Matrix), not isinstance(w_hh, Matrix)), codings=codings)
 
 
 def machine_of(program: Program, threads: int | None = None) -> Machine:
@@ -113,12 +119,13 @@ def _add_packing(
     """Adds the launches that pack a layer's input weights and its hidden ones into buffers from `allocate`."""
     dtype = directions[0].w_ih.dtype
     units = matrices.block_units(program.target, cell.gates, cell.hidden, dtype)
+    packed_type = stored_as(CellCost.of(cell), dtype, machine_of(program))
 
     def matrix(parts: list[tuple[Buffer, Buffer | None]], pack: bool) -> tuple[Matrices[Buffer], Coding | None]:
         if not pack:
             return [matrices.plain(*part, cell.hidden) for part in parts], None
         coding = coding_for(program.target, precision, dtype, parts[0][0].shape[1])
-        return matrices.packed(program, parts, cell.hidden, units, coding, allocate), coding
+        return matrices.packed(program, parts, cell.hidden, units, coding, packed_type, allocate), coding
 
     w_ih, input_coding = matrix([(d.w_ih, d.b_ih) for d in directions], packs[0])
     hidden_parts = [(d.w_hh, d.b_hh) for d in directions if d.w_hh]

@@ -65,9 +65,10 @@ def packed(
     hidden: int,
     units: int,
     coding: Coding | None,
+    dtype: ts.DType,
     allocate: Allocate,
 ) -> Matrix[Buffer]:
-    """Adds the launches that pack each direction's (weights, bias)."""
+    """Adds the launches that pack each direction's (weights, bias), in a coding or else as `dtype`."""
     (weights, bias), blocks = parts[0], ts.cdiv(hidden, units)
     gates, depth = int(weights.shape[0]) // hidden, int(weights.shape[1])
 
@@ -75,7 +76,7 @@ def packed(
         return allocate((len(parts), blocks, rows, gates * units), dtype)
 
     matrix = Matrix(
-        panels(coding.words(depth), ts.int32) if coding else panels(depth, weights.dtype),
+        panels(coding.words(depth), ts.int32) if coding else panels(depth, dtype),
         bias and panels(1, ts.arithmetic_type(bias.dtype)),
         panels(2, ts.float32) if coding and coding.scaled else None,
     )

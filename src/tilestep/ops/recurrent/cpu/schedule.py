@@ -207,6 +207,13 @@ def worth_packing(problem: Problem, machine: Machine) -> tuple[bool, bool]:
     return first and not problem.brief, second and not problem.brief
 
 
+def stored_as(cell: CellCost, dtype: DType, machine: Machine) -> DType:
+    """The type to pack weights in. With AVX2, widening 16 bits at every step costs more than reading 32 from L2."""
+    wide = arithmetic_type(dtype)
+    is_cached = cell.hidden_gates * cell.hidden * cell.output * wide.itemsize <= machine.caches.l2
+    return wide if is_cached and machine.target.vector_bytes == 32 else dtype
+
+
 def _vector(problem: Problem, machine: Machine) -> int:
     return machine.target.vector_bytes // arithmetic_type(problem.dtype).itemsize
 

@@ -41,7 +41,7 @@ from tilestep.ops.recurrent.cpu.worker import PADDING, Common
 from tilestep.runtime.program import Buffer, Program
 
 _SEGMENT_ROWS = 768  # at least, so that adding to the weight gradients is a small part of making them
-_SEGMENT_BYTES = 2 << 20
+_SEGMENT_BYTES = 1 << 20  # for each thread, so that their launches stay long
 
 
 def _cut(layer: Layer, count: int) -> list[Layer]:
@@ -84,10 +84,10 @@ def add_backward(program: Program, layer: Layer, wanted: Gradients, recompute: b
             add_copy(program, total, gradient)
 
 
-def _segment_count(layer: Layer) -> int:
+def _segment_count(layer: Layer, threads: int) -> int:
     batch, row_bytes = layer.batch, layer.directions * layer.cell.gates * layer.cell.hidden * layer.arithmetic.itemsize
     live = ts.cdiv(layer.x.shape[0] * layer.x.shape[1], batch.steps)
-    iterations = ts.cdiv(max(_SEGMENT_ROWS, _SEGMENT_BYTES // row_bytes), max(1, live, batch.size // 4))
+    iterations = ts.cdiv(max(_SEGMENT_ROWS, threads * _SEGMENT_BYTES // row_bytes), max(1, live, batch.size // 4))
     return int(max(1, batch.steps // iterations))
 
 
@@ -95,7 +95,7 @@ class _Backward:
     def __init__(self, program: Program, layer: Layer, totals: Gradients, recompute: bool) -> None:
         self.program, self.layer, self.totals, self.recompute = program, layer, totals, recompute
         self.checkpoints = _checkpoints(layer) if recompute else []
-        self.segments = _cut(layer, len(self.checkpoints) or _segment_count(layer))
+        self.segments = _cut(layer, len(self.checkpoints) or _segment_count(layer, program.threads))
         self.iterations = ts.cdiv(layer.batch.steps, len(self.segments))
         self.schedule = choose(problem_of(layer.over(0, self.iterations), backward=True), machine_of(program))
         self.rows = self.iterations * layer.batch.size

@@ -107,7 +107,7 @@ class Gather(Operator):
 
     def reference(self, *inputs: NDArray) -> Sequence[Any]:
         x, *indices = inputs
-        return [x[(*[index.astype(int64) for index in indices], ...)]]
+        return [x[tuple([index.astype(int64) for index in indices])]]
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:

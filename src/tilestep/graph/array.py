@@ -18,7 +18,7 @@ from tilestep.ir import types as t
 from tilestep.ir.symbols import Symbol, as_size
 from tilestep.language.promotion import promote
 from tilestep.ops.dense.nest import identity
-from tilestep.runtime.program import _sliced as sliced
+from tilestep.runtime.program import sliced
 
 Axes = int | Sequence[int] | None
 _PYTHON_TYPES = {bool: t.bool_, int: t.int64, Symbol: t.int64, float: t.float64}

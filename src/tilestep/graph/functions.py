@@ -23,15 +23,15 @@ from tilestep.ir.symbols import as_size
 _LARGEST_MULTIPLIED_POWER = 8
 
 
-def _lifted(function: Callable[..., ts.Tile]) -> Callable[..., Array]:
-    return lambda *operands: elementwise(function, *promoted(*operands))
+def _lifted(*functions: Callable[..., ts.Tile]) -> list[Callable[..., Array]]:
+    return [lambda *operands, f=function: elementwise(f, *promoted(*operands)) for function in functions]
 
 
-exp, log, sqrt, tanh, sigmoid = map(_lifted, (ts.exp, ts.log, ts.sqrt, ts.tanh, ts.sigmoid))
-erf, sin, cos, log1p, expm1 = map(_lifted, (ts.erf, ts.sin, ts.cos, ts.log1p, ts.expm1))
-arctan, arctan2, fmod, softplus = map(_lifted, (ts.arctan, ts.arctan2, ts.fmod, ts.softplus))
-floor, ceil, rint, isnan = map(_lifted, (ts.floor, ts.ceil, ts.rint, ts.isnan))
-minimum, maximum, clip, fma = map(_lifted, (ts.minimum, ts.maximum, ts.clip, ts.fma))
+exp, log, sqrt, tanh, sigmoid = _lifted(ts.exp, ts.log, ts.sqrt, ts.tanh, ts.sigmoid)
+erf, sin, cos, log1p, expm1 = _lifted(ts.erf, ts.sin, ts.cos, ts.log1p, ts.expm1)
+arctan, arctan2, fmod, softplus = _lifted(ts.arctan, ts.arctan2, ts.fmod, ts.softplus)
+floor, ceil, rint, isnan = _lifted(ts.floor, ts.ceil, ts.rint, ts.isnan)
+minimum, maximum, clip, fma = _lifted(ts.minimum, ts.maximum, ts.clip, ts.fma)
 
 
 def where(condition: Any, a: Any, b: Any) -> Array:

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
 
 from tilestep.graph.arithmetic import Gather, Iota, Map, Product, Reduce
 from tilestep.graph.index_map import IndexMap, Step
@@ -35,7 +34,8 @@ class Group:
     kinds: set[type] = field(default_factory=set)
 
 
-class _Read(NamedTuple):
+@dataclass
+class _Read:
     group: Group
     index: IndexMap  # from the group's loop axes
     loops: frozenset[int]  # that are open there
@@ -88,7 +88,7 @@ def groups_of(block: Block) -> dict[Node, Group]:
                 if isinstance(node.operator, Product) or (isinstance(node.operator, Gather) and not position):
                     store([operand])
                 else:
-                    reads[source].setdefault((read.group, index_key(index)), inner._replace(index=index))
+                    reads[source].setdefault((read.group, index_key(index)), replace(inner, index=index))
     return groups
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -75,7 +76,7 @@ class Lowering:
         region = self.temporary(value.dtype, value.shape)
         for position in np.ndindex(array.shape):
             with self.storing(region.viewed(IndexMap((), (), position))) as draft:
-                draft.number(array[position], value.dtype)
+                draft.number(array.item(position), value.dtype)
         return region
 
     def temporary(self, dtype: DType, shape: Shape, order: Sequence[int] | None = None) -> Region:
@@ -134,7 +135,7 @@ class Lowering:
     def _assemble(self, node: Node, assembly: Assemble) -> None:
         computed = [value for value in node.inputs if unviewed(value)[0].constant is None]
         largest = max(computed, key=lambda value: recorded(value.size), default=None)
-        whole = self.new(node.outputs[0], largest and self.region(largest).order(len(assembly.shape)))
+        whole = self.new(node.outputs[0], self.region(largest).order(len(assembly.shape)) if largest else None)
         for start, value in zip(assembly.starts, node.inputs, strict=True):
             self.deliver(value, whole.viewed(IndexMap.box(start, value.shape)))
 
@@ -189,10 +190,6 @@ class Lowering:
         for region in (number, *stacks) if may_end_early else (number,):
             with self.storing(region) as draft:
                 draft.number(0, region.storage.dtype)
-        rows = [
-            self.reshaped(stack, (loop.rows, y.size)) if stack.index.size != 0 and y.size != 0 else None
-            for stack, y in zip(stacks, ys, strict=True)
-        ]
 
         def decide(condition: Value) -> None:
             with self.storing(flag) as draft:
@@ -203,31 +200,28 @@ class Lowering:
         decide(begin)
         with self._inside(self.program.repeat_while, flag, results=results):
             self.lower(body)
-            for y, stack in zip(ys, rows, strict=True):
-                if stack:
-                    self._put_row(self.reshaped(self.region(y), (1, y.size)), stack, number)
-            # A value that is a view of the old carry is set aside before any of that is overwritten.
-            changed = [
-                (value, old)
-                for value, old, argument in zip(following, carry, body.arguments[1:], strict=True)
-                if value is not argument
-            ]
-            old = {region.storage for region in (number, *carry)}
-            news = [self.region(value) for value, _ in changed]
-            news = [
-                self.copy(new, self.temporary(new.storage.dtype, new.shape))
-                if (new.storage.flattens or new.storage) in old
-                else new
-                for new in news
-            ]
+            for y, stack in zip(ys, stacks, strict=True):
+                self._put_row(self.region(y), stack, number)
+            pairs = zip(following, body.arguments[1:], carry, strict=True)
+            news = [(self._apart(value, [number, *carry]), region) for value, old, region in pairs if value is not old]
             with self.storing(number) as draft:
                 draft.apply(operator.add, draft.load(number), draft.number(1, int64))
             decide(go_on)
-            for new, (_, region) in zip(news, changed, strict=True):
+            for new, region in news:
                 self.copy(new, region)
 
+    def _apart(self, value: Value, overwritten: Sequence[Region]) -> Region:
+        """The value's region, or a copy if that is a view of one of these."""
+        region = self.region(value)
+        if any((region.storage.flattens or region.storage) is other.storage for other in overwritten):
+            return self.copy(region, self.temporary(value.dtype, value.shape))
+        return region
+
     def _put_row(self, row: Region, stack: Region, number: Region) -> None:
-        program = self.program
+        if math.prod(stack.shape) == 0:
+            return
+        program, size = self.program, math.prod(row.shape)
+        row, stack = self.reshaped(row, (1, size)), self.reshaped(stack, (stack.shape[0], size))
 
         def add() -> None:
             index = number.placed(program).view(None)

@@ -48,7 +48,7 @@ class Value:
 
     @property
     def operator(self) -> Operator | None:
-        return self.node and self.node.operator
+        return self.node.operator if self.node else None
 
     @property
     def inputs(self) -> tuple[Value, ...]:

@@ -48,8 +48,9 @@ class Recurrent(Operator):
 
     def add_to(self, program: Program, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
         named, frozen, first = self._named(inputs), None, len(program.launches)
-        weights = {own: contents(named[name], whole=True) for name, own in self._weight_names().items()}
-        if all(array is not None for array in weights.values()):
+        known = {own: contents(named[name], whole=True) for name, own in self._weight_names().items()}
+        weights = {name: array for name, array in known.items() if array is not None}
+        if len(weights) == len(known):
             precision = None if named["x"].dtype == ts.float64 else self.precision
             frozen = FrozenWeights(self.call.cell, weights, precision)
             named = {name: buffer for name, buffer in named.items() if name not in self._weight_names()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from tilestep.runtime.sizes import is_symbol, is_zero, minimum, recorded
 
 # For one vector, in the time of one that is loaded whole.
 _TRANSPOSED, _SUM_OF_LANES, _LOOP = 4, 12, 2
+_SHUFFLED_STRIDE = 4  # up to this, whole vectors are loaded and their lanes picked
 _SECONDS_PER_VECTOR = 2e-10
 _SECONDS_PER_BYTE = 7e-12
 WORTH_SHARING = 3e-6  # seconds; shorter work loses more in crossing between the cores' caches than it gains
@@ -35,18 +37,15 @@ def add_loops(program: Program, statement: Statement) -> None:
     if statement.out.size == 0:
         return
     statement = tidied(statement)
-    lanes = program.target.vector_bytes // max(
-        4, min(buffer.dtype.itemsize for buffer in (statement.out, *statement.buffers))
-    )
+    buffers = [statement.out, *statement.buffers]
+    lanes = program.target.vector_bytes // max(4, min(buffer.dtype.itemsize for buffer in buffers))
     choice = min(_Costs(statement, lanes).choices(), key=lambda choice: choice.cost)
     blocks = _blocks(statement, choice, lanes)
     order = sorted(statement.kept, key=lambda axis: (axis == choice.lane, axis == choice.row))
     outer = [axis for axis in order if statement.rows is None or axis in statement.rows]
-    moved = sum(statement.size(statement.axes_of(b)) * b.dtype.itemsize for b in (statement.out, *statement.buffers))
-    seconds = (
-        choice.cost * _SECONDS_PER_VECTOR * statement.size(statement.kept) / recorded(statement.size(statement.kept))
-    )
-    seconds = seconds + moved * _SECONDS_PER_BYTE
+    moved = sum(statement.size(statement.axes_of(buffer)) * buffer.dtype.itemsize for buffer in buffers)
+    vectors = choice.cost / recorded(statement.out.size) * statement.out.size
+    seconds = vectors * _SECONDS_PER_VECTOR + moved * _SECONDS_PER_BYTE
     shared, workers = share(program, statement, outer, blocks, seconds)
     inner = tuple([axis for axis in order if axis not in outer])
     arguments, nest = describe(
@@ -70,10 +69,10 @@ def share(
     passes, count = 1, 0
     while count < len(axes) and recorded(passes) < _ENOUGH_TO_SHARE * program.threads:
         passes, count = passes * ts.cdiv(statement.sizes[axes[count]], blocks[axes[count]] or 1), count + 1
-    workers = minimum(passes, minimum(4 * program.threads, 1 + (seconds / WORTH_SHARING).__floor__()))
-    return tuple(axes[:count]), workers if is_symbol(
-        workers
-    ) or workers < program.threads else workers // program.threads * program.threads
+    workers = minimum(passes, minimum(4 * program.threads, 1 + math.floor(seconds / WORTH_SHARING)))
+    if not is_symbol(workers) and workers > program.threads:
+        workers -= workers % program.threads
+    return tuple(axes[:count]), workers
 
 
 @kernel(checked=False, static=True)
@@ -105,35 +104,24 @@ class _Costs:
 
     def choices(self) -> Iterator[_Choice]:
         statement = self.statement
+        buffers, kept = [statement.out, *statement.buffers], statement.kept
         gathers = any(isinstance(term, Gathered) for term in statement.terms)
-        dense = [
-            a
-            for a in statement.kept
-            if not gathers and any(is_dense_along(b, a) for b in (statement.out, *statement.buffers))
-        ]
-        for lane in reversed(statement.kept) if statement.kept else [None]:
-            for row in (None, *[axis for axis in dense if axis != lane]):
-                cost, own_lanes = self.of(None, statement.kept, row, lane), []
-                for reduction in self.reductions:
-                    axes = [*self.varies[reduction], *self.axes(reduction)]
-                    options: dict[int | None, float] = {None: self.of(reduction, axes, row, lane)}
-                    # A reduction inside another would need a third axis for its tiles.
-                    for axis in (
-                        self.axes(reduction)
-                        if row is None
-                        and self.varies[reduction] <= set(statement.kept)
-                        and not self.encloses(reduction)
-                        else ()
-                    ):
-                        options[axis] = (
-                            self.of(reduction, axes, None, axis) + _SUM_OF_LANES * self.count(axes) / self.sizes[axis]
-                        )
-                    best = min(options, key=options.__getitem__)
-                    cost, own_lanes = cost + options[best], own_lanes + [best] * (best is not None)
-                yield _Choice(cost, row, lane, own_lanes)  # type: ignore[arg-type]
+        rows = [] if gathers else [axis for axis in kept if any(is_dense_along(buffer, axis) for buffer in buffers)]
+        for lane in reversed(kept) if kept else [None]:
+            for row in (None, *[axis for axis in rows if axis != lane]):
+                best = [min(self.ways(reduction, row, lane), key=lambda way: way[0]) for reduction in self.reductions]
+                cost = self.of(None, kept, row, lane) + sum(cost for cost, _ in best)
+                yield _Choice(cost, row, lane, [axis for _, axis in best if axis is not None])
 
-    def encloses(self, reduction: int) -> bool:
-        return any(member in self.reductions for member in self.members[reduction])
+    def ways(self, reduction: int, row: int | None, lane: int | None) -> Iterator[tuple[float, int | None]]:
+        """Its cost in the result's own lanes, and with each of its axes in the lanes instead."""
+        axes = [*self.varies[reduction], *self.axes(reduction)]
+        yield self.of(reduction, axes, row, lane), None
+        encloses = any(member in self.reductions for member in self.members[reduction])
+        is_enclosed = not self.varies[reduction] <= set(self.statement.kept)
+        if row is None and not encloses and not is_enclosed:  # otherwise its tiles would need a third axis
+            for axis in self.axes(reduction):
+                yield self.of(reduction, axes, None, axis) + _SUM_OF_LANES * self.count(axes) / self.sizes[axis], axis
 
     def count(self, axes: Sequence[int]) -> int:
         return recorded(self.statement.size(axes))
@@ -153,26 +141,21 @@ class _Costs:
             return 1
         if row is not None and is_dense_along(buffer, row):
             return _TRANSPOSED * max(1, self.lanes / 4 / self.sizes[row])
+        if not is_symbol(stride := buffer.strides[lane]) and abs(stride) <= _SHUFFLED_STRIDE:
+            return 2 * abs(stride)
         return 1.5 * min(self.lanes, self.sizes[lane])
 
 
 def _blocks(statement: Statement, choice: _Choice, lanes: int) -> tuple[int | None, ...]:
-    varies = statement.dependencies()
-    reductions = [
-        term
-        for term, axes in zip(statement.terms, varies, strict=True)
-        if isinstance(term, Reduction) and choice.lane in axes
-    ]
-    turns = any(axis in choice.own_lanes for term in reductions for axis in term.axes)
-    # A sum stays in registers, a transposed tile in the nearest cache, and any other tile is never stored at all.
-    widest = lanes if turns else 4 * lanes if reductions or choice.row is not None else 128 * lanes
-    limits = dict.fromkeys(choice.own_lanes, 128 * lanes) | {
-        choice.row: lanes if reductions else 4 * lanes,
-        choice.lane: widest,
-    }
-    return tuple(
-        [block_for(size, limits[axis]) if axis in limits else None for axis, size in enumerate(statement.sizes)]
-    )
+    """A sum stays in registers, a transposed tile in the nearest cache, and any other tile is never stored at all."""
+    terms = zip(statement.terms, statement.dependencies(), strict=True)
+    summed = [axis for term, axes in terms if isinstance(term, Reduction) and choice.lane in axes for axis in term.axes]
+    limits: dict[int | None, int] = dict.fromkeys([*choice.own_lanes, choice.lane], 128 * lanes)
+    if choice.row is not None or summed:
+        limits[choice.row] = lanes if summed else 4 * lanes
+        limits[choice.lane] = 4 * lanes if set(summed).isdisjoint(choice.own_lanes) else lanes
+    sizes = enumerate(statement.sizes)
+    return tuple([block_for(size, limits[axis]) if axis in limits else None for axis, size in sizes])
 
 
 def block_for(size: int, usual: int) -> int:

@@ -246,7 +246,7 @@ class Place:
 
     def filled(self, value: Any, varies: Any) -> ts.Tile:
         """A tile of one NumPy number, shaped like those of a term that varies along these axes."""
-        spans = [self.at[axis] if axis in varies else None for axis in (self.row, self.lane)]
+        spans = [self.at[axis] if axis is not None and axis in varies else None for axis in (self.row, self.lane)]
         if not any(spans):
             return ts.full((), value, value.dtype)
         tile = ts.full([span.size if span else 1 for span in spans], value, value.dtype)

@@ -6,7 +6,6 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import tilestep.language as ts
 from tilestep.ops.dense.constants import contents
@@ -81,25 +80,14 @@ def _add_plain(program: Program, statement: Statement) -> None:
             (statement, weights), parts = in_words(program, statement, weights), types
     number, dot = dot_of(statement)
     a, b, sizes = statement.buffers[dot.scalars], statement.buffers[dot.vectors], statement.sizes
-
-    def longest(axes: Sequence[int]) -> Any:
-        return max(reversed(axes), key=lambda axis: recorded(sizes[axis]), default=None)
-
     columns = free_axes(sizes, b.strides, a.strides)
     in_place = [] if weights is not None or b.allocation.steady else [n for n in columns if is_dense_along(b, n)]
-    lane, row, depth = longest(in_place or columns), longest(free_axes(sizes, a.strides, b.strides)), longest(dot.axes)
-    total = statement.size(dot.axes)
-    gathers = weights is not None and row is not None and len(dot.axes) > 1 and not is_symbol(total)
-    gathers = gathers and sizes[depth] < _SHALLOW and total <= _DEEPEST_GATHERED
-    if gathers:
-        row = next(
-            (
-                n
-                for n in free_axes(sizes, a.strides, b.strides)
-                if is_dense_along(a, n) and recorded(sizes[n]) >= _SHALLOW
-            ),
-            row,
-        )
+    lane, depth = _longest(statement, in_place or columns), _longest(statement, dot.axes)
+    rows, total = free_axes(sizes, a.strides, b.strides), statement.size(dot.axes)
+    may_gather = weights is not None and bool(rows) and len(dot.axes) > 1 and not is_symbol(total)
+    gathers = may_gather and sizes[depth] < _SHALLOW and total <= _DEEPEST_GATHERED
+    copied_whole = [n for n in rows if gathers and is_dense_along(a, n) and recorded(sizes[n]) >= _SHALLOW]
+    row = _longest(statement, copied_whole or rows) if rows else None
     lanes = program.target.vector_bytes // max(4, b.dtype.itemsize)
     width = panel_width(sizes[lane], lanes, not in_place)
     blocks: list[int | None] = [None] * len(sizes)
@@ -112,9 +100,8 @@ def _add_plain(program: Program, statement: Statement) -> None:
     seconds = seconds + statement.size(statement.axes_of(b)) * b.dtype.itemsize * _SECONDS_PER_BYTE
     shared, workers = share(program, statement, order, blocks, seconds)
 
-    left = [*[axis for axis in statement.axes_of(a) if axis not in (row, depth)], *[row] * (row is not None), depth]
-    if gathers and is_dense_along(a, row):
-        left = [*left[:-2], depth, row]
+    tiled = [depth] if row is None else [depth, row] if copied_whole else [row, depth]
+    left = [*[axis for axis in statement.axes_of(a) if axis not in tiled], *tiled]
     batch = [axis for axis in order if not is_zero(b.strides[axis]) and axis != lane]
     taps = [axis for axis in dot.axes if axis != depth]
     right = [*batch, *taps, depth, lane] if in_place else [*batch, lane, *taps, depth]
@@ -136,6 +123,10 @@ def _add_plain(program: Program, statement: Statement) -> None:
         arguments.tensors[dot.vectors] = add_packing(program, b.transpose(*right), len(batch), width, statement.label)
     constants = {"nest": nest, "depth": Depth(number, depth, not in_place, gathers, parts)}
     program.launch(product, workers, arguments, constants=constants, seconds=seconds, label=statement.label)
+
+
+def _longest(statement: Statement, axes: Sequence[int]) -> int:
+    return max(reversed(axes), key=lambda axis: recorded(statement.sizes[axis]))
 
 
 def _row_block(rows: int, usual: int) -> int:
@@ -163,6 +154,7 @@ def product(arguments: Arguments, *, nest: Nest, depth: Depth) -> None:
         return ts.dot_packed(a, b, *depth.parts) if depth.parts else a @ b
 
     def gathered(place: Place) -> ts.Tile:
+        assert nest.row is not None
         x, weights, axes = arguments.tensors[dot.scalars], arguments.tensors[dot.vectors], nest.axes[dot.scalars]
         rows, taps, is_turned = (
             place.at[nest.row],

@@ -185,6 +185,7 @@ def winograd(arguments: Arguments, *, nest: Nest, patches: Patches) -> None:
 
     def store_outputs(place: Place, row: ts.Tile, panel: ts.Tile) -> None:
         across = width // patches.lanes
+        assert nest.lane is not None
         for vector in ts.range(ts.minimum(across, place.passes(nest.lane) - panel * across)):
             part, own = (
                 ts.span(vector * patches.lanes, patches.lanes, patches.lanes),

@@ -95,6 +95,7 @@ def test_refusals(tmp_path):
         ({"shapes": {"sound": [1, 3, 9]}}, r"'sound' was given the shape \[1, 3, 9\], but the model has"),
         ({"sizes": {"rows": 1}}, "its free sizes are: batch, time"),
         ({"sizes": {"batch": 1, "time": 1}}, "the Conv node 'features'"),
+        ({"precision": "int8", "weights_at_run_time": True}, "are not quantised"),
         ({"constants": {"rate": 0.5}}, "int64, cannot hold"),
         ({"constants": {"rate": [1, 2]}}, "'rate' was given the shape"),
     ]:

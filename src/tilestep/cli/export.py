@@ -26,7 +26,7 @@ def _named(convert: Callable[[str], Any], example: str) -> dict[str, Any]:
         try:
             if name:
                 return name, convert(value)
-        except (ValueError, SyntaxError, OSError, EOFError) as error:
+        except (ValueError, OSError, EOFError) as error:
             raise argparse.ArgumentTypeError(f"cannot read {value!r}: {error}") from None
         raise argparse.ArgumentTypeError(f"expected a name and a value, such as {example}, got {text!r}")
 
@@ -39,7 +39,12 @@ def _shape(text: str) -> list[int | str]:
 
 
 def _numbers(text: str) -> Any:
-    return np.load(text) if text.endswith(".npy") else ast.literal_eval(text.title())  # true is True
+    if text.endswith(".npy"):
+        return np.load(text)
+    try:
+        return np.array(ast.literal_eval(text.title()))  # true is True
+    except (ValueError, SyntaxError):
+        raise ValueError("expected a number, a list of numbers or a .npy file") from None
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -85,6 +85,8 @@ def model_source(
     fixed: dict[int | str, int] = {name: checked_size(name, size) for name, size in sizes.items()}
     inputs = {name: Declared(dtype, tuple(fixed.get(n, n) for n in shape)) for name, (dtype, shape) in inputs.items()}
     weights = {name: Declared(w.dtype, w.shape) for name, w in model.weights.items()} if weights_at_run_time else {}
+    if weights_at_run_time and precision:
+        raise ValueError(f"precision is {precision!r}, but weights that are given at run time are not quantised")
     if weights_at_run_time and not weights:
         raise ValueError("the model has no weights that could be given at run time")
 

@@ -28,7 +28,7 @@ def stack_inputs(stack: Stack, batch: int | None, steps: int | None, inputs: Seq
     shapes |= {name: optional[name] for name in OPTIONAL_INPUTS if name in inputs}
     shapes |= {name: (*leading, sizes.of(width)) for name, width in cell.step_inputs.items()}
     shapes |= {name: (batch, sizes.of(width)) for name, width in cell.sequence_inputs.items()}
-    dtypes = dict.fromkeys(shapes, stack.dtype) | {"lengths": t.int64, "mask": t.bool_, "reset": t.bool_}
+    dtypes = dict.fromkeys(shapes, t.as_dtype(stack.dtype)) | {"lengths": t.int64, "mask": t.bool_, "reset": t.bool_}
     return {name: Declared(dtypes[name], shape) for name, shape in shapes.items()}
 
 

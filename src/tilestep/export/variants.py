@@ -173,4 +173,5 @@ def _has_shapes_of(first: Variant, other: Variant) -> bool:
         ranks = [len(output.shape) for output in variant.program.outputs]
         return ranks, _evaluated(variant.record.formula(sizes), other.points, sizes)[1]
 
-    return all(map(np.array_equal, shapes(first), shapes(other)))
+    (ranks, sizes), (other_ranks, other_sizes) = shapes(first), shapes(other)
+    return ranks == other_ranks and np.array_equal(sizes, other_sizes)

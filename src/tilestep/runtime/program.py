@@ -148,9 +148,6 @@ def sliced(item: slice, size: int) -> tuple[int, int, int]:
     return first, max(0, -((first - end) // step)), step
 
 
-_sliced = sliced
-
-
 class Launch(NamedTuple):
     function: Function
     grid: tuple[int, ...]  # three axes

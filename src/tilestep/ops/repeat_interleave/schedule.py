@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from importlib import import_module
 
-from tilestep.ops.repeat_interleave.shapes import as_rows, repeated_shape, row_strides  # noqa: F401
+from tilestep.ops.repeat_interleave.shapes import as_rows
 from tilestep.runtime.program import Buffer, Program
 
 

@@ -70,6 +70,7 @@ def test_argmax_takes_the_first_and_counts_nan_as_greatest():
     [
         ("mk,kn->mn", (1, 257), (257, 300)),
         ("mk,nk->mn", (211, 70), (90, 70)),
+        ("mk,nk->mn", (3, 70), (90, 70)),
         ("bhqd,bhkd->bhqk", (2, 3, 17, 20), (2, 3, 19, 20)),
         ("...k,kn", (2, 5, 3500), (3500, 7)),
         ("mk,k->m", (50, 33), (33,)),

@@ -23,6 +23,7 @@ _ROWS = 96  # that meet a panel while it is in the nearest caches
 _VECTORS_PER_SECOND = 6e9  # of multiply-adds
 _SECONDS_PER_BYTE = 1.5e-11
 _SHALLOW, _DEEPEST_GATHERED = 12, 512
+_FEW_ROWS = 4
 _COPYING = 6  # a vector, in the time of multiplying one
 
 
@@ -81,13 +82,18 @@ def _add_plain(program: Program, statement: Statement) -> None:
     number, dot = dot_of(statement)
     a, b, sizes = statement.buffers[dot.scalars], statement.buffers[dot.vectors], statement.sizes
     columns = free_axes(sizes, b.strides, a.strides)
-    in_place = [] if weights is not None or b.allocation.steady else [n for n in columns if is_dense_along(b, n)]
+    is_reused = weights is not None or b.allocation.steady
+    in_place = [] if is_reused else [n for n in columns if is_dense_along(b, n)]
     lane, depth = _longest(statement, in_place or columns), _longest(statement, dot.axes)
     rows, total = free_axes(sizes, a.strides, b.strides), statement.size(dot.axes)
     may_gather = weights is not None and bool(rows) and len(dot.axes) > 1 and not is_symbol(total)
     gathers = may_gather and sizes[depth] < _SHALLOW and total <= _DEEPEST_GATHERED
     copied_whole = [n for n in rows if gathers and is_dense_along(a, n) and recorded(sizes[n]) >= _SHALLOW]
     row = _longest(statement, copied_whole or rows) if rows else None
+    # With few rows, a matrix that runs along the depth is cheaper to read in inner products than to transpose.
+    is_few = row is None or (not is_symbol(sizes[row]) and sizes[row] <= _FEW_ROWS)
+    if is_few and not is_reused and is_dense_along(a, depth) and is_dense_along(b, depth):
+        in_place = in_place or [lane]
     lanes = program.target.vector_bytes // max(4, b.dtype.itemsize)
     width = panel_width(sizes[lane], lanes, not in_place)
     blocks: list[int | None] = [None] * len(sizes)
@@ -104,7 +110,7 @@ def _add_plain(program: Program, statement: Statement) -> None:
     left = [*[axis for axis in statement.axes_of(a) if axis not in tiled], *tiled]
     batch = [axis for axis in order if not is_zero(b.strides[axis]) and axis != lane]
     taps = [axis for axis in dot.axes if axis != depth]
-    right = [*batch, *taps, depth, lane] if in_place else [*batch, lane, *taps, depth]
+    right = [*batch, *taps, depth, lane] if in_place and is_dense_along(b, lane) else [*batch, lane, *taps, depth]
     arguments, nest = describe(
         statement,
         {dot.scalars: left, dot.vectors: right},
@@ -148,7 +154,7 @@ def product(arguments: Arguments, *, nest: Nest, depth: Depth) -> None:
         b = arguments.tensors[dot.vectors][
             in_panels(place, axes) if depth.is_packed else tuple([place.at[axis] for axis in axes])
         ]
-        return times(a, b)
+        return times(a, b if depth.is_packed or axes[-1] == nest.lane else b.T)
 
     def times(a: ts.Tile, b: ts.Tile) -> ts.Tile:
         return ts.dot_packed(a, b, *depth.parts) if depth.parts else a @ b

@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/tutorial_*.py")), ids=lambda path: path.stem)
 def test_tutorial(backend, path):
-    runpy.run_path(path)["check"]()
+    runpy.run_path(str(path))["check"]()
 
 
 def test_the_manual(backend, tmp_path):

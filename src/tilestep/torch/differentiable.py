@@ -1,0 +1,168 @@
+"""A function of the graph's arrays as one of CPU tensors: one native call forward, and one backward."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+from itertools import starmap
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import tilestep.graph as g
+from tilestep.graph.training import add_training
+from tilestep.ir.types import dense_strides, uint8
+from tilestep.runtime.arrays import view_of
+from tilestep.runtime.memo import is_interpreting
+from tilestep.runtime.plan import Plan
+from tilestep.runtime.planner import Axes
+from tilestep.runtime.program import Layout, Program
+from tilestep.runtime.threads import get_num_threads
+from tilestep.torch import internals, tapes
+from tilestep.torch.plans import TORCH_TYPES, Runner, TensorPlan, layout_of, refuse_freed, resolved, shortcut_key
+from tilestep.torch.routes import DIRECT, in_memory, route_of
+
+SIZES = "sizes"
+_FLAGS = torch.tensor([False, True], device="cpu").unbind()
+
+
+class Differentiable(Runner):
+    """`function(arrays by name, *details)` gives a list of arrays, and `plain` does the same in PyTorch's operations.
+
+    That serves gradients of gradients, and batched ones. `varying` and `symbolic` are the planner's, with the threads
+    and the names that want gradients before the details. Call this only on the direct route.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Sequence[g.Array]],
+        plain: Callable[..., Sequence[Tensor]],
+        varying: Axes | None = None,
+        symbolic: Axes | None = None,
+    ) -> None:
+        super().__init__(partial(_build, function), varying)
+        self._planner.symbolic, self._plain = symbolic, plain
+
+    def __call__(self, given: Mapping[str, Tensor], *details: Hashable, sizes: tuple[int, ...] = ()) -> Sequence[Tensor]:
+        """Any `sizes` reach both functions under that keyword. They may become symbols, as the tensors' sizes do."""
+        key = shortcut_key(details, sizes, next(iter(given.values())).shape)
+        if (results := self.run_again(key, given)) is not None:
+            return results
+        given = resolved(given)
+        wanted = tuple([name for name, tensor in given.items() if tensor.requires_grad and torch.is_grad_enabled()])
+        layouts = {name: layout_of(name, tensor) for name, tensor in given.items()}
+        if sizes:  # as the shape of an empty array, which is not among the program's inputs
+            layouts[SIZES] = Layout.dense(uint8, (0, *sizes))
+        plan = self._planner.plan(layouts, min(torch.get_num_threads(), get_num_threads()), wanted, *details)
+        if not wanted:
+            return self.run_and_remember(key, given, TensorPlan(plan, tuple(given)))
+        options = {SIZES: sizes} if sizes else {}
+        names = tuple(given)
+        passes = _Passes(plan, names, lambda *own: self._plain(dict(zip(names, own, strict=True)), *details, **options))
+        return self.run_and_remember(key, given, lambda tensors: _Fused.apply(passes, *tensors))
+
+
+def _build(
+    function: Callable[..., Any], inputs: Mapping[str, Layout], threads: int, wanted: tuple[str, ...], *details: Any
+) -> Program:
+    layouts = dict(inputs)
+    options = {SIZES: layouts.pop(SIZES).shape[1:]} if SIZES in layouts else {}
+
+    def results(arrays: dict[str, g.Array]) -> Sequence[g.Array]:
+        return function(arrays, *details, **options)
+
+    if wanted:
+        return add_training(Program.taking(layouts, threads=threads), results, wanted)
+    return g.build(lambda arrays: {f"result {n}": y for n, y in enumerate(results(arrays))}, layouts, threads=threads)
+
+
+class _Passes:
+    """Runs either side of a program that `add_training` made."""
+
+    def __init__(self, plan: Plan, names: tuple[str, ...], plain: Callable[..., Sequence[Tensor]]) -> None:
+        self.plan, self.names, self.plain = plan, names, plain
+        _, tape, *buffers = plan.buffers[len(names) :]
+        self.tape_bytes = tape.size
+        kinds: dict[str, dict[str, Any]] = {"seed": {}, "result": {}, "gradient": {}}
+        for buffer in buffers:
+            kind, name = buffer.allocation.name.split(" ", 1)
+            kinds[kind][name] = buffer.shape, dense_strides(buffer.shape), TORCH_TYPES[buffer.dtype]
+        self.seeds, self.results, self.gradients = kinds.values()
+        self.seeded = list(map(int, self.seeds))
+        self.constants = [n for n in range(len(self.results)) if n not in self.seeded]
+
+    def forward(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
+        tape = tapes.new_tape(self.tape_bytes, torch.uint8, tapes.CPU)
+        results = [*starmap(internals.empty_strided, self.results.values())]
+        self._run(tensors, [_FLAGS[False], tape, *_unused(self.seeds), *results, *_unused(self.gradients)])
+        return results, tape
+
+    def backward(self, tensors: Sequence[Tensor], tape: Tensor, seeds: Sequence[Tensor | None]) -> dict[str, Tensor]:
+        dense = [
+            torch.zeros(shape, dtype=dtype, device="cpu") if seed is None else in_memory(seed).resolve_neg().contiguous()
+            for seed, (shape, _, dtype) in zip([seeds[n] for n in self.seeded], self.seeds.values(), strict=True)
+        ]
+        gradients = [*starmap(internals.empty_strided, self.gradients.values())]
+        self._run(tensors, [_FLAGS[True], tape, *dense, *_unused(self.results), *gradients])
+        return dict(zip(self.gradients, gradients, strict=True))
+
+    def _run(self, tensors: Sequence[Tensor], others: Sequence[Tensor]) -> None:
+        refuse_freed(dict(zip(self.names, tensors, strict=True)))
+        argument = (lambda tensor: view_of(tensor, "a tensor")) if self.plan.table is None else Tensor.data_ptr
+        self.plan.finish(self.plan.entry(*map(argument, tensors), *map(argument, others)))
+
+    def relaid(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Hooks on saved tensors may give them back with other strides."""
+        return [_with_strides(t, buffer.strides) for t, buffer in zip(tensors, self.plan.buffers, strict=False)]
+
+
+def _with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
+    if all(own == stride or size < 2 for size, own, stride in zip(tensor.shape, tensor.stride(), strides, strict=True)):
+        return tensor
+    copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device="cpu")
+    once = tuple([slice(None if stride else 1) for stride in strides])
+    copy[once] = tensor[once]
+    return copy
+
+
+def _unused(layouts: Mapping[str, Any]) -> Sequence[Tensor]:
+    """For the buffers of the other pass. Native code takes any address for them."""
+    return [*starmap(internals.empty_strided, layouts.values())] if is_interpreting() else _FLAGS[:1] * len(layouts)
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, passes: _Passes, *tensors: Tensor) -> tuple[Tensor, ...]:
+        results, tape = passes.forward(tensors)
+        ctx.passes, ctx.strides = passes, [*map(Tensor.stride, tensors)]
+        ctx.save_for_backward(*tensors, tape)
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*[results[n] for n in passes.constants])
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
+        passes, (*tensors, tape) = ctx.passes, ctx.saved_tensors
+        present = [seed for seed in seeds if seed is not None]
+        if torch.is_grad_enabled() or route_of([tape, *present], backward=True) != DIRECT:
+            return None, *pulled_back(passes.plain, tensors, seeds)
+        if [*map(Tensor.stride, tensors)] != ctx.strides:
+            tensors = passes.relaid(tensors)
+        return None, *map(passes.backward(tensors, tape, seeds).get, passes.names)
+
+
+def pulled_back(
+    function: Callable[..., Sequence[Tensor]], tensors: Sequence[Tensor], seeds: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    """The gradients of the tensors, by running the function again under autograd."""
+    is_nested = torch.is_grad_enabled()
+    with torch.enable_grad():
+        own = [tensor.view_as(tensor) for tensor in tensors]  # one may be given twice, or be made from another
+        pairs = [(y, g) for y, g in zip(function(*own), seeds, strict=True) if g is not None and y.requires_grad]
+    if not pairs:
+        return [None] * len(own)
+    results, gradients = zip(*pairs, strict=True)
+    wanted = [tensor for tensor in own if tensor.requires_grad]
+    found = iter(torch.autograd.grad(results, wanted, gradients, create_graph=is_nested, allow_unused=True))
+    return [next(found) if tensor.requires_grad else None for tensor in own]

@@ -24,7 +24,7 @@ def add_training(
 ) -> Program:
     """`function` takes the program's inputs by name.
 
-    The inputs gain "is_backward", "tape" and "seed N" for each result N that has a gradient. The outputs are "result N",
+    Its inputs gain "is_backward", "tape", and "seed N" for each result with a gradient. Its outputs are "result N",
     which only the forward pass writes, and "gradient NAME" for the `wanted` inputs that have one.
     """
     given = {buffer.allocation.name: buffer for buffer in program.inputs}

@@ -7,6 +7,7 @@ from tilestep.torch.gpu import force_gpu_kernels
 from tilestep.torch.modules import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from tilestep.torch.recurrent import Recurrent
 from tilestep.torch.repeat import repeat_interleave
+from tilestep.torch.scan import scan
 
 __all__ = [
     "GRU",
@@ -25,5 +26,6 @@ __all__ = [
     "launch",
     "repeat_interleave",
     "report",
+    "scan",
     "uninstall",
 ]

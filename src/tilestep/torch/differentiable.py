@@ -44,7 +44,9 @@ class Differentiable(Runner):
         super().__init__(partial(_build, function), varying)
         self._planner.symbolic, self._plain = symbolic, plain
 
-    def __call__(self, given: Mapping[str, Tensor], *details: Hashable, sizes: tuple[int, ...] = ()) -> Sequence[Tensor]:
+    def __call__(
+        self, given: Mapping[str, Tensor], *details: Hashable, sizes: tuple[int, ...] = ()
+    ) -> Sequence[Tensor]:
         """Any `sizes` reach both functions under that keyword. They may become symbols, as the tensors' sizes do."""
         key = shortcut_key(details, sizes, next(iter(given.values())).shape)
         if (results := self.run_again(key, given)) is not None:
@@ -100,7 +102,9 @@ class _Passes:
 
     def backward(self, tensors: Sequence[Tensor], tape: Tensor, seeds: Sequence[Tensor | None]) -> dict[str, Tensor]:
         dense = [
-            torch.zeros(shape, dtype=dtype, device="cpu") if seed is None else in_memory(seed).resolve_neg().contiguous()
+            torch.zeros(shape, dtype=dtype, device="cpu")
+            if seed is None
+            else in_memory(seed).resolve_neg().contiguous()
             for seed, (shape, _, dtype) in zip([seeds[n] for n in self.seeded], self.seeds.values(), strict=True)
         ]
         gradients = [*starmap(internals.empty_strided, self.gradients.values())]

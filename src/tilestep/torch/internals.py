@@ -17,7 +17,8 @@ from torch._C._dynamo.guards import TensorGuards, _empty_strided_cpu  # type: ig
 from torch._C._functorch import CInterpreter, is_legacy_batchedtensor, peek_interpreter_stack
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -164,3 +165,49 @@ if _DYNAMO in sys.modules:
     _admit_accelerated_modules()
 else:
     sys.meta_path.insert(0, _AfterDynamoIsImported())
+
+
+# What `scan` needs to record a step
+
+flatten, unflatten = pytree.tree_flatten, pytree.tree_unflatten
+map_tensors = functools.partial(pytree.tree_map_only, Tensor)
+without_dynamo = torch._disable_dynamo
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first operation would import it
+
+
+def schema_of(operation: Any) -> torch.FunctionSchema:
+    return operation._schema
+
+
+def custom_node(tensor: Tensor) -> Any:
+    """The call of an `autograd.Function` that gave the tensor, or None."""
+    return tensor.grad_fn if isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction) else None
+
+
+def results_of(node: Any) -> list[Any]:
+    """Each has a `shape` and a `dtype`."""
+    return node._input_metadata
+
+
+def global_hooks() -> tuple[Any, ...]:
+    module = nn.modules.module
+    return module._global_forward_hooks, module._global_forward_pre_hooks, module._global_backward_hooks
+
+
+def members_of(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """Its parameters, buffers and children."""
+    return module._parameters, module._buffers, module._modules
+
+
+@constant_to_dynamo
+def wants_one_graph() -> bool:
+    """Whether Dynamo, which must be tracing, may not break its graph."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    tracer = InstructionTranslator.current_tx()
+    return tracer.one_graph or tracer.export

@@ -1,0 +1,193 @@
+"""All that a step can read from Python: what it closes over, and what that leads to.
+
+Code reaches an attribute only by naming it, so only the attributes that the step's code names are followed. While they
+hold the same values, the step does the same operations on the tensors among them.
+"""
+
+from __future__ import annotations
+
+import collections
+import enum
+import functools
+import os
+import sysconfig
+import types
+import weakref
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import tilestep
+from tilestep.torch import internals
+
+_VALUES = {type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, torch.Size}
+_SEQUENCES = (tuple, list, set, frozenset, collections.deque)
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_REFLECTION = {"getattr", "vars", "globals", "eval", "attrgetter", "methodcaller", "__dict__", "__getattribute__"}
+_REFLECTION |= {
+    prefix + name for prefix in ("", "_", "named_") for name in ("children", "modules", "parameters", "buffers")
+}
+_REFLECTION |= {"get_submodule", "get_parameter", "get_buffer", "state_dict", "asdict", "astuple"}
+
+_TORCH, _OURS = (os.path.dirname(package.__file__ or "") + os.sep for package in (torch, tilestep))
+_LAYERS, _BENCH = os.path.join(_TORCH, "nn", ""), os.path.join(_OURS, "bench", "")
+_PYTHON = os.path.join(sysconfig.get_path("stdlib"), ""), "<frozen"
+
+
+@functools.lru_cache(4096)
+def author_of(filename: str) -> str:
+    """One of "user", "python", "layers" (which is torch.nn) and "machinery"."""
+    if filename.startswith((_TORCH, _OURS)) and not filename.startswith(_BENCH):
+        return "layers" if filename.startswith(_LAYERS) else "machinery"
+    return "python" if filename.startswith(_PYTHON) and "-packages" not in filename else "user"
+
+
+class State(NamedTuple):
+    values: tuple[Hashable, ...]  # in which a tensor stands as its type alone
+    tensors: list[Tensor]
+    obstacle: str | None  # something that may change with no sign of it here
+
+    def is_same(self, other: State) -> bool:
+        return self.values == other.values and [*map(id, self.tensors)] == [*map(id, other.tensors)]
+
+
+class Reach:
+    """The names and the globals that a step's code has been seen to use."""
+
+    def __init__(self) -> None:
+        self._seen: set[types.CodeType] = set()
+        self._names: set[str] = set()
+        self._globals: dict[int, tuple[dict[str, Any], list[str]]] = {}
+        self._is_reflective = False
+
+    def knows(self, code: types.CodeType) -> bool:
+        return code in self._seen
+
+    def add(self, frame: types.FrameType) -> None:
+        code = frame.f_code
+        self._names |= {*code.co_names, code.co_name}
+        if author_of(code.co_filename) == "user":
+            self._is_reflective |= not _REFLECTION.isdisjoint(code.co_names)
+            _, names = self._globals.get(id(frame.f_globals), (None, []))
+            names = [*dict.fromkeys([*names, *[name for name in code.co_names if name in frame.f_globals]])]
+            self._globals = self._globals | {id(frame.f_globals): (frame.f_globals, names)}
+        self._seen.add(code)
+
+    def state(self, roots: Iterable[Any]) -> State:
+        pending = [*roots, *internals.global_hooks()]
+        for scope, names in self._globals.values():
+            pending += map(scope.get, names)
+        values: list[Any] = []
+        tensors, seen, obstacle = [], dict[int, int](), None
+        for item in pending:  # which grows
+            kind = type(item)
+            values.append(kind)
+            if kind in _VALUES:
+                values.append(item)
+            elif id(item) in seen:
+                values.append(seen[id(item)])
+            else:
+                seen[id(item)] = len(seen)
+                if isinstance(item, Tensor):
+                    tensors.append(item)
+                    continue
+                own, parts = self._parts(item)
+                if own is NotImplemented:
+                    obstacle = f"it uses a {kind.__name__}, whose state cannot be followed"
+                values += own, len(parts)
+                pending += parts
+        return State(tuple(values), tensors, obstacle)
+
+    def _parts(self, item: Any) -> tuple[Any, list[Any]]:
+        """What stands for the item itself, and the objects that it leads to."""
+        if isinstance(item, nn.Module):
+            parameters, buffers, children = internals.members_of(item)
+            named = self._named(vars(item)) | parameters | buffers
+            named |= children if isinstance(item, _CONTAINERS) else self._named(children)
+            # Its many tables of hooks are nearly always empty, and its members have been taken out of theirs.
+            kept = {name: part for name, part in named.items() if not _is_bookkeeping(name, part)}
+            return tuple(kept), [*kept.values(), type(item)]
+        if isinstance(item, types.FunctionType):
+            return item.__code__, [
+                *_cells(item),
+                item.__defaults__,
+                item.__kwdefaults__,
+                self._named(vars(item)) or None,
+            ]
+        if isinstance(item, types.ModuleType):
+            if item.__name__ == "numpy.random":
+                return NotImplemented, []
+            is_followed = author_of(vars(item).get("__file__") or "<frozen") in ("user", "python")
+            return item, [self._named(vars(item), False)] if is_followed else []
+        if isinstance(item, type):
+            bases = [base for base in item.__mro__ if base.__module__.partition(".")[0] not in ("builtins", "torch")]
+            return item, [part for base in bases for part in self._named(vars(base), False).values()]
+        own, parts = _contents(item)
+        attributes = self._named(getattr(item, "__dict__", {}))
+        if hasattr(type(item), "__slots__"):
+            slots = [
+                name for name in self._names if type(getattr(type(item), name, None)) is types.MemberDescriptorType
+            ]
+            attributes |= {name: getattr(item, name, None) for name in slots}
+        if own is NotImplemented or not attributes:
+            return own, parts
+        return (own, *attributes), [*parts, *attributes.values()]
+
+    def _named(self, attributes: Any, may_reflect: bool = True) -> dict[str, Any]:
+        if self._is_reflective and may_reflect:
+            return dict(attributes)
+        names = self._names
+        return {name: part for name, part in attributes.items() if name in names}
+
+
+def _is_bookkeeping(name: str, part: Any) -> bool:
+    return (
+        name[0] == "_"
+        and isinstance(part, dict | set)
+        and (not part or name in ("_parameters", "_buffers", "_modules"))
+    )
+
+
+def _cells(function: types.FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        try:
+            yield cell.cell_contents
+        except ValueError:  # it has not been assigned yet
+            yield None
+
+
+def _contents(item: Any) -> tuple[Any, list[Any]]:
+    """As `Reach._parts`, but for attributes."""
+    kind = type(item)
+    own_class = [] if kind.__module__ in ("builtins", "collections") else [kind]
+    if isinstance(item, dict | types.MappingProxyType):
+        return None, [*item, *item.values(), *own_class]
+    if isinstance(item, _SEQUENCES):
+        return None, [*item, *own_class]
+    match item:
+        case types.MethodType():
+            return None, [item.__func__, item.__self__]
+        case types.BuiltinMethodType() if not isinstance(item.__self__, types.ModuleType):
+            return item.__name__, [item.__self__]
+        case functools.partial():
+            return None, [item.func, item.args, item.keywords]
+        case staticmethod() | classmethod():
+            return None, [item.__func__]
+        case property():
+            return None, [item.fget]
+        case weakref.ref():
+            return None, [item()]
+        case slice():
+            return None, [item.start, item.stop, item.step]
+        case np.ndarray():
+            return (item.dtype, item.shape, item.tobytes()), []
+        case enum.Enum() | int() | float() | str():
+            return item, own_class
+    if isinstance(item, Iterator) or kind.__module__.startswith("numpy.random"):
+        return NotImplemented, []
+    if hasattr(item, "__dict__") or hasattr(kind, "__slots__"):
+        return item if isinstance(item, np.ufunc) else None, own_class
+    return item if isinstance(item, Hashable) else NotImplemented, []

@@ -1,0 +1,102 @@
+"""Runs a recorded step: directly, or as an operator that `torch.export` keeps whole."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilestep.runtime.program import Layout
+from tilestep.torch.differentiable import SIZES, Differentiable, pulled_back
+from tilestep.torch.routes import DIRECT, needs_gradient, route_of
+from tilestep.torch.scan.playback import in_graph, in_torch
+from tilestep.torch.scan.recording import Recording
+
+
+def _lengths(inputs: Mapping[str, Layout], threads: int, wanted: Any, recording: Recording, *_: Any) -> dict[str, Any]:
+    """The axes that are symbols from the first call: time, and what looks like the length of an attention memory."""
+    *names, _ = inputs
+    carried, first_closed = recording["carried"], recording["carried"] + recording["scanned"]
+    axes: dict[str, Any] = dict.fromkeys(names[carried:first_closed], 0)
+    shapes = {name: inputs[name].shape[name in axes :] for name in names}
+    batch = next((shape[0] for name, shape in shapes.items() if name in names[:carried] and shape), None)
+    memories = {
+        name: 1 - shapes[name].index(batch)
+        for name in names[first_closed:]
+        if len(shapes[name]) > 1 and shapes[name][:2].count(batch) == 1
+    }
+    others = {1} | {n for name, shape in shapes.items() for axis, n in enumerate(shape) if axis != memories.get(name)}
+    axes |= {name: axis for name, axis in memories.items() if shapes[name][axis] not in others}
+    free = {shapes[name][axis] * n for name, axis in memories.items() if name in axes for n in (1, batch)} - others
+    return axes | {SIZES: [1, *[axis for axis, size in enumerate(inputs[SIZES].shape) if axis > 1 and size in free]]}
+
+
+_scans = Differentiable(in_graph, in_torch, symbolic=_lengths)
+_NAMES = functools.cache(lambda count: [f"tensor {number}" for number in range(count)])
+
+
+def _named(tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+    return dict(zip(_NAMES(len(tensors)), tensors, strict=True))
+
+
+def run(recording: Recording, tensors: Sequence[Tensor], sizes: tuple[int, ...], reverse: bool) -> Sequence[Tensor]:
+    """The last carry and the ys. The first size is the length."""
+    if not recording["stops"]:
+        return _scans(_named(tensors), recording, reverse, False, sizes=sizes)
+    with torch.no_grad():
+        *results, count = _scans(_named(tensors), recording, reverse, True, sizes=sizes)
+    made, carried = int(count), recording["carried"]
+    steps = slice(sizes[0] - made, None) if reverse else slice(made)
+    if not needs_gradient(tensors):
+        return [*results[:carried], *[y[steps] for y in results[carried:]]]
+    tensors = [x[steps] if 0 <= place - carried < recording["scanned"] else x for place, x in enumerate(tensors)]
+    return _scans(_named(tensors), recording, reverse, False, sizes=(made, *sizes[1:]))
+
+
+recording_of = functools.lru_cache(256)(Recording)
+
+
+@torch.library.custom_op("tilestep::scan", mutates_args=())
+def scan(tensors: list[Tensor], recording: str, sizes: list[int], reverse: bool, shapes: list[int]) -> list[Tensor]:
+    """`shapes` has, for each y, its rank and then its sizes. Exported programs hold calls of this."""
+    with torch.no_grad():
+        return list(run(recording_of(recording), tensors, tuple(sizes), reverse))
+
+
+@scan.register_fake
+def _(tensors: list[Tensor], text: str, sizes: list[int], reverse: bool, shapes: list[int]) -> list[Tensor]:
+    recording, numbers = recording_of(text), iter(shapes)
+    length = torch.library.get_ctx().new_dynamic_size(min=1) if recording["stops"] else sizes[0]
+    carry = [x.new_empty(x.shape) for x in tensors[: recording["carried"]]]
+    ys = [(length, *[next(numbers) for _ in range(next(numbers))]) for _ in recording["types"]]
+    return [
+        *carry,
+        *[
+            tensors[0].new_empty(shape, dtype=getattr(torch, name))
+            for shape, name in zip(ys, recording["types"], strict=True)
+        ],
+    ]
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    tensors, *ctx.arguments = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def _backward(ctx: Any, seeds: list[Tensor | None]) -> tuple[Any, ...]:
+    """The operator keeps no tape, so the forward pass is run again."""
+    text, sizes, reverse, _ = ctx.arguments
+    recording = recording_of(text)
+
+    def again(*tensors: Tensor) -> Sequence[Tensor]:
+        if route_of(tensors) == DIRECT or recording["stops"]:
+            return run(recording, tensors, tuple(sizes), reverse)
+        return in_torch(_named(tensors), recording, reverse, False, sizes)
+
+    return pulled_back(again, ctx.saved_tensors, seeds), None, None, None, None
+
+
+scan.register_autograd(_backward, setup_context=_setup_context)

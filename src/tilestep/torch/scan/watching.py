@@ -1,0 +1,112 @@
+"""Watches the Python that a step runs, for what a recording of its operations would miss."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import FrameType, ModuleType
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.autograd import Function
+
+from tilestep.torch.scan.closure import Reach, author_of
+
+_APPLY = Function.apply.__code__
+_PURE_MODULES = {"builtins", "torch", "math", "cmath", "numpy", "itertools", "collections", "sys", "re", "functools"}
+_PURE_MODULES |= {"_operator", "_functools", "_collections", "_abc", "_sre", "_thread", "_weakref", "_bisect", "_heapq"}
+_EFFECTS = {"print", "input", "open", "breakpoint"}
+_READS = {"tolist", "numpy", "data_ptr", "untyped_storage", "storage", "__array__", "__dlpack__", "__repr__", "apply_"}
+_AUTOGRAD = {"register_hook", "retain_grad", "backward", "grad", "manual_seed"}
+
+
+class Line(NamedTuple):
+    filename: str
+    number: int
+
+
+class Obstacle(NamedTuple):
+    reason: str
+    line: Line | None
+    may_pass: bool = False  # a cache that is filled at the first step looks like a side effect
+
+
+class Watcher:
+    """Extends the reach with the code that runs, and notes the first obstacle to compiling it."""
+
+    def __init__(self, reach: Reach, roots: Sequence[Any]) -> None:
+        self.reach, self.roots, self.state = reach, roots, reach.state(roots)
+        self.obstacle: Obstacle | None = None
+        self.calls_functions = False  # of autograd's
+        self.line: Line | None = None
+
+    def refuse(self, reason: str, may_pass: bool = False) -> None:
+        self.obstacle = self.obstacle or Obstacle(reason, self.line, may_pass)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        tracer, profiler = sys.gettrace(), sys.getprofile()
+        sys.settrace(self._on_call)
+        sys.setprofile(self._on_builtin)
+        try:
+            yield
+        finally:
+            sys.settrace(tracer)
+            sys.setprofile(None)
+            if profiler is not None:  # cProfile's is no function
+                sys.setprofile(profiler) if callable(profiler) else profiler.enable()
+        self._compare()
+
+    def _compare(self) -> None:
+        if not self.obstacle:
+            if not self.reach.state(self.roots).is_same(self.state):
+                self.refuse("it changes a Python object that outlives the step", may_pass=True)
+            elif self.state.obstacle and self.line:
+                self.refuse(self.state.obstacle)
+
+    def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
+        code, author = frame.f_code, author_of(frame.f_code.co_filename)
+        self.calls_functions |= code is _APPLY
+        if author == "machinery" and frame.f_back and author_of(frame.f_back.f_code.co_filename) != "machinery":
+            if code.co_name in _READS | _AUTOGRAD:
+                self.refuse(f"it calls {code.co_name}")
+        elif (author == "layers" or _is_for_user(frame)) and not self.reach.knows(code):
+            self._compare()
+            self.reach.add(frame)
+            self.state = self.reach.state(self.roots)
+        return self._on_line if author == "user" else None
+
+    def _on_line(self, frame: FrameType, event: str, _: Any) -> Any:
+        self._compare()
+        back = frame.f_back if event == "return" else frame
+        while back and author_of(back.f_code.co_filename) != "user":
+            back = back.f_back
+        if back and (event != "return" or back.f_trace == self._on_line):
+            self.line = Line(back.f_code.co_filename, back.f_lineno)
+        return self._on_line
+
+    def _on_builtin(self, frame: FrameType, event: str, function: Any) -> None:
+        if event != "c_call":
+            return
+        owner, name = function.__self__, function.__name__
+        if name == "register_hook" or (
+            isinstance(owner, Tensor) and name in _READS | _AUTOGRAD and _is_for_user(frame)
+        ):
+            self.refuse(f"it calls {name}")
+        elif _is_for_user(frame):
+            kind = owner if isinstance(owner, type) else type(owner)
+            module = owner.__name__ if isinstance(owner, ModuleType) else _defining_module(kind, name)
+            if name in _EFFECTS or module.partition(".")[0] not in _PURE_MODULES:
+                self.refuse(f"it calls {name}, which has a side effect or may not give the same each time", True)
+
+
+def _defining_module(kind: type, name: str) -> str:
+    return next((base.__module__ for base in kind.__mro__ if name in vars(base)), "builtins")
+
+
+def _is_for_user(frame: FrameType | None) -> bool:
+    """Whether this is the user's code, or Python's library at its request."""
+    while frame and author_of(frame.f_code.co_filename) == "python":
+        frame = frame.f_back
+    return frame is not None and author_of(frame.f_code.co_filename) == "user"

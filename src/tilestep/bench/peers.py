@@ -16,7 +16,7 @@ from tilestep.bench.race import Contestant, Prepared
 
 # Sessions of ONNX Runtime and OpenVINO are built from a graph, which takes the onnx package.
 MODULES = {"pytorch": ["torch"], "onnxruntime": ["onnxruntime", "onnx"], "openvino": ["openvino", "onnx"], "numpy": []}
-CELL_MODULES = MODULES | {"jax": ["jax"]}  # JAX takes part only where the cell is a user's
+CELL_MODULES = MODULES | {"jax": ["jax"], "inductor": ["torch"]}  # these take part only where the step is a user's
 
 Way = tuple[str, str, Callable[[int], Prepared]]  # library, way of calling, and a function of the thread count
 

@@ -12,6 +12,7 @@ from tilestep.bench.models import models
 from tilestep.bench.problem import HALF_TYPES, TOLERANCES, Problem
 from tilestep.bench.race import race
 from tilestep.bench.rows import Result, Row, Settings, fastest
+from tilestep.bench.scans import scans
 from tilestep.bench.startup import startup
 from tilestep.bench.training import training
 from tilestep.bench.workloads import Recurrent, Repeat
@@ -72,6 +73,7 @@ SUITES: dict[str, Callable[[Settings], Iterable[Row]]] = {
     "repeat": repeat,
     "training": training,
     "custom": custom,
+    "scan": scans,
     "half": half,
     "integer": integer,
     "startup": startup,

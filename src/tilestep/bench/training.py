@@ -4,7 +4,7 @@ import ctypes
 import multiprocessing
 import platform
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -21,6 +21,7 @@ from tilestep.bench.workloads import Recurrent
 TOLERANCE = 1e-4  # a gradient sums over every step and row
 
 Entrants = Callable[[Problem, int], list[Contestant]]  # of the problem and the thread count: us, and then the peers
+Field = Callable[[], list[Contestant]]  # us, and then the peers that are admitted
 
 
 def _contestants(problem: Problem, threads: int, in_loop: bool = False) -> list[Contestant]:
@@ -42,23 +43,30 @@ def peak_growth(call: Callable[[], object]) -> int:
     return _resident_bytes("VmHWM") - before
 
 
-def _step_memory(contestants: Entrants, shape: Recurrent, settings: Settings, index: int) -> int:
+def _step_memory(fields: Sequence[Field], index: int) -> int:
     """Runs in a fresh process, so that workspaces which a library keeps between calls count too."""
-    # A two-step run loads the code and starts the threads first.
-    short = replace(shape, steps=2, shortest=shape.shortest and 1)
-    fields = [contestants(Problem.draw(each, settings.seed), settings.threads) for each in (short, shape)]
-    warm_up, step = ([ours, *settings.admitted(others)][index].prepare() for ours, *others in fields)
+    warm_up, step = (field()[index].prepare() for field in fields)
     with step.setting():
         warm_up.call()
         return peak_growth(step.call)
 
 
+def _field(contestants: Entrants, shape: Recurrent, settings: Settings) -> list[Contestant]:
+    ours, *others = contestants(Problem.draw(shape, settings.seed), settings.threads)
+    return [ours, *settings.admitted(others)]
+
+
 def weigh(result: Result, contestants: Entrants, shape: Recurrent, settings: Settings) -> None:
-    """Fills in the peak memory of our call and of the fastest peer's."""
+    short = replace(shape, steps=2, shortest=shape.shortest and 1)
+    weigh_fields(result, *[partial(_field, contestants, each, settings) for each in (short, shape)])
+
+
+def weigh_fields(result: Result, short: Field, full: Field) -> None:
+    """Fills in the peak memory of our call and of the fastest peer's. A short run loads code and starts threads."""
     for index, score in enumerate([result.ours, *result.peers] if platform.libc_ver()[0] == "glibc" else []):
         if score.rounds and (score is result.ours or score is result.rival):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-                score.peak_bytes = fresh.submit(_step_memory, contestants, shape, settings, index).result()
+                score.peak_bytes = fresh.submit(_step_memory, (short, full), index).result()
 
 
 def _measure(shape: Recurrent, in_loop: bool, settings: Settings) -> Result:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -63,17 +64,17 @@ class Custom(Operator):
 
 
 @functools.singledispatch
-def linearise(operator: Operator, inputs: list[Array], wanted: list[bool]) -> tuple[list[Array], Pullback] | None:
+def linearise(kind: Operator, inputs: list[Array], wanted: list[bool]) -> tuple[list[Array], Pullback] | None:
     """The outputs and their pullback, for an operator whose forward pass changes when it is differentiated."""
     return None
 
 
 @linearise.register
-def _custom(operator: Custom, inputs: list[Array], wanted: list[bool]) -> tuple[list[Array], Pullback]:
-    results, fixed = inputs[: operator.count], inputs[operator.count + len(operator.rule.results) :]
+def _custom(custom: Custom, inputs: list[Array], wanted: list[bool]) -> tuple[list[Array], Pullback]:
+    results, fixed = inputs[: custom.count], inputs[custom.count + len(custom.rule.results) :]
 
     def pull(seeds: Sequence[Array | None]) -> Gradients:
-        shares = Replay(operator.rule, bound(operator.rule, [*or_zeros(seeds, results), *fixed])).results
+        shares = Replay(custom.rule, bound(custom.rule, [*or_zeros(seeds, results), *fixed])).results
         return [*[None] * len(results), *shares, *[None] * len(fixed)]
 
     return results, pull
@@ -126,7 +127,7 @@ def linearised(
                     if value in active and value.size != 0 and share is not None:
                         boxes[value].append(_whole(share))
                     elif value in active and value.size != 0 and node not in pullbacks:
-                        source = unviewed(value)[0] if isinstance(node.operator, Product) else value
+                        source = unviewed(value)[0] if _is_product(node, value) else value
                         boxes[source] += _shares(node, place, replay, *gradients)
         return summed(block.arguments)
 
@@ -137,6 +138,13 @@ def _whole(x: Array) -> Box:
     return Box((0,) * x.ndim, x)
 
 
+def _is_product(node: Node, operand: Value) -> bool:
+    """Whether the operand's gradient is a sum of products."""
+    index = unviewed(operand)[1]
+    is_spread = any(not step and size != 1 for step, size in zip(index.steps, index.shape, strict=True))
+    return isinstance(node.operator, Product) or (node.operator == Map(operator.mul) and is_spread)
+
+
 def _shares(node: Node, place: int, replay: Replay, g: Any, *_: Any) -> Iterator[Box]:
     """The gradient of one input; for a product, that of what the input is a view of."""
     inputs, y = [replay[value] for value in node.inputs], replay[node.outputs[0]]
@@ -144,13 +152,19 @@ def _shares(node: Node, place: int, replay: Replay, g: Any, *_: Any) -> Iterator
     match node.operator:
         case View(index):
             yield from view_transposed(g, index)
-        case Product():
+        case _ if _is_product(node, node.inputs[place]):
             other = inputs[1 - place]
             yield from product_transposed(g.astype(x.dtype), other, unviewed(node.inputs[place])[1])
         case Reshape():
             yield _whole(g.reshape(x.shape))
         case Assemble(_, starts):
             yield _whole(g.viewed(IndexMap.box(starts[place], x.shape)))
+        case Map(operator.mul):  # as plain operations, which are known to be linear
+            yield _whole(g * inputs[1 - place])
+        case Map(operator.neg) | Map(operator.sub) if place == len(inputs) - 1:
+            yield _whole(-g)
+        case Map(ts.Tile.astype):
+            yield _whole(g.astype(x.dtype))
         case Map():
             if (own := slope(node, place)).exists:
                 yield _whole(own.of(g, y, inputs))

@@ -19,7 +19,6 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
-from torch.utils._pytree import tree_leaves
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -96,7 +95,7 @@ def guards_of(program: Any) -> Callable[[tuple[Any, ...]], None]:
 
     def check(arguments: tuple[Any, ...]) -> None:
         try:
-            guards(*tree_leaves(arguments))
+            guards(*pytree.tree_leaves(arguments))
         except AssertionError as error:
             raise ValueError(f"these sizes are not among those that the module was frozen for. {error}") from None
 
@@ -211,3 +210,10 @@ def wants_one_graph() -> bool:
 
     tracer = InstructionTranslator.current_tx()
     return tracer.one_graph or tracer.export
+
+
+def decomposed(operation: Any, *args: Any, **kwargs: Any) -> Any:
+    """Runs an operation as the others that C++ defines it by, or gives NotImplemented. `decompose` imports SymPy."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(operation.name(), key)
+    return operation._op_dk(key, *args, **kwargs) if is_composite else NotImplemented

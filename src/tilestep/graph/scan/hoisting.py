@@ -58,6 +58,8 @@ def _before(body: Body) -> set[Node]:
 
 
 def _grows(body: Body, node: Node) -> bool:
+    if not body.is_small(node.outputs[0]):
+        return True
     if body.uses_weights(node) or isinstance(node.operator, views.View | views.Assemble | Gather):
         return False
     sources = [recorded(unviewed(value)[0].size) for value in node.inputs if value in body.changing]
@@ -81,8 +83,9 @@ class _Division:
     def __init__(self, body: Body, inputs: Sequence[Array], length: int) -> None:
         self.body, self.length = body, length
         self.first, xs, self.fixed = body.split(inputs)
-        self.before = set() if body.stops else _before(body)  # most of the steps may never be made
-        self.outside = set() if body.stops else self.before | _after(body, self.before)
+        is_short = body.stops or (type(length) is int and length == 1)  # most steps may never be made
+        self.before = set() if is_short else _before(body)
+        self.outside = set() if is_short else self.before | _after(body, self.before)
         self.whole = dict(zip([*body.xs, *body.fixed], [x.value for x in (*xs, *self.fixed)], strict=True))
         self.stacked: dict[Value, None] = {}
         self.totals: dict[Value, Array] = {}  # of what the loop adds up itself

@@ -34,12 +34,15 @@ _REFLECTION |= {"get_submodule", "get_parameter", "get_buffer", "state_dict", "a
 
 _TORCH, _OURS = (os.path.dirname(package.__file__ or "") + os.sep for package in (torch, tilestep))
 _LAYERS, _BENCH = os.path.join(_TORCH, "nn", ""), os.path.join(_OURS, "bench", "")
+_TOOLS = "<frozen importlib", *[os.path.join(_TORCH, part, "") for part in ("fx", "_subclasses", "_export")]
 _PYTHON = os.path.join(sysconfig.get_path("stdlib"), ""), "<frozen"
 
 
 @functools.lru_cache(4096)
 def author_of(filename: str) -> str:
-    """One of "user", "python", "layers" (which is torch.nn) and "machinery"."""
+    """One of "user", "python", "layers" (torch.nn), "machinery", and "tools", whose work is never the step's."""
+    if filename.startswith(_TOOLS):
+        return "tools"
     if filename.startswith((_TORCH, _OURS)) and not filename.startswith(_BENCH):
         return "layers" if filename.startswith(_LAYERS) else "machinery"
     return "python" if filename.startswith(_PYTHON) and "-packages" not in filename else "user"

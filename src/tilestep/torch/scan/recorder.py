@@ -66,7 +66,7 @@ class Recorder(internals.DispatchMode):
         op = name.removesuffix("_") if is_in_place else name
         if func.namespace != "aten" or "out" in kwargs or not (op in OPERATIONS or op in _SPLITS or op == "lift_fresh"):
             with self:
-                if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                if (result := internals.decomposed(func, *args, **kwargs)) is not NotImplemented:
                     return result
             self.watcher.refuse(_reason(func, name))
             return func(*args, **kwargs)

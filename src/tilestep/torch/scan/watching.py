@@ -40,6 +40,9 @@ class Watcher:
         self.obstacle: Obstacle | None = None
         self.calls_functions = False  # of autograd's
         self.line: Line | None = None
+        self._callers: list[Line | None] = []
+        self._checked: set[Line | None] = {None}
+        self._ignored = False
 
     def refuse(self, reason: str, may_pass: bool = False) -> None:
         self.obstacle = self.obstacle or Obstacle(reason, self.line, may_pass)
@@ -66,28 +69,40 @@ class Watcher:
                 self.refuse(self.state.obstacle)
 
     def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
+        if self._ignored or self.obstacle:
+            return None
         code, author = frame.f_code, author_of(frame.f_code.co_filename)
         self.calls_functions |= code is _APPLY
-        if author == "machinery" and frame.f_back and author_of(frame.f_back.f_code.co_filename) != "machinery":
-            if code.co_name in _READS | _AUTOGRAD:
-                self.refuse(f"it calls {code.co_name}")
+        if author == "tools" or code.co_name == "__torch_dispatch__":
+            self._ignored, frame.f_trace_lines = True, False
+            return self._on_ignored
+        if author == "machinery" and code.co_name in _READS | _AUTOGRAD and _is_for_user(frame.f_back):
+            self.refuse(f"it calls {code.co_name}")
         elif (author == "layers" or _is_for_user(frame)) and not self.reach.knows(code):
             self._compare()
             self.reach.add(frame)
             self.state = self.reach.state(self.roots)
-        return self._on_line if author == "user" else None
+        if author != "user":
+            return None
+        self._callers.append(self.line)
+        return self._on_line
+
+    def _on_ignored(self, frame: FrameType, event: str, _: Any) -> Any:
+        self._ignored = event != "return"
+        return self._on_ignored
 
     def _on_line(self, frame: FrameType, event: str, _: Any) -> Any:
-        self._compare()
-        back = frame.f_back if event == "return" else frame
-        while back and author_of(back.f_code.co_filename) != "user":
-            back = back.f_back
-        if back and (event != "return" or back.f_trace == self._on_line):
-            self.line = Line(back.f_code.co_filename, back.f_lineno)
+        if self.line not in self._checked:  # once for each line, to tell which it was; all is compared at the end
+            self._checked.add(self.line)
+            self._compare()
+        if event == "return":
+            self.line = self._callers.pop() or self.line
+        else:
+            self.line = Line(frame.f_code.co_filename, frame.f_lineno)
         return self._on_line
 
     def _on_builtin(self, frame: FrameType, event: str, function: Any) -> None:
-        if event != "c_call":
+        if event != "c_call" or self._ignored:
             return
         owner, name = function.__self__, function.__name__
         if name == "register_hook" or (

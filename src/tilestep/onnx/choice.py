@@ -17,7 +17,8 @@ _GATES = {"GRU": 3, "RNN": 1}
 
 def why_not_whole(model: Model) -> str | None:
     weights = _multiplied_weights(model)
-    if weights > _SMALL and _recurrent_weights(model) < weights / 4:
+    has_loop = any(node.op_type in ("Loop", "Scan") for node in model.graph.walk())  # which may be a recurrence
+    if weights > _SMALL and not has_loop and _recurrent_weights(model) < weights / 4:
         return f"little of its {weights:,} weights is recurrent, and ONNX Runtime runs large products as fast"
     return None
 
@@ -36,7 +37,7 @@ def why_slower(model: Model, work: Work) -> str | None:
     tilestep saves ONNX Runtime's cost for each node, and part of its time in recurrences and in passes over memory.
     In large products it is taken to lose a little.
     """
-    nodes = sum(node.op_type != "Constant" for node in model.graph.live_nodes)
+    nodes = max(work.nodes, sum(node.op_type != "Constant" for node in model.graph.live_nodes))
     saved = nodes * _PER_NODE + work.recurrences * _PER_RECURRENT_PRODUCT + work.elements * _PER_ELEMENT
     if saved < work.products * _PER_PRODUCT:
         return f"its time goes into {work.products:,} multiply-adds of large products, which ONNX Runtime does as fast"

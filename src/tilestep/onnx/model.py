@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
@@ -11,13 +10,13 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnx.inliner
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto, helper, numpy_helper
 
 from tilestep.onnx.errors import InvalidInput
 from tilestep.onnx.feeds import Declared
 from tilestep.runtime.arrays import Array
+from tilestep.weights.onnx_file import inlined
 
 RECURRENT = ("LSTM", "GRU", "RNN", "DynamicQuantizeLSTM", "AttnLSTM")
 Opsets = Mapping[str, int]  # by domain, where "" is ONNX's own
@@ -145,20 +144,8 @@ def _parsed(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> onnx.Mo
 
 
 def _inlined(proto: onnx.ModelProto) -> onnx.ModelProto:
-    if not proto.functions:
-        return proto
-    # The inliner overlooks the defaults of a function's attributes.
-    explicit = copy.copy(proto)
-    defaults = {(f.domain, f.name, f.overload): f.attribute_proto for f in explicit.functions}
-    pending = [*explicit.graph.node, *(node for function in explicit.functions for node in function.node)]
-    for node in pending:
-        pending += [inner for attribute in node.attribute for inner in attribute.g.node]
-        given = {attribute.name for attribute in node.attribute}
-        node.attribute.extend(
-            a for a in defaults.get((node.domain, node.op_type, node.overload), ()) if a.name not in given
-        )
     try:
-        return onnx.inliner.inline_local_functions(explicit)
+        return inlined(proto)
     except (RuntimeError, onnx.checker.ValidationError) as error:
         raise InvalidInput(f"the model's functions cannot be expanded: {error}") from None
 

@@ -15,6 +15,7 @@ from tilestep.onnx.importer import trace_model
 from tilestep.onnx.model import Model
 
 RNG = np.random.default_rng(0)
+TO_FLOAT = {"to": onnx.TensorProto.FLOAT}
 NUMBER, GO_ON = np.array(0), np.array(True)
 
 
@@ -64,9 +65,13 @@ def test_a_masked_lstm_as_tf2onnx_writes_it():
         time_out = Add time one
         w_out = Identity w_in
         steps_out = Identity steps_in
-        more = Less time_out steps_in
+        real_time = Cast time_out
+        real_steps = Cast steps_in
+        more = Less real_time real_steps
         """,
         i={"axis": 1},
+        real_time=TO_FLOAT,
+        real_steps=TO_FLOAT,
     )
     carried = {"time": np.int32(0), "h": state, "c": state, "w_in": weights["w"], "steps_in": np.int32(0)}
     outputs = ["more", "time_out", "h_out", "c_out", "w_out", "steps_out", "y"]
@@ -76,15 +81,17 @@ def test_a_masked_lstm_as_tf2onnx_writes_it():
         shape = Shape x
         length = Gather shape first
         steps = Cast length
-        begin = Less zero steps
-        end h_n c_n w_n steps_n ys = Loop unlimited begin zero state state w steps
+        real_length = Cast steps
+        begin = Less real_zero real_length
+        end h_n c_n w_n steps_n ys = Loop - begin zero state state w steps
         out = Transpose ys
         """,
         steps={"to": onnx.TensorProto.INT32},
+        real_length=TO_FLOAT,
         end={"body": body},
     )
-    constants = weights | {"state": state, "zero": np.int32(0), "first": np.int64(0), "unlimited": np.int64(2**31 - 1)}
-    feeds = [{"x": floats(steps, 2, 5), "mask": floats(steps, 2, 1) > 0} for steps in (6, 9, 12)]
+    constants = weights | {"state": state, "zero": np.int32(0), "first": np.int64(0), "real_zero": np.float32(0)}
+    feeds = [{"x": floats(steps, 2, 5), "mask": floats(steps, 2, 1) > 0} for steps in (6, 300, 400)]
     assert_compiled_whole(
         model(nodes, {"x": x, "mask": feeds[0]["mask"]}, ["out", "c_n", "end"], constants, [0]), *feeds
     )
@@ -203,6 +210,42 @@ def test_an_integer_input_picks_a_branch_with_shapes_of_its_own():
     feeds = [{"x": floats(1, 8), "rate": np.array(16000)}, {"x": floats(1, 4), "rate": np.array(8000)}]
     constants = {"wide": floats(8, 3), "narrow": floats(4, 3), "high": np.int64(16000)}
     assert_compiled_whole(model(nodes, feeds[0], ["y"], constants, [1]), *feeds, *feeds)
+
+
+@pytest.mark.parametrize("rounding", ["Floor", "Ceil", "Identity"])
+def test_sizes_that_pass_through_floats_share_a_plan(monkeypatch, rounding):
+    nodes = nodes_of(
+        f"""
+        shape = Shape x
+        real = Cast shape
+        length = Slice real zero one
+        shorter = Sub length three
+        strides = Div shorter three
+        count = Add strides unit
+        rounded = {rounding} count
+        end = Cast rounded
+        part = Slice x zero end
+        y = Div part length
+        """,
+        real=TO_FLOAT,
+        end={"to": onnx.TensorProto.INT64},
+    )
+    constants = {"zero": [0], "one": [1], "three": np.float32(3), "unit": np.float32(1)}
+    monkeypatch.setattr("tilestep.onnx.compiled.MOST_BUILDS", 4)
+    feeds = [{"x": floats(length, 2)} for length in range(70, 90)]
+    assert_compiled_whole(model(nodes, feeds[0], ["y"], constants, [0]), *feeds)
+
+
+def test_sizes_that_each_need_a_program_do_not_compile_for_ever(monkeypatch, tmp_path):
+    monkeypatch.setattr("tilestep.onnx.compiled.MOST_BUILDS", 2)
+    monkeypatch.setenv("TILESTEP_CACHE", str(tmp_path))
+    feeds = [{"x": floats(1, 1, length)} for length in range(10, 15)]
+    nodes = nodes_of("y = Resize x - scales", y={"mode": "linear"})
+    source = model(nodes, feeds[0], ["y"], {"scales": np.float32([1, 1, 1.5])}, [2]).SerializeToString()
+    session = InferenceSession(source)
+    for feed in feeds:
+        assert_close(session.run(None, feed), reference(source, feed))
+    assert session.report[0].taken and "already needed 2 different programs" in session.report[0].reason
 
 
 def test_a_counter_that_sets_a_shape_does_not_compile_for_ever():

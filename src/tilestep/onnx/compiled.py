@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import cache, partial
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
 # Plans are made for this many values of the inputs that steer the model. More suggest a counter: those are not fixed.
 _MOST_SPECIALISATIONS = 4
 _LARGEST_STEERING_BYTES = 64
+# One plan serves a range of sizes, unless an operator ties it to one. Compiling must not then go on for ever.
+MOST_BUILDS = 48
 
 Steering = tuple[tuple[str, bytes], ...]
 
@@ -59,7 +62,7 @@ class CompiledModel:
     def __init__(self, load_model: Callable[[], Model], key: str, interface: Interface, settings: Settings) -> None:
         self._interface, self._settings, self.has_run, self.why_left = interface, settings, False, ""
         self._load_model = cache(load_model)
-        self._planner = Planner(partial(_build, self._load_model), key=key)
+        self._planner = Planner(partial(_build, self._load_model, itertools.count()), key=key)
         self._recent = self._planner.recent
         self._specialised: set[Steering] = set()
         self._left: dict[Hashable, _Left] = {}
@@ -141,12 +144,18 @@ def _can_steer(value: Any) -> bool:
 
 
 def _build(
-    load_model: Callable[[], Model], inputs: Mapping[str, Layout], steering: Steering, settings: Settings
+    load_model: Callable[[], Model],
+    builds: Iterator[int],
+    inputs: Mapping[str, Layout],
+    steering: Steering,
+    settings: Settings,
 ) -> Program:
     from tilestep.graph import Unsupported
     from tilestep.onnx.choice import why_slower
     from tilestep.onnx.importer import trace_model
 
+    if next(builds) >= MOST_BUILDS and not settings.insists:
+        raise _Left(f"its sizes have already needed {MOST_BUILDS} different programs", math.inf)
     constants = {name: np.frombuffer(data, inputs[name].dtype).reshape(inputs[name].shape) for name, data in steering}
     threads = min(settings.threads or get_num_threads(), get_num_threads())
     try:

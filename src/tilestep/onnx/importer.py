@@ -15,7 +15,7 @@ from tilestep.graph import Array, Unsupported
 from tilestep.ir.types import DTYPES
 from tilestep.onnx.errors import InvalidInput
 from tilestep.onnx.model import Graph, Model, Node
-from tilestep.onnx.operators import EXPANDED, OPERATORS
+from tilestep.onnx.operators import EXPANDED, OPERATORS, float_sizes
 from tilestep.onnx.operators.signature import Rows, Subgraph, Value
 from tilestep.runtime.program import Layout, Program
 
@@ -137,7 +137,8 @@ def _evaluate(graph: Graph, outer: ChainMap[str, Any], inputs: Mapping[str, Valu
     for node in nodes:
         try:
             with g.label(node.name):
-                results = _apply(node, [values[name] for name in node.inputs], values)
+                operands = [values[name] for name in node.inputs]
+                results = float_sizes.apply(node, operands, partial(_apply, node, values))
         except Unsupported as error:
             raise Unsupported(f"{node}: {error}") from None
         except (ValueError, TypeError, LookupError, ArithmeticError) as error:
@@ -145,10 +146,10 @@ def _evaluate(graph: Graph, outer: ChainMap[str, Any], inputs: Mapping[str, Valu
         if any(node.outputs[len(results) :]):
             raise Unsupported(f"{node}: tilestep gives {len(results)} of its outputs")
         values.update((name, result) for name, result in zip(node.outputs, results, strict=False) if name)
-    return [values[name] for name in names]
+    return [float_sizes.pinned(values[name]) for name in names]
 
 
-def _apply(node: Node, inputs: list[Value], values: ChainMap[str, Any]) -> Sequence[Value]:
+def _apply(node: Node, values: ChainMap[str, Any], inputs: list[Value]) -> Sequence[Value]:
     if signature := OPERATORS.get((node.domain, node.op_type)):
         subgraphs = {key: Subgraph(graph, partial(_evaluate, graph, values)) for key, graph in node.graphs.items()}
         return signature(node, inputs, subgraphs)

@@ -61,9 +61,9 @@ def _rolled(most: Array | None, begin: Array, initial: Sequence[Value], body: Su
 
     def step(number: Array, carry: list[Array]) -> tuple[Any, list[Array], list[Array]]:
         inputs = analysis.inputs_at(number) | {graph.inputs[2 + k]: x for k, x in zip(carried, carry, strict=True)}
-        wanted = [graph.outputs[0], *(graph.outputs[1 + k] for k in carried), *stacked]
-        go_on, *results = _arrays(body.evaluate(inputs, wanted))
-        return is_exact or go_on, results[: len(carried)], results[len(carried) :]
+        wanted = [*(graph.outputs[1 + k] for k in carried), *stacked]
+        results = _arrays(body.evaluate(inputs, wanted if is_exact else [*wanted, graph.outputs[0]]))
+        return is_exact or results[-1], results[: len(carried)], results[len(carried) : len(wanted)]
 
     looped = g.loop(step, _arrays([initial[k] for k in carried]), count, begin)
     passes = count if is_exact and count is not None else looped.passes

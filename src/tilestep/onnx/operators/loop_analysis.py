@@ -6,11 +6,15 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from onnx import TensorProto
+
 import tilestep.graph as g
 import tilestep.language as ts
 from tilestep.graph import Array
 from tilestep.onnx.model import Node
 from tilestep.onnx.operators.signature import Rows, Subgraph, Value
+
+_WIDE = (TensorProto.FLOAT, TensorProto.DOUBLE)
 
 
 class LoopAnalysis:
@@ -72,13 +76,19 @@ class LoopAnalysis:
         if maker and maker.op_type == "And":
             (first, is_first_exact), (second, is_second_exact) = map(self._limits, maker.inputs)
             return first + second, is_first_exact and is_second_exact
-        if maker and maker.op_type == "Less" and self._steps_by_one(maker.inputs[0]):
-            bound = self._invariant(maker.inputs[1])
-            if bound is not None and bound.size == 1:
-                (first_value,) = self._body.evaluate(self.inputs_at(g.asarray(0, ts.int64)), maker.inputs[:1])
-                remaining = bound.reshape(()).astype(ts.int64) - first_value.reshape(()).astype(ts.int64)
+        if maker and maker.op_type == "Less":
+            counter, limit = map(self._before_widening, maker.inputs)
+            bound = self._invariant(limit) if self._steps_by_one(counter) else None
+            if bound is not None and bound.size == 1 and bound.dtype.kind == "i":
+                (first,) = self._body.evaluate(self.inputs_at(g.asarray(0, ts.int64)), [counter])
+                remaining = bound.reshape(()).astype(ts.int64) - first.reshape(()).astype(ts.int64)
                 return [g.maximum(remaining + 1, 1)], True
         return [], False
+
+    def _before_widening(self, name: str) -> str:
+        """tf2onnx compares integers as floats."""
+        maker = self._graph.makers.get(self._origin(name))
+        return maker.inputs[0] if maker and maker.op_type == "Cast" and maker.attributes["to"] in _WIDE else name
 
     def _steps_by_one(self, name: str) -> bool:
         name = self._origin(name)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import tilestep.graph as g
-from tilestep.graph.index_map import IndexMap, Step
+from tilestep.language import Tile
 from tilestep.ops.recurrent import Cell
 from tilestep.runtime.arrays import Array
 
@@ -44,9 +44,10 @@ class Stream:
             self.after.append(g.broadcast_to(x if self._settled else g.zeros(1), (reach, x.shape[1])))
             x, dilation = g.broadcast_to(x, (w.shape[2], x.shape[1])), 1
         elif reach and self._before is not None:
-            x = g.concatenate([next(self._before), x])
-            self.after.append(_rows(x, steps, reach))
-        y = _rows(g.conv(x.T[None], w, dilations=[dilation], groups=groups)[0].T, 0, steps)
+            # As one array: a slice of the two parts would take other code for each way that `steps` compares with `reach`.
+            x = g.elementwise(_copy, g.concatenate([next(self._before), x]))
+            self.after.append(x[steps:])
+        y = g.conv(x.T[None], w, dilations=[dilation], groups=groups)[0].T
         return y if bias is None else y + bias
 
     def recurrent(
@@ -58,14 +59,15 @@ class Stream:
             states = [*initial] or [g.zeros(hidden) for _ in cell.states]
         else:
             states = [next(self._before) for _ in cell.states]
+        if x.shape[0] == 1:  # a sample by itself gets its own code, with no loop to set up
+            x = g.elementwise(_copy, x[0])[None]
         y, *final = g.recurrence(cell, x[:, None], [weights], [state[None, None] for state in states])
         self.after += states if self._before is None else [state[0, 0] for state in final]
         return y[:, 0, 0]
 
 
-def _rows(x: g.Array, first: int, rows: int) -> g.Array:
-    """As a slice, but its size is `rows` itself and not a formula: an export's header shows the shapes."""
-    return x.viewed(IndexMap.of((rows, x.shape[1]), [Step(0), Step(1)], (first, 0)))
+def _copy(x: Tile) -> Tile:
+    return x
 
 
 def count(config: Json, key: str, default: int | None = None) -> int:

@@ -88,6 +88,19 @@ def test_other_layers_come_between(tmp_path, suffix):
     assert_agrees(ts.GRU.load(saved(model, tmp_path, suffix), "z"), model.layers[0])
 
 
+def test_a_subclassed_model(tmp_path):
+    class Encoder(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.memory = layers.LSTM(4, **SEQUENCES)
+
+        def call(self, x):
+            return self.memory(x)
+
+    (model := Encoder())(X)
+    assert_agrees(ts.LSTM.load(saved(model, tmp_path, "weights.h5"), "memory"), model)
+
+
 def test_a_file_of_weights_alone_takes_its_settings_as_options(tmp_path):
     model = sequential(*(layers.GRU(4, "relu", use_bias=False, **SEQUENCES) for _ in range(2)))
     path = saved(model, tmp_path, "weights.h5")

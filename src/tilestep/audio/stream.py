@@ -44,7 +44,7 @@ class Stream:
             self.after.append(g.broadcast_to(x if self._settled else g.zeros(1), (reach, x.shape[1])))
             x, dilation = g.broadcast_to(x, (w.shape[2], x.shape[1])), 1
         elif reach and self._before is not None:
-            # As one array: a slice of the two parts would take other code for each way that `steps` compares with `reach`.
+            # As one array: slicing the two parts would take other code for blocks shorter than `reach`.
             x = g.elementwise(_copy, g.concatenate([next(self._before), x]))
             self.after.append(x[steps:])
         y = g.conv(x.T[None], w, dilations=[dilation], groups=groups)[0].T

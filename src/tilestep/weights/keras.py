@@ -67,7 +67,8 @@ def _position(store: Store, path: Names, layers: Sequence[Layer]) -> int | None:
 
     def within(names: Names) -> bool:
         rest = iter(path)  # it repeats some names, and has the model's own among them
-        return names[0] == path[0] and all(name in rest for name in names)
+        parts = "/".join(names).split("/")  # before Keras 3, a name could have slashes
+        return parts[0] == path[0] and all(part in rest for part in parts)
 
     matches = [position for position, layer in enumerate(layers) if within(layer.names)]
     return max(matches, key=lambda position: len(layers[position].names), default=None)

@@ -28,7 +28,7 @@ class StoredCell(NamedTuple):
 class Store:
     def __init__(self, file: h5py.File) -> None:
         self.root = file.get("model_weights", file)
-        self.by_class = "vars" in file or any(name.partition("\\")[0] in _LAYER_LISTS for name in file)
+        self.by_class = "vars" in file and "layer_names" not in file.attrs
         self.groups: set[Names] = set()
         self.datasets: defaultdict[Names, list[str]] = defaultdict(list)  # their paths, by folder
         self.root.visititems(self._visit)
@@ -36,7 +36,7 @@ class Store:
 
     def _visit(self, path: str, item: h5py.HLObject) -> None:
         names = tuple(name for name in re.split(r"[/\\]", path) if not (self.by_class and name in _LAYER_LISTS))
-        if isinstance(item, h5py.Dataset) and names[0] not in ("optimizer", "optimizer_weights", "metrics"):
+        if isinstance(item, h5py.Dataset) and not (self.by_class and names[0] in ("optimizer", "metrics")):
             self.datasets[names[: -2 if self.by_class else -1]].append(path)  # by class, they lie in `vars`
         elif isinstance(item, h5py.Group):
             self.groups.update(names[:depth] for depth in range(1, len(names) + 1))
@@ -55,11 +55,13 @@ class Store:
         for folder, paths in self._by_class() if self.by_class else self._by_name():
             if len(paths) < 2 or self.root[paths[1]].ndim != 2:  # a convolutional LSTM has more axes
                 continue
-            layer = folder
-            while len(layer) > (1 if self.by_class else 2) and "cell" in layer[-1] and layer[-1] != layer[0]:
-                layer = layer[:-1]
-            if "stacked_rnn_cells" in folder[-2:][0] and len(folder) > 2:
+            # The layer's folder holds that of its cell, which may be a stack of cells.
+            if self.by_class:
+                layer = folder[: -1 if folder[-1] == "cell" else -3]
+            elif len(folder) > 2 and "stacked_rnn_cells" in folder[-2]:
                 layer = folder[:-2]
+            else:
+                layer = folder[:-1] if len(folder) > 2 and "cell" in folder[-1] else folder
             side = re.match("(forward|backward)_", layer[-1]) if layer[-1] not in (*layer[:-1], layer[0]) else None
             roles = [_role(path) for path in paths]
             is_plain = folder not in self.with_sublayers and (self.by_class or roles == list(_ROLES[: len(roles)]))

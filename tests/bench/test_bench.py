@@ -26,15 +26,15 @@ from tilestep.bench import (
 from tilestep.bench.problem import Problem
 from tilestep.bench.race import Contestant, Prepared, Score, relative_error
 from tilestep.bench.rows import Result, Row
-from tilestep.bench.workloads import Recurrent, Repeat
+from tilestep.bench.workloads import Repeat, StackShape
 from tilestep.cli import main
 from tilestep.files import replacing
 
 pytestmark = pytest.mark.usefixtures("hurried")
 
 SMALL = (
-    Recurrent("stream", "gru-step", "gru", 1, 2, 5, 7),
-    Recurrent("batch", "ragged", "lstm", 6, 5, 3, 9, 2, 2, shortest=1),
+    StackShape("stream", "gru-step", "gru", 1, 2, 5, 7),
+    StackShape("batch", "ragged", "lstm", 6, 5, 3, 9, 2, 2, shortest=1),
 )
 
 
@@ -181,7 +181,7 @@ def test_sweeps_are_seeded_and_span_their_ranges():
 
 
 def test_padding_is_not_counted_as_work():
-    problem = Problem.draw(Recurrent("batch", "", "gru", 4, 2, 3, 5))
+    problem = Problem.draw(StackShape("batch", "", "gru", 4, 2, 3, 5))
     assert problem.flops == 2 * 8 * 15 * 8
     assert replace(problem, lengths=np.array([4, 1])).flops == 2 * 5 * 15 * 8
 

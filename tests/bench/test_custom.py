@@ -6,7 +6,7 @@ from tilestep.bench.rows import Settings
 
 def test_all_three_compute_the_same_cell(hurried, monkeypatch):
     monkeypatch.setattr(platform, "libc_ver", lambda: ("", ""))  # leaves out the processes that measure memory
-    monkeypatch.setattr(workloads, "RECURRENT", [workloads.Recurrent("batch", "small", "gru", 6, 3, 4, 5, 2)])
+    monkeypatch.setattr(workloads, "RECURRENT", [workloads.StackShape("batch", "small", "gru", 6, 3, 4, 5, 2)])
     rows = list(custom.custom(Settings(1, budget=0.002)))
     assert [row.group for row in rows] == ["batch-custom", "batch-custom-train"]
     for result in (row.measure() for row in rows):

@@ -10,12 +10,12 @@ from onnx_models import assert_close, make_node, model, only, operands, referenc
 
 import tilestep as ts
 from tilestep.bench.problem import Problem
-from tilestep.bench.workloads import Recurrent
+from tilestep.bench.workloads import StackShape
 from tilestep.cli import main
 
 ARRAYS = only(operands("LSTM"), "X", "W", "R", "B", "initial_h")
 MODEL, FEED = single("LSTM", ARRAYS, outputs=["file", "/lstm/h"], dynamic=[0])
-PROBLEM = Problem.draw(Recurrent("", "", "lstm", 5, 3, 4, 6, shortest=1))
+PROBLEM = Problem.draw(StackShape("", "", "lstm", 5, 3, 4, 6, shortest=1))
 
 
 @pytest.fixture(autouse=True)

@@ -65,11 +65,11 @@ CHECK = """
 import numpy as np, tilestep as ts
 from tilestep.backends.cpu.target import Target, host
 from tilestep.bench.problem import Problem
-from tilestep.bench.workloads import Recurrent
+from tilestep.bench.workloads import StackShape
 assert host().vector_bytes == Target.named({cpu!r}).vector_bytes
 ts.set_num_threads(2)
 for shape in [("lstm", 100, 1, 5, 250), ("gru", 9, 70, 11, 37, 1, 2, 1), ("lstm", 1, 3, 20, 18)]:
-    problem = Problem.draw(Recurrent("", "", *shape))
+    problem = Problem.draw(StackShape("", "", *shape))
     state = problem.state or None
     y, _ = ts.Stack.from_weights(problem.weights)(problem.x, state, problem.lengths)
     np.testing.assert_allclose(y, problem.expected()[0], rtol=0, atol=2e-6)

@@ -178,10 +178,10 @@ def test_the_example_streams(link, tmp_path):
 def test_the_benchmark_runs_exported_c(link):
     from tilestep.bench import exported
     from tilestep.bench.problem import Problem
-    from tilestep.bench.workloads import Recurrent
+    from tilestep.bench.workloads import StackShape
 
     link(to_c(model("RNN", 3, 5)[1], "model"))
-    problem = Problem.draw(Recurrent("batch", "small", "gru", 5, 3, 7, 21, 1, 2, shortest=1))
+    problem = Problem.draw(StackShape("batch", "small", "gru", 5, 3, 7, 21, 1, 2, shortest=1))
     prepared = exported.stack(problem, 1)
     for found, wanted in zip(prepared.answer(prepared.call()), problem.expected(), strict=True):
         np.testing.assert_allclose(found, wanted, rtol=0, atol=2e-6)

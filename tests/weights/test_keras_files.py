@@ -98,7 +98,7 @@ def test_a_subclassed_model(tmp_path):
             return self.memory(x)
 
     (model := Encoder())(X)
-    assert_agrees(ts.LSTM.load(saved(model, tmp_path, "weights.h5"), "memory"), model)
+    assert_agrees(ts.LSTM.load(saved(model, tmp_path, "weights.h5")), model)
 
 
 def test_a_file_of_weights_alone_takes_its_settings_as_options(tmp_path):

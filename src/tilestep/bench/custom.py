@@ -13,7 +13,7 @@ from tilestep.bench import interfaces, limits, peers, torch_calls, training, wor
 from tilestep.bench.problem import Problem
 from tilestep.bench.race import Contestant, Prepared, race
 from tilestep.bench.rows import Result, Row, Settings, fastest
-from tilestep.bench.workloads import Recurrent
+from tilestep.bench.workloads import StackShape
 from tilestep.runtime.system import available_cores
 
 CELL = ts.cells.layer_norm_lstm
@@ -114,7 +114,7 @@ def _contestants(problem: Problem, threads: int, train: bool) -> list[Contestant
     return entrants
 
 
-def _measure(shape: Recurrent, train: bool, settings: Settings) -> Result:
+def _measure(shape: StackShape, train: bool, settings: Settings) -> Result:
     problem, contestants = Problem.draw(shape, settings.seed), partial(_contestants, train=train)
     judge = _torch_loop(problem.astype(np.float64), train, settings.threads)
     with judge.setting():

@@ -12,7 +12,7 @@ import tilestep as ts
 from tilestep.bench import exported, onnx_calls, torch_calls
 from tilestep.bench.problem import Problem, as_state, layer_by_layer, layerwise_answer, state_parts
 from tilestep.bench.race import Contestant, Prepared
-from tilestep.bench.workloads import Recurrent
+from tilestep.bench.workloads import StackShape
 
 TORCH_ADAPTER = "tilestep.torch"
 
@@ -21,7 +21,7 @@ TORCH_ADAPTER = "tilestep.torch"
 class Interface:
     recurrent: Callable[[Problem, int], Prepared]  # of the problem and the thread count
     repeat: Callable[[np.ndarray, int | np.ndarray, int, int], Prepared] | None = None  # of x, repeats, axis, threads
-    takes: Callable[[Recurrent], bool] = lambda shape: True
+    takes: Callable[[StackShape], bool] = lambda shape: True
     has_half: bool = True
     host: str | None = None  # the peer that an adapter lives in
     one_thread: bool = False  # the peers then get one too

@@ -7,7 +7,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from tilestep.bench.workloads import GATES, Recurrent
+from tilestep.bench.workloads import GATES, StackShape
 
 # The relative error beyond which an answer counts as wrong, by precision.
 TOLERANCES = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2, "int16": 2e-3, "int8": 5e-2}
@@ -32,14 +32,14 @@ def state_parts(state: Any) -> list[Any]:
 class Problem:
     """Inputs of a stack, named and laid out as in `torch.nn.LSTM`. Its answer is [y, h] or [y, h, c]."""
 
-    shape: Recurrent
+    shape: StackShape
     weights: dict[str, np.ndarray]
     x: np.ndarray
     state: tuple[np.ndarray, ...]  # empty unless the call is one step of a longer run
     lengths: np.ndarray | None
 
     @classmethod
-    def draw(cls, shape: Recurrent, seed: int = 0) -> "Problem":
+    def draw(cls, shape: StackShape, seed: int = 0) -> "Problem":
         rng = np.random.default_rng(seed)
 
         def uniform(size: tuple[int, ...], bound: float) -> np.ndarray:

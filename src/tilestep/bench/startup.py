@@ -14,7 +14,7 @@ from tilestep.bench import workloads
 from tilestep.bench.problem import TOLERANCES, Problem
 from tilestep.bench.race import Score, settle
 from tilestep.bench.rows import Result, Row, Settings
-from tilestep.bench.workloads import Recurrent
+from tilestep.bench.workloads import StackShape
 
 RUNS = 3
 
@@ -36,7 +36,7 @@ np.save(output, y)
 """
 
 
-def _measure(shape: Recurrent, is_cached: bool, settings: Settings) -> Result:
+def _measure(shape: StackShape, is_cached: bool, settings: Settings) -> Result:
     problem, score = Problem.draw(shape, settings.seed), Score("tilestep", "", settings.threads)
     arrays = {"x": problem.x, **problem.weights, **dict(zip("hc", problem.state, strict=False))}
     if problem.lengths is not None:

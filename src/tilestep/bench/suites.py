@@ -15,10 +15,10 @@ from tilestep.bench.rows import Result, Row, Settings, fastest
 from tilestep.bench.scans import scans
 from tilestep.bench.startup import startup
 from tilestep.bench.training import training
-from tilestep.bench.workloads import Recurrent, Repeat
+from tilestep.bench.workloads import Repeat, StackShape
 
 
-def _measure_inference(shape: Recurrent, precision: str, settings: Settings) -> Result:
+def _measure_inference(shape: StackShape, precision: str, settings: Settings) -> Result:
     interface, threads = INTERFACES[settings.interface], settings.threads
     problem = Problem.draw(shape, settings.seed)
     prepare, ways = interface.recurrent, peers.float32

@@ -16,7 +16,7 @@ from tilestep.bench import interfaces, limits, peers, torch_calls, workloads
 from tilestep.bench.problem import Problem
 from tilestep.bench.race import Contestant, race
 from tilestep.bench.rows import Result, Row, Settings
-from tilestep.bench.workloads import Recurrent
+from tilestep.bench.workloads import StackShape
 
 TOLERANCE = 1e-4  # a gradient sums over every step and row
 
@@ -51,12 +51,12 @@ def _step_memory(fields: Sequence[Field], index: int) -> int:
         return peak_growth(step.call)
 
 
-def _field(contestants: Entrants, shape: Recurrent, settings: Settings) -> list[Contestant]:
+def _field(contestants: Entrants, shape: StackShape, settings: Settings) -> list[Contestant]:
     ours, *others = contestants(Problem.draw(shape, settings.seed), settings.threads)
     return [ours, *settings.admitted(others)]
 
 
-def weigh(result: Result, contestants: Entrants, shape: Recurrent, settings: Settings) -> None:
+def weigh(result: Result, contestants: Entrants, shape: StackShape, settings: Settings) -> None:
     short = replace(shape, steps=2, shortest=shape.shortest and 1)
     weigh_fields(result, *[partial(_field, contestants, each, settings) for each in (short, shape)])
 
@@ -69,7 +69,7 @@ def weigh_fields(result: Result, short: Field, full: Field) -> None:
                 score.peak_bytes = fresh.submit(_step_memory, (short, full), index).result()
 
 
-def _measure(shape: Recurrent, in_loop: bool, settings: Settings) -> Result:
+def _measure(shape: StackShape, in_loop: bool, settings: Settings) -> Result:
     problem = Problem.draw(shape, settings.seed)
     judge = torch_calls.training(problem.astype(np.float64), settings.threads, in_loop=in_loop)
     with judge.setting():

@@ -11,7 +11,7 @@ GATES = {"lstm": 4, "gru": 3}
 
 
 @dataclass(frozen=True)
-class Recurrent:
+class StackShape:
     group: str
     name: str
     cell: str
@@ -64,22 +64,22 @@ class Repeat:
 
 
 RECURRENT = (
-    Recurrent("stream", "vad-step", "lstm", 1, 1, 128, 128),  # Silero VAD
-    Recurrent("stream", "denoise-step", "gru", 1, 1, 256, 256),  # DeepFilterNet
-    Recurrent("stream", "band-step", "gru", 1, 33, 8, 8),  # GTCRN
-    Recurrent("single", "vad-clip", "lstm", 1000, 1, 128, 128),  # Silero VAD
-    Recurrent("single", "denoise-clip", "gru", 500, 1, 256, 256),  # DeepFilterNet
-    Recurrent("single", "amp", "lstm", 2048, 1, 1, 18, 3),  # Neural Amp Modeler
-    Recurrent("single", "diarise", "lstm", 589, 1, 60, 128, 4, 2),  # pyannote
-    Recurrent("single", "tts", "lstm", 200, 1, 640, 256, 1, 2),  # Kokoro
-    Recurrent("single", "codec", "lstm", 150, 1, 512, 512, 2),  # EnCodec
-    Recurrent("batch", "predictor-step", "lstm", 1, 16, 640, 640),  # RNN-T
-    Recurrent("batch", "separate", "lstm", 100, 64, 128, 128, 1, 2),  # DPRNN
-    Recurrent("batch", "speaker", "lstm", 160, 16, 40, 256, 3),  # Resemblyzer
-    Recurrent("batch", "tagger", "lstm", 40, 64, 100, 200, 2, 2, shortest=5),  # Stanza
-    Recurrent("batch", "forecast", "lstm", 168, 32, 40, 40, 2),  # DeepAR
-    Recurrent("batch", "denoise-batch", "gru", 100, 32, 384, 384),  # RNNoise
-    Recurrent("batch", "wide", "gru", 50, 64, 1024, 1024),
+    StackShape("stream", "vad-step", "lstm", 1, 1, 128, 128),  # Silero VAD
+    StackShape("stream", "denoise-step", "gru", 1, 1, 256, 256),  # DeepFilterNet
+    StackShape("stream", "band-step", "gru", 1, 33, 8, 8),  # GTCRN
+    StackShape("single", "vad-clip", "lstm", 1000, 1, 128, 128),  # Silero VAD
+    StackShape("single", "denoise-clip", "gru", 500, 1, 256, 256),  # DeepFilterNet
+    StackShape("single", "amp", "lstm", 2048, 1, 1, 18, 3),  # Neural Amp Modeler
+    StackShape("single", "diarise", "lstm", 589, 1, 60, 128, 4, 2),  # pyannote
+    StackShape("single", "tts", "lstm", 200, 1, 640, 256, 1, 2),  # Kokoro
+    StackShape("single", "codec", "lstm", 150, 1, 512, 512, 2),  # EnCodec
+    StackShape("batch", "predictor-step", "lstm", 1, 16, 640, 640),  # RNN-T
+    StackShape("batch", "separate", "lstm", 100, 64, 128, 128, 1, 2),  # DPRNN
+    StackShape("batch", "speaker", "lstm", 160, 16, 40, 256, 3),  # Resemblyzer
+    StackShape("batch", "tagger", "lstm", 40, 64, 100, 200, 2, 2, shortest=5),  # Stanza
+    StackShape("batch", "forecast", "lstm", 168, 32, 40, 40, 2),  # DeepAR
+    StackShape("batch", "denoise-batch", "gru", 100, 32, 384, 384),  # RNNoise
+    StackShape("batch", "wide", "gru", 50, 64, 1024, 1024),
 )
 
 REPEAT = (
@@ -105,7 +105,7 @@ def _log_uniform(rng: np.random.Generator, low: int, high: int) -> int:
     return int(math.exp(rng.uniform(math.log(low), math.log(high + 1))))
 
 
-def _is_affordable(shape: Recurrent) -> bool:
+def _is_affordable(shape: StackShape) -> bool:
     tokens = shape.steps * shape.batch
     return (
         2 * tokens * shape.matrix_elements <= MAX_FLOPS
@@ -116,7 +116,7 @@ def _is_affordable(shape: Recurrent) -> bool:
     )
 
 
-def _fresh_recurrent(group: str, rng: np.random.Generator) -> Iterator[Recurrent]:
+def _fresh_recurrent(group: str, rng: np.random.Generator) -> Iterator[StackShape]:
     drawn = 0
     while True:
         cell, layers, directions = str(rng.choice(list(GATES))), int(rng.choice([1, 1, 2, 3])), int(rng.choice([1, 2]))
@@ -131,7 +131,7 @@ def _fresh_recurrent(group: str, rng: np.random.Generator) -> Iterator[Recurrent
             steps, batch = _log_uniform(rng, 1, 2000), _log_uniform(rng, 2, 1000)
             if steps > 1 and rng.random() < 0.25:
                 shortest = int(rng.integers(1, steps))
-        shape = Recurrent(group, f"{group}-{drawn}", cell, steps, batch, inputs, hidden, layers, directions, shortest)
+        shape = StackShape(group, f"{group}-{drawn}", cell, steps, batch, inputs, hidden, layers, directions, shortest)
         if _is_affordable(shape):
             drawn += 1
             yield shape
@@ -151,7 +151,7 @@ def _fresh_repeats(rng: np.random.Generator) -> Iterator[Repeat]:
             drawn += 1
 
 
-def recurrent(sweep: int | None, seed: int) -> list[Recurrent]:
+def recurrent(sweep: int | None, seed: int) -> list[StackShape]:
     """The named shapes, or `sweep` fresh ones per class. A longer sweep extends a shorter one of the same seed."""
     if sweep is None:
         return list(RECURRENT)

@@ -13,7 +13,7 @@ from tilestep.bench import onnx_calls, peers, report
 from tilestep.bench.problem import TOLERANCES, Problem, parameter_names
 from tilestep.bench.race import Contestant, Prepared, race
 from tilestep.bench.rows import Settings
-from tilestep.bench.workloads import Recurrent
+from tilestep.bench.workloads import StackShape
 from tilestep.cli.model import (
     Arrays,
     AudioModel,
@@ -100,7 +100,7 @@ def _against_peers(model: StackModel, feed: Arrays, outputs: list[np.ndarray]) -
         return call, [], outputs
     x = np.ascontiguousarray(feed["x"].swapaxes(0, 1)) if stack.batch_first else feed["x"]
     directions = 1 + stack.bidirectional
-    shape = Recurrent("", "model", plain, len(x), *x.shape[1:], stack.hidden_size, stack.num_layers, directions)  # type: ignore[call-arg]
+    shape = StackShape("", "model", plain, len(x), *x.shape[1:], stack.hidden_size, stack.num_layers, directions)  # type: ignore[call-arg]
     no_bias = np.zeros(stack.cell.gates * stack.hidden_size, stack.dtype)
     names = [name for index in np.ndindex(stack.num_layers, directions) for name in parameter_names(*index)]
     given = feed.keys() & model.states

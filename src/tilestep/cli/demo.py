@@ -12,7 +12,7 @@ import tilestep as ts
 from tilestep.bench import report
 from tilestep.bench.problem import TOLERANCES, Problem
 from tilestep.bench.race import median_time, relative_error
-from tilestep.bench.workloads import Recurrent, Repeat
+from tilestep.bench.workloads import Repeat, StackShape
 
 Job = tuple[str, str, Callable[[], Any], Callable[[], Any], float]  # name, shape, ours, reference, tolerance
 
@@ -26,7 +26,7 @@ def _jobs() -> list[Job]:
 
     jobs: list[Job] = []
     for cell in ("lstm", "gru"):
-        shape = Recurrent("batch", cell, cell, steps=100, batch=16, inputs=64, hidden=128)
+        shape = StackShape("batch", cell, cell, steps=100, batch=16, inputs=64, hidden=128)
         problem = Problem.draw(shape)
         ours, plain = (partial(getattr(module, cell), problem.x, *problem.layer(0, 0)) for module in (ts, reference))
         jobs.append((f"ts.{cell}", str(shape), ours, plain, TOLERANCES["float32"]))

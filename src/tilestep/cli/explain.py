@@ -7,7 +7,7 @@ import numpy as np
 
 import tilestep as ts
 from tilestep.bench.problem import Problem
-from tilestep.bench.workloads import GATES, Recurrent
+from tilestep.bench.workloads import GATES, StackShape
 from tilestep.cli.arguments import add_threads_argument, up_to
 from tilestep.cli.model import (
     DEFAULT_STEPS,
@@ -64,6 +64,6 @@ def _of_sizes(args: argparse.Namespace) -> str:
         ts.set_num_threads(args.threads)
     steps, batch, *sizes = (getattr(args, name) or default for name, (default, _) in _SIZES.items())
     x = np.empty((steps, batch, sizes[0]), np.float32)  # never touched, so it takes no memory
-    weights = Problem.draw(Recurrent("", "", args.cell or "lstm", 1, 1, *sizes)).weights
+    weights = Problem.draw(StackShape("", "", args.cell or "lstm", 1, 1, *sizes)).weights
     stack = ts.Stack.from_weights(weights, precision=args.precision)
     return f"{stack}\n\n{stack.plan(x)}"

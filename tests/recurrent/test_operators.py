@@ -91,8 +91,8 @@ def test_sixteen_bit_storage(dtype, tolerance, steps):
     assert_matches_reference("lstm", arguments("lstm", steps, 3, 37, 45, dtype=dtype), tolerance)
 
 
-@pytest.mark.parametrize("shape", [(30, 3, 5, 40), (2, 3, 5, 35), (1, 16, 5, 40), (40, 1, 5, 200)])
-def test_sizes_that_fill_half_a_vector(shape):
+@pytest.mark.parametrize("shape", [(30, 3, 5, 40), (2, 3, 5, 35), (1, 16, 5, 40), (40, 1, 5, 200), (9, 1, 1, 18)])
+def test_sizes_that_fill_part_of_a_vector(shape):
     assert_matches_reference("lstm", arguments("lstm", *shape, dtype=np.float32), 2e-6)
 
 

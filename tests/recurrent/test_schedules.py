@@ -9,8 +9,10 @@ from torch_loops import random_arguments
 
 import tilestep as ts
 from tilestep.backends.cpu.target import Target
-from tilestep.ops.recurrent import Sizes
+from tilestep.ops.recurrent import Recurrence, Sizes
 from tilestep.ops.recurrent.cpu.schedule import GROUP_ROWS, CellCost, Machine, Problem, choose
+from tilestep.runtime.planner import Planner
+from tilestep.runtime.program import Layout
 from tilestep.runtime.system import Caches
 
 each_machine = pytest.mark.parametrize(
@@ -44,6 +46,20 @@ def test_large_work_fills_the_machine_and_small_work_stays_on_one_core(cpu, thre
 def test_batch_sizes_and_lengths_compile_a_bounded_set_of_kernels():
     shapes = itertools.product(range(1, 300, 7), [1, 10, 1000])
     assert len({schedule("avx512", 2, 256, batch, steps=steps).tiling for batch, steps in shapes}) <= 6
+
+
+def test_changing_lengths_and_batches_build_few_programs():
+    builds, given = [], random_arguments(ts.cells.gru, 1, 1, 3, 4)
+    weights = {name: Layout.of(given[name]) for name in ("w_ih", "w_hh")}
+
+    def build(inputs):
+        builds.append(inputs)
+        return Recurrence(ts.cells.gru).add_phase(ts.Program.taking(inputs), "inference")
+
+    planner = Planner(build)
+    for steps, batch in itertools.product(range(16, 64), range(32, 64)):
+        planner.plan(weights | {"x": Layout.dense(ts.float64, (steps, batch, 3))})
+    assert len(builds) < 20
 
 
 @pytest.mark.parametrize(("count", "batch", "hidden"), [(16, 1, 500), (16, 70, 30), (64, 19, 500)])

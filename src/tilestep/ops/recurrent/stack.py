@@ -104,12 +104,8 @@ class Stack:
         return program
 
     def add_to(self, program: Program, buffers: Mapping[str, Buffer], packed_batch: int | None = None) -> None:
-        """Adds a call to a program, for the program's own target.
-
-        `buffers` has "x", perhaps "h0" and the rest, and perhaps weights to use in place of the stack's own.
-        """
-        frozen = None if "weight_ih_l0" in buffers else self.frozen
-        self.recurrence._replace(packed_batch=packed_batch).add_forward(program, buffers, frozen=frozen)
+        """Adds a call to a program, for the program's own target. `buffers` has "x", and perhaps "h0" and the rest."""
+        self.recurrence._replace(packed_batch=packed_batch).add_forward(program, buffers, frozen=self.frozen)
 
     def weights(self) -> dict[str, Array]:
         """A copy of the weights, under PyTorch's names."""

@@ -24,8 +24,6 @@ from tilestep.runtime.plan import Plan
 from tilestep.runtime.program import Buffer, Program
 from tilestep.runtime.system import caches
 
-_EXACT_BATCH = 128  # larger ones share a schedule with their neighbours
-
 
 class Weights(NamedTuple, Generic[A]):
     """A layer's weights as the kernel takes them, for all of its directions."""
@@ -41,10 +39,9 @@ class Prepared(NamedTuple, Generic[A]):
 
 
 def _typical(steps: int, batch: int) -> tuple[int, int]:
-    """Runs between two powers of two share a schedule, unless they may be brief."""
-    unit = 1 if batch <= _EXACT_BATCH else 1 << (batch.bit_length() - 3)
-    batch = int(ts.cdiv(batch, unit)) * unit
-    return int(steps) if steps < 4 or steps * batch < 48 else 3 << (steps.bit_length() - 2), batch
+    """Sizes near each other share a schedule, so that a program is not built again for each."""
+    unit = 1 << max(0, batch.bit_length() - 3)
+    return int(steps) if steps < 4 else 3 << (steps.bit_length() - 2), int(ts.cdiv(batch, unit)) * unit
 
 
 def problem_of(layer: Layer, prepared: Prepared[Buffer] | None = None, backward: bool = False) -> Problem:

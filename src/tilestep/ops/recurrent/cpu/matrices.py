@@ -7,6 +7,7 @@ registers, and any range of blocks is a share of the step that needs no other. A
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any, Generic, NamedTuple
@@ -28,10 +29,14 @@ Allocate = Callable[[ts.Shape, ts.DType], Buffer]
 def block_units(target: Target, gates: int, hidden: int, dtype: ts.DType) -> int:
     """Hidden units in a block: whole vectors, about four to a panel, unless there are fewer units than that."""
     lanes = target.vector_bytes // ts.arithmetic_type(dtype).itemsize
+    fills = lanes // math.gcd(gates, lanes)  # the fewest units whose gates, side by side, fill whole vectors
+    together = ts.cdiv(hidden, fills) * fills
+    if lanes < hidden < 4 * lanes and together % lanes:
+        return together  # one block, with less padding than whole vectors for each gate
     units = lanes * (4 if gates == 1 else 2 if gates == 2 else 1)
     while units > lanes and -hidden % units >= lanes and hidden < 8 * units:
         units //= 2
-    if gates % 4 == 0 and lanes >= 16 and 2 * lanes < hidden < 16 * lanes and 0 < hidden % lanes <= lanes // 2:
+    if gates % 4 == 0 and lanes >= 16 and 4 * lanes < hidden < 16 * lanes and 0 < hidden % lanes <= lanes // 2:
         return lanes // 2  # the gates together still fill vectors, and the last block wastes less
     return min(units, 1 << (hidden - 1).bit_length())
 

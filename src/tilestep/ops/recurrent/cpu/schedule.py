@@ -16,7 +16,7 @@ from tilestep.runtime.system import Caches
 
 GROUP_ROWS = 64  # the most sequences that one worker takes through time
 CHUNK_ROWS = 96  # the input product is done for this many rows at a time
-_SHORT_CHUNKS = (1, 16)  # or these, for a short sequence: less scratch, and less to compile
+_SHORT_CHUNK = 18  # or this many of one sequence, if it is short or the weights stay in L1 anyway
 _BRIEF_ROWS = 24  # with no more rows than this in a call, rearranging weights costs more than it gains
 _BRIEF_STEP = 128  # the same for a single step, whose rows can fill the vectors
 
@@ -148,7 +148,7 @@ def choose(problem: Problem, machine: Machine) -> Schedule:
         tile,
         tile_rows,
         capacity,
-        next((n for n in _SHORT_CHUNKS if capacity == 1 and problem.steps <= n), CHUNK_ROWS),
+        _chunk_rows(problem, machine) if capacity == 1 else CHUNK_ROWS,
         shares > 1,
         alternate,
         problem.brief and cell.has_product,
@@ -167,6 +167,14 @@ def choose(problem: Problem, machine: Machine) -> Schedule:
     return Schedule(
         tiling, shares, groups, problem.directions, alone / _HERTZ, costs[shares, groups, tile] / _HERTZ, why
     )
+
+
+def _chunk_rows(problem: Problem, machine: Machine) -> int:
+    """For one sequence. Fewer rows take less scratch."""
+    cell = problem.cell
+    size = cell.gates * cell.hidden * problem.inputs * problem.weight_bytes + problem.hidden_bytes
+    is_short = problem.steps <= _SHORT_CHUNK or size <= machine.caches.l1
+    return 1 if problem.steps == 1 else _SHORT_CHUNK if is_short else CHUNK_ROWS
 
 
 def _rows_at_once(problem: Problem, groups: int) -> tuple[int, int]:

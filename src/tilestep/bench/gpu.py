@@ -26,7 +26,7 @@ from tilestep.bench.race import Contestant, Prepared, Score, race
 from tilestep.bench.rows import Result, Row, fastest
 from tilestep.files import replacing
 
-Call = Callable[[], Sequence[Tensor]]
+Call = Callable[[], Sequence[Any]]  # tensors, which the harness takes as it does arrays
 USERS_CELL = "layer_norm_lstm"
 TARGETS = {"standard": 2.0, "persistent, small": 1.2, "persistent, static": 1.2, "user's cell": 5.0, "repeat": 0.8}
 _TOLERANCES = {"float32": 2e-2, "float16": 2e-2, "bfloat16": 1e-1}  # both sides round: float32 is TF32 by default

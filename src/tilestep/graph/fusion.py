@@ -93,19 +93,11 @@ def groups_of(block: Block) -> dict[Node, Group]:
 
 
 def _box_around(indices: list[IndexMap], shape: Shape) -> IndexMap:
+    """The least box that holds these views. It has all of any axis along which a symbol decides what is read."""
     start, sizes = [0] * len(shape), list(shape)
     for axis, size in enumerate(shape):
-        ends = []
-        for index in indices:
-            reaches = [
-                (n - 1) * step.length
-                for n, step in zip(index.shape, index.steps, strict=True)
-                if step and step.axis == axis
-            ]
-            if not is_concrete([size, index.start[axis], *reaches]):
-                break
-            ends += [index.start[axis] + sum(n for n in reaches if n * sign > 0) for sign in (-1, 1)]
-        else:
+        ends = [end for index in indices for end in index.ends(axis)]
+        if is_concrete([size, *ends]) and size > 0:
             start[axis], sizes[axis] = min(ends), max(ends) + 1 - min(ends)
     return IndexMap.box(start, sizes)
 

@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from tilestep.ir.types import Shape
-from tilestep.runtime.sizes import is_zero
+from tilestep.runtime.sizes import is_zero, maximum, minimum
 
 
 class Step(NamedTuple):
@@ -49,6 +49,15 @@ class IndexMap(NamedTuple):
     def axes(self) -> frozenset[int]:
         """The axes of the view along which it moves."""
         return frozenset([axis for axis, step in enumerate(self.steps) if step])
+
+    def ends(self, axis: int) -> tuple[int, int]:
+        """The least and the greatest position that it visits along an axis of the source."""
+        least = greatest = self.start[axis]
+        for size, step in zip(self.shape, self.steps, strict=True):
+            if step and step.axis == axis:
+                reach = (size - 1) * step.length
+                least, greatest = least + minimum(reach, 0), greatest + maximum(reach, 0)
+        return least, greatest
 
     def after(self, inner: IndexMap) -> IndexMap:
         """This view of the view `inner`, as one of that view's source."""

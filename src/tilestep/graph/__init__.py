@@ -50,6 +50,7 @@ from tilestep.graph.graph import Graph, Work, build, trace
 from tilestep.graph.indexing import cumsum, gather, indices_along, scatter, take
 from tilestep.graph.nodes import Operator, Unsupported, label
 from tilestep.graph.normalisation import log_softmax, softmax, standardised
+from tilestep.graph.ranking import top_k
 from tilestep.graph.recurrent import recurrence, recurrent
 from tilestep.graph.scan import scan
 
@@ -119,6 +120,7 @@ __all__ = [
     "stop_gradient",
     "take",
     "tanh",
+    "top_k",
     "trace",
     "update",
     "vjp",

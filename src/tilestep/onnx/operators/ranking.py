@@ -1,0 +1,12 @@
+"""The greatest or least few along an axis."""
+
+from __future__ import annotations
+
+import tilestep.graph as g
+from tilestep.graph import Array
+from tilestep.onnx.operators.signature import Number
+
+
+def TopK(x: Array, k: Number, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Array, Array]:
+    """Without `sorted` any order will do, so the results are always sorted."""
+    return g.top_k(x, k, axis, bool(largest))

@@ -131,7 +131,7 @@ def test_no_gradient_crosses_a_reset(route):
 @pytest.mark.parametrize("shape", [(0, 2, 4), (3, 0, 4)])
 def test_nothing_to_do(shape, route):
     h0 = torch.randn(1, shape[1], 8, requires_grad=True)
-    y, h = tt.Recurrent(ts.cells.gru, 4, 8)(torch.ones(shape), h0)
+    y, h = tt.Recurrent(ts.cells.gru, 4, 8)(torch.ones(shape), h0, [0] * shape[1])
     assert y.shape == (*shape[:2], 8) and torch.equal(h, h0) and torch.autograd.grad(h.sum(), h0)[0].eq(1).all()
 
 

@@ -96,6 +96,20 @@ def test_compile_of_packed_input(with_state):
         assert_same(theirs, compiled, x, torch.randn(1, 3, 8) if with_state else None)
 
 
+def test_plain_modules_compile_as_they_did_beside_accelerated_ones():
+    (theirs, ours), plain, x = twins("GRUCell", 4, 8), nn.Sequential(nn.GRU(4, 8)), torch.randn(3, 4)
+    torch.testing.assert_close(torch.compile(plain, backend="eager")(x), plain(x))  # with a graph break
+    with torch.no_grad(), ts.interpreted():
+        for module in (theirs, ours):
+            torch.testing.assert_close(torch.compile(module, backend="eager", fullgraph=True)(x), theirs(x))
+
+
+def test_a_tensor_that_has_outlived_its_transform():
+    (theirs, ours), kept = twins("GRU", 4, 8), []
+    grad(lambda x: kept.append(x * 2) or x.sum())(torch.randn(5, 3, 4))
+    torch.testing.assert_close(ours(kept[0]), theirs(kept[0]))
+
+
 def test_opcheck():
     weights = [p.detach().requires_grad_() for p in nn.GRU(4, 8).parameters()]
     tensors = [torch.randn(5, 3, 4, requires_grad=True), *weights]

@@ -17,22 +17,24 @@ from tilestep.torch import gpu, internals, tapes
 from tilestep.torch.cells import CellRunner
 from tilestep.torch.layers import layer_by_layer, with_indices
 from tilestep.torch.loop import loop_gradients, run_loop
-from tilestep.torch.plans import Run, TensorPlan, resolved, shortcut_key
+from tilestep.torch.plans import Run, resolved, shortcut_key
 from tilestep.torch.routes import DIRECT, OPERATOR, Route, in_memory, needs_gradient, route_of
 
 
 class Call(NamedTuple):
     runner: CellRunner
     recurrence: Recurrence
-    tf32_switch: str  # what a GPU's float32 products follow: "cudnn", "matmul", or "autocast", which allows TF32
+    tf32_switch: str = "cudnn"  # what a GPU's float32 products follow; or "matmul", or "autocast", which allows TF32
 
     def on(self, given: Mapping[str, Tensor]) -> Call:
         return Call(self.runner, with_indices(self.recurrence, given), self.tf32_switch)
 
-    def operator_arguments(self) -> tuple[str, int, bool, str, bool]:
-        recurrence = self.recurrence
-        directions = recurrence.directions if recurrence.form == "stack" else 0
-        return self.runner.name, directions, recurrence.batch_first, " ".join(recurrence.save), recurrence.recompute
+    def encoded(self, given: Mapping[str, Tensor], taped: bool = False) -> tuple[Any, ...]:
+        """As an operator's arguments."""
+        described = self.recurrence
+        directions = described.directions if described.form == "stack" else 0
+        options = described.batch_first, " ".join(described.save), described.recompute, taped, self.tf32_switch
+        return list(given.values()), " ".join(given), self.runner.name, directions, *options
 
 
 def run(
@@ -46,10 +48,8 @@ def run(
 
         return layer_by_layer(run_layer, call.recurrence, given, dropout)
     if route == OPERATOR:
-        tensors = list(given.values())
-        taped = needs_gradient(tensors) and not call.recurrence.recompute
-        arguments = *call.operator_arguments(), taped, call.tf32_switch
-        return torch.ops.tilestep.recurrence(tensors, " ".join(given), *arguments)[:-1]
+        taped = needs_gradient(list(given.values())) and not call.recurrence.recompute
+        return torch.ops.tilestep.recurrence(*call.encoded(given, taped))[:-1]
     if route != DIRECT:
         return run_loop(call.recurrence, given)
     call, given = call.on(given), resolved(given)
@@ -78,12 +78,10 @@ def prepare(
     if given["x"].is_cuda:
         return partial(gpu.run_phase, call.recurrence, phase, tuple(given), wanted, call.tf32_switch, new_tape)
     plan = call.runner.plan(given, call.recurrence, phase, wanted)
-    return partial(_run_taped, plan, new_tape) if phase == "forward" else plan
-
-
-def _run_taped(plan: TensorPlan, new_tape: tapes.Allocate, tensors: Sequence[Tensor]) -> list[Tensor]:
+    if phase != "forward":
+        return plan
     (size,), _, dtype = plan.outputs[-1]
-    return plan(tensors, new_tape(size, dtype=dtype, device=tapes.CPU))
+    return lambda tensors: plan(tensors, new_tape(size, dtype=dtype, device=tapes.CPU))
 
 
 def _train(forward: Run, backward: Backward, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -135,8 +133,7 @@ class Backward:
             return loop_gradients(call.recurrence, inputs, self._wanted)
         if route == DIRECT:
             return run_backward(call, inputs, self._wanted, key)
-        arguments = *call.operator_arguments(), inputs.pop("tape"), " ".join(self._wanted), call.tf32_switch
-        return torch.ops.tilestep.recurrence_backward([*inputs.values()], " ".join(inputs), *arguments)
+        return torch.ops.tilestep.recurrence_backward(" ".join(self._wanted), *call.encoded(inputs))
 
 
 def run_backward(

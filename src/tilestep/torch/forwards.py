@@ -74,6 +74,8 @@ def run_sequence(module: Any, input: Any, hx: Any = None, *, reset: Any = None) 
         given |= {name: given[name].transpose(0, 1) for name in ("x", "reset") if name in given}
     batch = None
     if packed is not None:
+        if reset is None and torch.jit.is_tracing():  # which would warn of the sizes that are read here
+            return None
         batch, given["batch_sizes"] = sequences_in(packed, given.get("h0")), packed.batch_sizes
         if hx is not None:
             if not _states_fit(module, given, (module.num_layers * (1 + module.bidirectional), batch)):
@@ -83,8 +85,9 @@ def run_sequence(module: Any, input: Any, hx: Any = None, *, reset: Any = None) 
         return None
     y, *final = results
     if packed is not None:
-        y, final = repacked(y, packed), [reordered(state, packed.unsorted_indices) for state in final]
-    return y.transpose(0, 1) if transposed else y, final[0] if len(final) == 1 else tuple(final)
+        final = [reordered(state, packed.unsorted_indices) for state in final]
+    output = y.transpose(0, 1) if transposed else y if packed is None else repacked(y, packed)
+    return output, final[0] if len(final) == 1 else tuple(final)
 
 
 def run_step(module: Any, input: Any, hx: Any = None, *, reset: Any = None) -> Any:
@@ -138,15 +141,14 @@ def _checked_run(
     key: Hashable,
 ) -> Sequence[Tensor] | None:
     tensors, has_reset = given | weights, "reset" in given  # PyTorch's own code takes no `reset`
-    if not has_reset and not _is_ours(module, given, weights, packed_batch):
-        return None
-    if (route := route_of([*tensors.values()])) == FOREIGN and not has_reset:
+    route = route_of([*tensors.values()])
+    if not has_reset and (route == FOREIGN or not _is_ours(module, given, weights, packed_batch)):
         return None
     if isinstance(module, nn.RNNBase):
         recurrence = Recurrence(runner.cell, "stack", module.num_layers, 1 + module.bidirectional)
     else:
         recurrence = Recurrence(runner.cell, "step")
-    call = Call(runner, recurrence, "cudnn")
+    call = Call(runner, recurrence)
     if route == DIRECT and not has_reset and gpu.refuses(recurrence, tensors, call.tf32_switch):
         return None
     if (packed_weights := module._acceleration.packed_weights) is not None:

@@ -14,7 +14,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch._C._dynamo.guards import TensorGuards, _empty_strided_cpu  # type: ignore[attr-defined]
-from torch._C._functorch import CInterpreter, is_legacy_batchedtensor, peek_interpreter_stack
+from torch._C._functorch import (
+    CInterpreter,
+    is_functorch_wrapped_tensor,
+    is_legacy_batchedtensor,
+    peek_interpreter_stack,
+)
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
@@ -27,6 +32,7 @@ empty_strided = _empty_strided_cpu  # takes a shape, strides and a type, and ski
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 is_autocast_on = torch._C._is_any_autocast_enabled
 is_batched_gradient = is_legacy_batchedtensor  # from `is_grads_batched`
+is_from_transform = is_functorch_wrapped_tensor  # which it may have outlived
 is_tracing = torch._C._is_tracing
 stands_for_zeros = Tensor._is_zerotensor
 
@@ -114,14 +120,17 @@ def constant_to_dynamo(function: Function) -> Function:
 def diverted(original: Any, ours: Callable[..., Any]) -> Callable[..., Any]:
     """A `forward` that offers the calls of accelerated modules to `ours`, which gives None to decline.
 
-    It has the original's source and globals, so TorchScript compiles the original.
+    It has the original's source, file and globals, so TorchScript compiles the original, and Dynamo, which has rules
+    by file, treats the two alike.
     """
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         results = None if self._acceleration is None else ours(self, *args, **kwargs)
         return original(self, *args, **kwargs) if results is None else results
 
-    return functools.wraps(original)(FunctionType(forward.__code__, original.__globals__, closure=forward.__closure__))
+    place = {name: getattr(original.__code__, name) for name in ("co_filename", "co_firstlineno")}
+    code = forward.__code__.replace(**place)
+    return functools.wraps(original)(FunctionType(code, original.__globals__, closure=forward.__closure__))
 
 
 # The patch of Dynamo. It refuses nn.RNN, nn.GRU and nn.LSTM unless `allow_rnn` is set. That setting holds for one

@@ -146,7 +146,8 @@ class Recurrent(nn.Module):
         if x.dim() not in (2, 3):
             raise ValueError(f"x has shape {tuple(x.shape)}; expected 3 axes, or 2 for one sequence")
         if lengths is not None:  # a list stays on the CPU, as a copy to a GPU would wait for it
-            given["lengths"] = lengths if isinstance(lengths, Tensor) else torch.tensor(lengths, device="cpu")
+            lengths = lengths if isinstance(lengths, Tensor) else torch.tensor(lengths, device="cpu")
+            given["lengths"] = lengths if lengths.numel() else lengths.long()  # an empty list gives floats
         if packed:
             given["batch_sizes"] = input.batch_sizes
         self._check_states(given, input)

@@ -30,7 +30,9 @@ def route_of(tensors: Sequence[Tensor], backward: bool = False) -> Route:
         return FOREIGN if torch.onnx.is_in_onnx_export() or (not compiling and internals.is_watched()) else OPERATOR
     if internals.is_tracing() or first.layout is not torch.strided or not _PLAIN.issuperset(map(type, tensors)):
         return FOREIGN
-    if backward and any(map(internals.is_batched_gradient, tensors)):
+    if any(map(internals.is_from_transform, tensors)) or (
+        backward and any(map(internals.is_batched_gradient, tensors))
+    ):
         return TRANSFORMED
     return DIRECT
 

@@ -121,7 +121,7 @@ def _as_node(
 
 
 def _from_node(*inputs: g.Array, names: str, cell: str, directions: int, batch_first: int, save: str) -> Any:
-    call, arrays = decoded(inputs, names, cell, directions, bool(batch_first), save)
+    call, arrays, _ = decoded(inputs, names, cell, directions, batch_first, save, False, False)
     return tuple(g.recurrent(call.recurrence, arrays))
 
 

@@ -6,6 +6,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 import tilestep.torch as tt
 
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")  # PyTorch 2.16 has none
+
 
 def twins(kind, *args, **kwargs):
     theirs, ours = (getattr(source, kind)(*args, **kwargs) for source in (nn, tt))

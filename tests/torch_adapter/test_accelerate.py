@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
-from torch_twins import Doubled, assert_same, twins
+from torch_twins import HAS_TORCHSCRIPT, Doubled, assert_same, twins
 
 import tilestep.torch as tt
 
@@ -62,6 +62,7 @@ def test_parametrisations_and_pruning(early, launches):
     assert type(ours) is nn.GRU and launches == ["forward", "backward"] * 2
 
 
+@pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this PyTorch cannot script")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_the_report():
     parts = {"plain": nn.LSTMCell(4, 8), "own": Doubled(4, 8), "patched": nn.GRU(4, 8), "linear": nn.Linear(1, 1)}
@@ -184,7 +185,7 @@ def test_torch_nn_is_untouched_until_asked_and_after_uninstall():
         torch.compile(lambda x: plain(x), fullgraph=True, backend="eager")(x)
     """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert "ours is admitted" in result.stdout and "Attempted to wrap RNN" in result.stderr, result.stderr
+    assert "ours is admitted" in result.stdout and "does not support RNN" in result.stderr, result.stderr
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
-from torch_twins import assert_same, flat, outputs_and_gradients, twins
+from torch_twins import HAS_TORCHSCRIPT, assert_same, flat, outputs_and_gradients, twins
 
 import tilestep as ts
 import tilestep.torch as tt
@@ -293,7 +293,8 @@ def test_a_repeated_call_takes_a_shortcut_only_while_nothing_has_changed(monkeyp
         after_a_plain_call(lambda module: module(x.transpose(0, 1)))
         after_a_plain_call(lambda module: module(x[:2]))
         after_a_plain_call(lambda module: module(x._neg_view()))
-        after_a_plain_call(lambda module: torch.jit.trace(module, x, check_trace=False)(x + 1))
+        if HAS_TORCHSCRIPT:
+            after_a_plain_call(lambda module: torch.jit.trace(module, x, check_trace=False)(x + 1))
         after_a_plain_call(lambda module: torch.enable_grad()(module)(x)[0].requires_grad)
         after_a_plain_call(lambda module: torch.func.jvp(module, (x,), (x,)))
         after_a_plain_call(lambda module: setattr(module, "batch_first", True) or module(x))

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.func import functional_call, grad, jvp, vmap
-from torch_twins import assert_same, flat, twins
+from torch_twins import HAS_TORCHSCRIPT, assert_same, flat, twins
 
 import tilestep as ts
 import tilestep.torch as tt
@@ -162,6 +162,7 @@ def test_onnx_of_a_bare_module_with_any_cell(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this PyTorch cannot script")
 @pytest.mark.parametrize("kind", ["GRU", "LSTM", "LSTMCell"])
 def test_torchscript_gets_pytorchs_own_code(kind, launches):
     (theirs, ours), x = twins(kind, 4, 8), torch.randn(3, 4)

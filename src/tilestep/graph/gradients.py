@@ -39,10 +39,18 @@ def stop_gradient(x: Array) -> Array:
     return elementwise(ts.stop_gradient, x) if is_float(x.dtype) else x
 
 
-def custom_gradient(results: Sequence[Array], arrays: Sequence[Array], rule: Function) -> list[Array]:
-    """The results, whose gradients `rule` turns into one for each of the arrays. It may close over anything."""
+def custom_gradient(
+    results: Sequence[Array], arrays: Sequence[Array], rule: Function, beside: Array | None = None
+) -> list[Array]:
+    """The results, whose gradients `rule` turns into one for each of the arrays. It may close over anything.
+
+    It stays in the loop that `beside` changes in, for a rule need not be linear: it may clip each step's gradient.
+    """
     block, fixed = traced(rule, results)
-    return list(map(Array, apply(Custom(block, len(results)), *[x.value for x in (*results, *arrays, *fixed)])))
+    inputs = [x.value for x in (*results, *arrays, *fixed)]
+    if beside is not None and all(value.scope is not beside.value.scope for value in inputs):
+        inputs.append(beside.value)
+    return list(map(Array, apply(Custom(block, len(results)), *inputs)))
 
 
 @dataclass(frozen=True)
@@ -74,7 +82,8 @@ def _custom(custom: Custom, inputs: list[Array], wanted: list[bool]) -> tuple[li
     results, fixed = inputs[: custom.count], inputs[custom.count + len(custom.rule.results) :]
 
     def pull(seeds: Sequence[Array | None]) -> Gradients:
-        shares = Replay(custom.rule, bound(custom.rule, [*or_zeros(seeds, results), *fixed])).results
+        arguments = [*or_zeros(seeds, results), *fixed][: len(custom.rule.arguments)]
+        shares = Replay(custom.rule, bound(custom.rule, arguments)).results
         return [*[None] * len(results), *shares, *[None] * len(fixed)]
 
     return results, pull

@@ -20,7 +20,7 @@ from tilestep.runtime.planner import Axes
 from tilestep.runtime.program import Layout, Program
 from tilestep.runtime.threads import get_num_threads
 from tilestep.torch import internals, tapes
-from tilestep.torch.plans import TORCH_TYPES, Runner, TensorPlan, layout_of, refuse_freed, resolved, shortcut_key
+from tilestep.torch.plans import TORCH_TYPES, Run, Runner, TensorPlan, layout_of, refuse_freed, resolved, shortcut_key
 from tilestep.torch.routes import DIRECT, in_memory, route_of
 
 SIZES = "sizes"
@@ -51,18 +51,24 @@ class Differentiable(Runner):
         key = shortcut_key(details, sizes, next(iter(given.values())).shape)
         if (results := self.run_again(key, given)) is not None:
             return results
-        given = resolved(given)
-        wanted = tuple([name for name, tensor in given.items() if tensor.requires_grad and torch.is_grad_enabled()])
+        return self.run_and_remember(key, given, self.prepare(given, *details, sizes=sizes))
+
+    def prepare(self, given: Mapping[str, Tensor], *details: Hashable, sizes: tuple[int, ...] = ()) -> Run:
+        """A function for tensors like these."""
+        if any(map(Tensor.is_neg, given.values())):
+            run = self.prepare(resolved(given), *details, sizes=sizes)
+            return lambda tensors: run([*map(Tensor.resolve_neg, tensors)])
+        names = tuple(given)
+        wanted = tuple([name for name in names if given[name].requires_grad and torch.is_grad_enabled()])
         layouts = {name: layout_of(name, tensor) for name, tensor in given.items()}
         if sizes:  # as the shape of an empty array, which is not among the program's inputs
             layouts[SIZES] = Layout.dense(uint8, (0, *sizes))
         plan = self._planner.plan(layouts, min(torch.get_num_threads(), get_num_threads()), wanted, *details)
         if not wanted:
-            return self.run_and_remember(key, given, TensorPlan(plan, tuple(given)))
+            return TensorPlan(plan, names)
         options = {SIZES: sizes} if sizes else {}
-        names = tuple(given)
         passes = _Passes(plan, names, lambda *own: self._plain(dict(zip(names, own, strict=True)), *details, **options))
-        return self.run_and_remember(key, given, lambda tensors: _Fused.apply(passes, *tensors))
+        return lambda tensors: _Fused.apply(passes, *tensors)
 
 
 def _build(

@@ -22,8 +22,8 @@ from torch._C._functorch import (
 )
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
-from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._pytree import tree_leaves
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -101,7 +101,7 @@ def guards_of(program: Any) -> Callable[[tuple[Any, ...]], None]:
 
     def check(arguments: tuple[Any, ...]) -> None:
         try:
-            guards(*pytree.tree_leaves(arguments))
+            guards(*tree_leaves(arguments))
         except AssertionError as error:
             raise ValueError(f"these sizes are not among those that the module was frozen for. {error}") from None
 
@@ -177,8 +177,6 @@ else:
 
 # What `scan` needs to record a step
 
-flatten, unflatten = pytree.tree_flatten, pytree.tree_unflatten
-map_tensors = functools.partial(pytree.tree_map_only, Tensor)
 without_dynamo = torch._disable_dynamo
 
 
@@ -207,9 +205,16 @@ def global_hooks() -> tuple[Any, ...]:
     return module._global_forward_hooks, module._global_forward_pre_hooks, module._global_backward_hooks
 
 
-def members_of(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-    """Its parameters, buffers and children."""
-    return module._parameters, module._buffers, module._modules
+MODULE_TABLES = frozenset(vars(nn.Module())) - {"training"}
+tables_of = operator.itemgetter(
+    "_parameters",
+    "_buffers",
+    "_modules",
+    "_forward_hooks",
+    "_forward_pre_hooks",
+    "_backward_hooks",
+    "_backward_pre_hooks",
+)  # takes a module's `vars`
 
 
 @constant_to_dynamo
@@ -226,3 +231,7 @@ def decomposed(operation: Any, *args: Any, **kwargs: Any) -> Any:
     key = torch._C.DispatchKey.CompositeImplicitAutograd
     is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(operation.name(), key)
     return operation._op_dk(key, *args, **kwargs) if is_composite else NotImplemented
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None

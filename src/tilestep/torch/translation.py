@@ -25,6 +25,8 @@ from tilestep.onnx.operators.signature import Signature
 from tilestep.torch import internals
 from tilestep.torch.acceleration import mark
 from tilestep.torch.operators import blank_results, decoded
+from tilestep.torch.scan import native
+from tilestep.torch.scan.playback import in_graph
 
 _DOMAIN = "tilestep"
 _KEEPS_STATE = "the model changes {} when it runs, which a frozen module cannot; take and return state as tensors"
@@ -125,6 +127,23 @@ def _from_node(*inputs: g.Array, names: str, cell: str, directions: int, batch_f
     return tuple(g.recurrent(call.recurrence, arrays))
 
 
+def _scan_as_node(tensors: list[Tensor], recording: str, sizes: list[int], reverse: bool, shapes: list[int]) -> Any:
+    results = native.blank_results(tensors, recording, sizes, reverse, shapes)
+    types: Any = {"dtypes": [result.dtype for result in results], "shapes": [result.shape for result in results]}
+    inputs = [*tensors, *[torch.empty(size, 0) for size in sizes]]  # an attribute cannot be a free size
+    attributes: Any = {"recording": recording, "count": len(tensors), "reverse": reverse}
+    return list(torch.onnx.ops.symbolic_multi_out(f"{_DOMAIN}::Scan", inputs, attributes, version=1, **types))
+
+
+def _scan_from_node(*inputs: g.Array, recording: str, count: int, reverse: int) -> Any:
+    step, sizes = native.recording_of(recording), [x.shape[0] for x in inputs[count:]]
+    if step["stops"]:
+        raise g.Unsupported("the shape that a scan with `until` gives depends on its values; a frozen module's cannot")
+    return tuple(
+        in_graph({str(number): x for number, x in enumerate(inputs[:count])}, step, bool(reverse), False, sizes)
+    )
+
+
 def _repeated(x: Tensor, counts: Tensor | None, axis: int, size: int | None, summed: bool) -> Tensor:
     repeats = size // max(1, x.shape[axis]) if counts is None and size is not None else counts
     return torch.repeat_interleave(x, repeats, axis, output_size=size)  # type: ignore[arg-type]
@@ -133,5 +152,7 @@ def _repeated(x: Tensor, counts: Tensor | None, axis: int, size: int | None, sum
 _REPLACEMENTS: Any = {
     torch.ops.tilestep.recurrence.default: _as_node,
     torch.ops.tilestep.repeat_rows.default: _repeated,
+    torch.ops.tilestep.scan.default: _scan_as_node,
 }
 OPERATORS[_DOMAIN, "Recurrence"] = Signature(_from_node)
+OPERATORS[_DOMAIN, "Scan"] = Signature(_scan_from_node)

@@ -7,21 +7,25 @@ hold the same values, the step does the same operations on the tensors among the
 from __future__ import annotations
 
 import collections
+import dis
 import enum
 import functools
+import hashlib
 import os
 import sysconfig
 import types
 import weakref
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-import tilestep
+import tilestep as ts
 from tilestep.torch import internals
+
+Opened = tuple[Any, list[Any]]
 
 _VALUES = {type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, torch.Size}
 _SEQUENCES = (tuple, list, set, frozenset, collections.deque)
@@ -32,7 +36,7 @@ _REFLECTION |= {
 }
 _REFLECTION |= {"get_submodule", "get_parameter", "get_buffer", "state_dict", "asdict", "astuple"}
 
-_TORCH, _OURS = (os.path.dirname(package.__file__ or "") + os.sep for package in (torch, tilestep))
+_TORCH, _OURS = (os.path.dirname(package.__file__ or "") + os.sep for package in (torch, ts))
 _LAYERS, _BENCH = os.path.join(_TORCH, "nn", ""), os.path.join(_OURS, "bench", "")
 _TOOLS = "<frozen importlib", *[os.path.join(_TORCH, part, "") for part in ("fx", "_subclasses", "_export")]
 _PYTHON = os.path.join(sysconfig.get_path("stdlib"), ""), "<frozen"
@@ -71,7 +75,7 @@ class Reach:
 
     def add(self, frame: types.FrameType) -> None:
         code = frame.f_code
-        self._names |= {*code.co_names, code.co_name}
+        self._names = self._names | {*code.co_names, code.co_name}  # a new set, as other threads may be reading
         if author_of(code.co_filename) == "user":
             self._is_reflective |= not _REFLECTION.isdisjoint(code.co_names)
             _, names = self._globals.get(id(frame.f_globals), (None, []))
@@ -79,55 +83,75 @@ class Reach:
             self._globals = self._globals | {id(frame.f_globals): (frame.f_globals, names)}
         self._seen.add(code)
 
+    @classmethod
+    def obstacle_on_line(cls, frame: types.FrameType) -> str | None:
+        """Whether the line that is about to run names something that cannot be followed."""
+        reach, scope = cls(), frame.f_globals | frame.f_locals
+        for each in dis.get_instructions(frame.f_code):
+            if each.positions and each.positions.lineno == frame.f_lineno:
+                reach._names.update(name for name in ts.leaves(each.argval) if type(name) is str)
+        named = [scope[name] for name in reach._names & scope.keys()]
+        return reach.state([item for item in named if not isinstance(item, types.FunctionType)]).obstacle
+
     def state(self, roots: Iterable[Any]) -> State:
-        pending = [*roots, *internals.global_hooks()]
+        pending = [*roots, *filter(None, internals.global_hooks())]
         for scope, names in self._globals.values():
             pending += map(scope.get, names)
         values: list[Any] = []
         tensors, seen, obstacle = [], dict[int, int](), None
         for item in pending:  # which grows
             kind = type(item)
-            values.append(kind)
             if kind in _VALUES:
-                values.append(item)
+                values += kind, item
             elif id(item) in seen:
                 values.append(seen[id(item)])
             else:
                 seen[id(item)] = len(seen)
-                if isinstance(item, Tensor):
+                if (parts_of := _opener(kind)) is None:
+                    values.append(kind)
                     tensors.append(item)
                     continue
-                own, parts = self._parts(item)
+                own, parts = parts_of(self, item)
                 if own is NotImplemented:
-                    obstacle = f"it uses a {kind.__name__}, whose state cannot be followed"
-                values += own, len(parts)
+                    obstacle = f"it uses {getattr(item, '__name__', kind)}, whose state cannot be followed"
+                values += kind, own, len(parts)
                 pending += parts
         return State(tuple(values), tensors, obstacle)
 
-    def _parts(self, item: Any) -> tuple[Any, list[Any]]:
-        """What stands for the item itself, and the objects that it leads to."""
-        if isinstance(item, nn.Module):
-            parameters, buffers, children = internals.members_of(item)
-            named = self._named(vars(item)) | parameters | buffers
-            named |= children if isinstance(item, _CONTAINERS) else self._named(children)
-            # Its many tables of hooks are nearly always empty, and its members have been taken out of theirs.
-            kept = {name: part for name, part in named.items() if not _is_bookkeeping(name, part)}
-            return tuple(kept), [*kept.values(), type(item)]
-        if isinstance(item, types.FunctionType):
-            return item.__code__, [
-                *_cells(item),
-                item.__defaults__,
-                item.__kwdefaults__,
-                self._named(vars(item)) or None,
-            ]
-        if isinstance(item, types.ModuleType):
-            if item.__name__ == "numpy.random":
-                return NotImplemented, []
-            is_followed = author_of(vars(item).get("__file__") or "<frozen") in ("user", "python")
-            return item, [self._named(vars(item), False)] if is_followed else []
-        if isinstance(item, type):
-            bases = [base for base in item.__mro__ if base.__module__.partition(".")[0] not in ("builtins", "torch")]
-            return item, [part for base in bases for part in self._named(vars(base), False).values()]
+    # Each of these gives what stands for an item itself, and the objects that it leads to.
+
+    def _of_layer(self, layer: nn.Module) -> Opened:
+        attributes = vars(layer)
+        parameters, buffers, children, *hooks = internals.tables_of(attributes)
+        names = sorted(
+            (attributes.keys() if self._is_reflective else self._names & {*attributes}) - internals.MODULE_TABLES
+        )
+        if children and not isinstance(layer, _CONTAINERS):
+            children = self._named(children)
+        parts = [*map(attributes.get, names), *parameters.values(), *buffers.values(), *children.values()]
+        parts += [*hooks, type(layer)] if any(hooks) else _own_bases(type(layer))[:1]
+        return (*names, *parameters, *buffers, *children), parts
+
+    def _of_function(self, function: types.FunctionType) -> Opened:
+        if not (function.__closure__ or function.__defaults__ or function.__kwdefaults__ or function.__dict__):
+            return function.__code__, []
+        defaults = function.__defaults__, function.__kwdefaults__
+        return function.__code__, [*_cells(function), *defaults, self._named(vars(function)) or None]
+
+    def _of_method(self, method: types.MethodType) -> Opened:
+        return None, [method.__func__, method.__self__]
+
+    def _of_module(self, module: types.ModuleType) -> Opened:
+        if module.__name__ == "numpy.random":
+            return NotImplemented, []
+        is_followed = author_of(vars(module).get("__file__") or "<frozen") in ("user", "python")
+        return module, [self._named(vars(module), False)] if is_followed else []
+
+    def _of_class(self, kind: type) -> Opened:
+        names = self._names
+        return kind, [part for base in _own_bases(kind) for name, part in vars(base).items() if name in names]
+
+    def _of_object(self, item: Any) -> Opened:
         own, parts = _contents(item)
         attributes = self._named(getattr(item, "__dict__", {}))
         if hasattr(type(item), "__slots__"):
@@ -146,12 +170,25 @@ class Reach:
         return {name: part for name, part in attributes.items() if name in names}
 
 
-def _is_bookkeeping(name: str, part: Any) -> bool:
-    return (
-        name[0] == "_"
-        and isinstance(part, dict | set)
-        and (not part or name in ("_parameters", "_buffers", "_modules"))
-    )
+_OPENERS: dict[type, Callable[[Reach, Any], Opened] | None] = {
+    Tensor: None,
+    nn.Module: Reach._of_layer,
+    types.FunctionType: Reach._of_function,
+    types.MethodType: Reach._of_method,
+    types.ModuleType: Reach._of_module,
+    type: Reach._of_class,
+    object: Reach._of_object,
+}
+
+
+@functools.lru_cache(1024)
+def _opener(kind: type) -> Callable[[Reach, Any], Opened] | None:
+    return next(opener for base, opener in _OPENERS.items() if issubclass(kind, base))
+
+
+@functools.lru_cache(1024)
+def _own_bases(kind: type) -> list[type]:
+    return [base for base in kind.__mro__ if base.__module__.partition(".")[0] not in ("builtins", "torch")]
 
 
 def _cells(function: types.FunctionType) -> Iterator[Any]:
@@ -162,8 +199,8 @@ def _cells(function: types.FunctionType) -> Iterator[Any]:
             yield None
 
 
-def _contents(item: Any) -> tuple[Any, list[Any]]:
-    """As `Reach._parts`, but for attributes."""
+def _contents(item: Any) -> Opened:
+    """All but its attributes."""
     kind = type(item)
     own_class = [] if kind.__module__ in ("builtins", "collections") else [kind]
     if isinstance(item, dict | types.MappingProxyType):
@@ -171,8 +208,6 @@ def _contents(item: Any) -> tuple[Any, list[Any]]:
     if isinstance(item, _SEQUENCES):
         return None, [*item, *own_class]
     match item:
-        case types.MethodType():
-            return None, [item.__func__, item.__self__]
         case types.BuiltinMethodType() if not isinstance(item.__self__, types.ModuleType):
             return item.__name__, [item.__self__]
         case functools.partial():
@@ -186,7 +221,7 @@ def _contents(item: Any) -> tuple[Any, list[Any]]:
         case slice():
             return None, [item.start, item.stop, item.step]
         case np.ndarray():
-            return (item.dtype, item.shape, item.tobytes()), []
+            return (item.dtype, item.shape, hashlib.sha256(item.tobytes()).digest()), []
         case enum.Enum() | int() | float() | str():
             return item, own_class
     if isinstance(item, Iterator) or kind.__module__.startswith("numpy.random"):

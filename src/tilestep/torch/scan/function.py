@@ -15,16 +15,19 @@ from torch import Tensor
 import tilestep.graph as g
 from tilestep.runtime.memo import PlanCache
 from tilestep.torch import internals
-from tilestep.torch.plans import OUR_TYPES
+from tilestep.torch.plans import OUR_TYPES, shortcut_key
 from tilestep.torch.routes import DIRECT, OPERATOR, route_of
 from tilestep.torch.scan import native
 from tilestep.torch.scan.closure import Reach, State
 from tilestep.torch.scan.loop import Loop, Step, with_rows
+from tilestep.torch.scan.nests import flatten, others, unflatten
 from tilestep.torch.scan.playback import Untranslatable
-from tilestep.torch.scan.probing import Recorded, probe
-from tilestep.torch.scan.watching import Line, Obstacle
+from tilestep.torch.scan.probing import Probed, Recorded, probe, unhooked
+from tilestep.torch.scan.watching import Line, Obstacle, callers_line
 
+Results = tuple[Any, Any]
 _SETTLING_STEPS = 2  # in which a carry may grow to its full shape, or a cache be filled
+_MOST_KEYS, _GUARDS_PER_KEY = 512, 4
 
 
 @dataclass
@@ -32,7 +35,10 @@ class _Known:
     """About the steps that have the same code."""
 
     reach: Reach = field(default_factory=Reach)
-    outcomes: PlanCache[list[Any]] = field(default_factory=lambda: PlanCache(512))
+    probes: PlanCache[list[Probed]] = field(default_factory=lambda: PlanCache(_MOST_KEYS))
+    shortcuts: PlanCache[list[tuple[Callable[..., bool], Callable[[list[Tensor]], Results]]]] = field(
+        default_factory=lambda: PlanCache(_MOST_KEYS)
+    )
     warned: set[Line | None] = field(default_factory=set)
 
 
@@ -49,21 +55,22 @@ def scan(
     lengths: Tensor | Sequence[int] | None = None,
     reset: Tensor | None = None,
     until: Callable[[Any], Tensor] | None = None,
-) -> tuple[Any, Any]:
+) -> Results:
     """`carry, y = step(carry, x)` for each x along axis 0 of `xs`. Gives the last carry, and the ys stacked on axis 0.
 
     `carry`, `xs` and `y` are tensors or nests of them. With no `xs`, give `length`. Rows skip the steps past their
     `lengths`, and their carry is zeroed before the steps where `reset` is not 0. The scan ends after the first step for
     which `until(carry)` is true.
     """
-    if torch.compiler.is_dynamo_compiling() and not internals.wants_one_graph():
+    is_traced = torch.compiler.is_dynamo_compiling()
+    if is_traced and not internals.wants_one_graph():
         options = {"length": length, "reverse": reverse, "lengths": lengths, "reset": reset, "until": until}
         return _outside_dynamo(step, carry, xs, **options)
-    length, own = _length((xs, reset), length), step
+    own = step
     if lengths is not None or reset is not None:
         step, xs = with_rows(step, xs, length, lengths, reset)
     loop = Loop(step, carry, xs, length, bool(reverse), until)
-    if torch.compiler.is_dynamo_compiling():
+    if is_traced:
         return loop.finish()
     while isinstance(own, functools.partial):
         own = own.func
@@ -74,93 +81,98 @@ def scan(
 _outside_dynamo = internals.without_dynamo(scan)
 
 
-def _length(xs: Any, length: int | None) -> int:
-    leaves = [x for x in internals.flatten(xs)[0] if x is not None]
-    for x in leaves:
-        if not isinstance(x, Tensor) or not x.dim():
-            found = "a tensor with no axes" if isinstance(x, Tensor) else f"a {type(x).__name__}"
-            raise TypeError(f"xs holds {found}; expected tensors with time on axis 0")
-    found = [x.shape[0] for x in leaves] + ([] if length is None else [length])
-    if not found:
-        raise ValueError("give xs, or the number of steps as length")
-    if not isinstance(found[-1], int | torch.SymInt) or found[-1] < 0 or any(each != found[0] for each in found):
-        raise ValueError(f"xs, reset and length must agree on a number of steps, but they give {found}")
-    return found[0]
-
-
-def _run(loop: Loop, known: _Known, settling: int = _SETTLING_STEPS) -> tuple[Any, Any]:
-    leaves, structure = internals.flatten((loop.carry, loop.xs))
-    given = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-    if not given or loop.length < 2 or not _can_compile(given):
+def _run(loop: Loop, known: _Known, settling: int = _SETTLING_STEPS) -> Results:
+    given, structure = flatten(loop.carry)
+    given += loop.xs
+    if (leaves := others(structure)) and not all(isinstance(leaf, int | float | str) for leaf in leaves):
+        reason = "its carry holds an object that is no tensor, tuple, list or dict"
+        _warn(Obstacle(reason, None), known)
         return loop.finish()
-    roots = [loop.step, loop.until, *[Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]]
-    if route_of(given) == OPERATOR:
-        return _export(loop, known, roots, given)
+    roots = [loop.step, loop.until]
     state = known.reach.state(roots)
-    remembered = known.outcomes.get(_key(loop, given, state), list)
-    if remembered and remembered[0] == structure:
-        outcome = remembered[1]
-    else:
-        outcome, state, _, _ = probe(loop, known.reach, roots)
-        if isinstance(outcome, Obstacle) and outcome.may_pass and settling and not loop.is_done:
-            return loop.joined(*_run(loop.rest(), known, settling - 1))
-        remembered = known.outcomes.get(_key(loop, given, state), list)
-        remembered[:] = (
-            [structure, outcome] if isinstance(outcome, Recorded) or not (outcome and outcome.may_pass) else []
-        )
+    if shortcut := _shortcut_key(loop, structure, state):
+        tensors = given + state.tensors
+        for fits, run in known.shortcuts.get(shortcut, list):
+            if fits(*tensors):
+                return run(tensors)
+    if not given or loop.length < 2 or (route := _route(given)) is None:
+        return loop.finish()
+
+    remembered = [] if route == OPERATOR else known.probes.get(_key(loop, structure, given, state), list)
+    if not remembered:
+        probed, state = probe(loop, known.reach, roots)
+        if isinstance(probed.outcome, Obstacle) and probed.outcome.may_pass:
+            if settling and not loop.is_done:
+                return loop.joined(*_run(loop.rest(), known, settling - 1))
+        elif route == DIRECT:
+            remembered = known.probes.get(_key(loop, structure, given, state), list)
+        remembered[:] = [probed]
+    outcome, steps = remembered[0]
     if isinstance(outcome, Recorded):
-        tensors = [*given, *[state.tensors[place] for place in outcome.closed], *outcome.numbers]
-        if not _can_compile(tensors) or route_of(tensors) != DIRECT:
-            return loop.finish()
         try:
-            return _rebuilt(
-                outcome, native.run(outcome.recording, tensors, (loop.length, *outcome.sizes), loop.reverse)
-            )
+            if results := _natively(loop, known, outcome, structure, given, state):
+                return results
         except g.Unsupported as error:
-            line = outcome.lines[error.made] if isinstance(error, Untranslatable) else None
-            outcome = remembered[1] = Obstacle(str(error), line or next(iter(outcome.lines.values()), None))
-    _warn(outcome, known)
+            made = error.made if isinstance(error, Untranslatable) else next(iter(outcome.lines))
+            remembered[0] = Probed(outcome := Obstacle(str(error), outcome.lines[made]), steps)
+    if isinstance(outcome, Obstacle):
+        _warn(outcome, known)
+    with unhooked():
+        loop.advance(steps)
     return loop.finish()
 
 
-def _export(loop: Loop, known: _Known, roots: list[Any], given: list[Tensor]) -> tuple[Any, Any]:
-    outcome, state, results, _ = probe(loop, known.reach, roots)
-    if not isinstance(outcome, Recorded):
-        _warn(outcome, known)
-        return loop.finish()
-    recording = outcome.recording
-    tensors = [*given, *[state.tensors[place] for place in outcome.closed], *outcome.numbers]
-    ys = results[recording["carried"] :][: len(recording["types"])]
-    shapes = [size for y in ys for size in (y.dim(), *y.shape)]
-    return _rebuilt(outcome, native.scan(tensors, recording.text, [loop.length, *outcome.sizes], loop.reverse, shapes))
+def _natively(
+    loop: Loop, known: _Known, recorded: Recorded, structure: Any, given: list[Tensor], state: State
+) -> Results | None:
+    sizes, reverse = (loop.length, *recorded.sizes), loop.reverse
+    places = [*range(len(given)), *[len(given) + place for place in recorded.closed]]
+
+    def used(tensors: list[Tensor]) -> list[Tensor]:
+        return [*map(tensors.__getitem__, places), *recorded.numbers]
+
+    tensors = given + state.tensors
+    if (route := _route(used(tensors))) != DIRECT:
+        results = route and native.scan(used(tensors), recorded.recording.text, sizes, reverse, recorded.shapes)
+        return results and unflatten(results, recorded.structure)
+    prepared = native.prepare(recorded.recording, used(tensors), sizes, reverse)
+
+    def run(tensors: list[Tensor]) -> Results:
+        return unflatten(prepared(used(tensors)), recorded.structure)
+
+    if (shortcut := _shortcut_key(loop, structure, state)) and _route(tensors):
+        runs = known.shortcuts.get(shortcut, list)
+        runs[:] = [(internals.guard_of(tensors), run), *runs[: _GUARDS_PER_KEY - 1]]
+    return run(tensors)
 
 
-def _can_compile(tensors: Sequence[Tensor]) -> bool:
+def _route(tensors: Sequence[Tensor]) -> str | None:
+    """None for the loop."""
     is_plain = all([x.is_cpu and x.dtype in OUR_TYPES and x.layout is torch.strided for x in tensors])
-    return is_plain and route_of(tensors) in (DIRECT, OPERATOR)
+    return route if is_plain and (route := route_of(tensors)) in (DIRECT, OPERATOR) else None
 
 
-def _key(loop: Loop, given: Sequence[Tensor], state: State) -> Hashable:
-    """All that the step's operations depend on. That is not the number of steps."""
-    first_x = len(given) - sum(x is not None for x in internals.flatten(loop.xs)[0])
-    shapes = [
-        x.shape[1:] if first_x <= place < len(given) else x.shape for place, x in enumerate([*given, *state.tensors])
-    ]
+def _settings(loop: Loop, structure: Any, state: State) -> tuple[Hashable, ...]:
+    """All that the step's operations depend on, but for the tensors."""
+    autocast = internals.is_autocast_on() and torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+    return state.values, structure, loop.structure, autocast, torch.get_default_dtype()
+
+
+def _shortcut_key(loop: Loop, structure: Any, state: State) -> Hashable:
+    return shortcut_key(*_settings(loop, structure, state), loop.length, loop.reverse)
+
+
+def _key(loop: Loop, structure: Any, given: Sequence[Tensor], state: State) -> Hashable:
+    """Which leaves out the number of steps."""
+    carry = given[: len(given) - len(loop.xs)]
+    shapes = [x.shape for x in (*carry, *state.tensors)] + [x.shape[1:] for x in loop.xs]
     kinds = [(x.dtype, x.requires_grad, x.is_cpu) for x in (*given, *state.tensors)]
-    autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-    return state.values, *shapes, *kinds, torch.is_grad_enabled(), autocast, torch.get_default_dtype()
+    return *_settings(loop, structure, state), *shapes, *kinds, torch.is_grad_enabled()
 
 
-def _rebuilt(recorded: Recorded, results: Sequence[Tensor]) -> tuple[Any, Any]:
-    tensors = iter(results)
-    return internals.unflatten(
-        [next(tensors) if leaf is Tensor else leaf for leaf in recorded.others], recorded.structure
-    )
-
-
-def _warn(obstacle: Obstacle | None, known: _Known) -> None:
-    if obstacle and obstacle.line not in known.warned:
+def _warn(obstacle: Obstacle, known: _Known) -> None:
+    if obstacle.line not in known.warned:
         known.warned.add(obstacle.line)
-        filename, number = obstacle.line or Line(__file__, 1)
-        text = f"scan runs its step as a Python loop, because {obstacle.reason} ({filename}, line {number})"
+        filename, number = obstacle.line or callers_line()
+        text = f"scan runs its step as a Python loop, because {obstacle.reason}"
         warnings.warn_explicit(text, UserWarning, filename, number)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tilestep.runtime.program import Layout
 from tilestep.torch.differentiable import SIZES, Differentiable, pulled_back
+from tilestep.torch.plans import Run
 from tilestep.torch.routes import DIRECT, needs_gradient, route_of
 from tilestep.torch.scan.playback import in_graph, in_torch
 from tilestep.torch.scan.recording import Recording
@@ -35,25 +36,30 @@ def _lengths(inputs: Mapping[str, Layout], threads: int, wanted: Any, recording:
 
 
 _scans = Differentiable(in_graph, in_torch, symbolic=_lengths)
-_NAMES = functools.cache(lambda count: [f"tensor {number}" for number in range(count)])
 
 
 def _named(tensors: Sequence[Tensor]) -> dict[str, Tensor]:
-    return dict(zip(_NAMES(len(tensors)), tensors, strict=True))
+    return {f"tensor {number}": tensor for number, tensor in enumerate(tensors)}
 
 
-def run(recording: Recording, tensors: Sequence[Tensor], sizes: tuple[int, ...], reverse: bool) -> Sequence[Tensor]:
-    """The last carry and the ys. The first size is the length."""
+def prepare(recording: Recording, tensors: Sequence[Tensor], sizes: tuple[int, ...], reverse: bool) -> Run:
+    """A function from tensors like these to the last carry and the ys. The first size is the length."""
     if not recording["stops"]:
-        return _scans(_named(tensors), recording, reverse, False, sizes=sizes)
+        return _scans.prepare(_named(tensors), recording, reverse, False, sizes=sizes)
     with torch.no_grad():
-        *results, count = _scans(_named(tensors), recording, reverse, True, sizes=sizes)
-    made, carried = int(count), recording["carried"]
-    steps = slice(sizes[0] - made, None) if reverse else slice(made)
-    if not needs_gradient(tensors):
-        return [*results[:carried], *[y[steps] for y in results[carried:]]]
-    tensors = [x[steps] if 0 <= place - carried < recording["scanned"] else x for place, x in enumerate(tensors)]
-    return _scans(_named(tensors), recording, reverse, False, sizes=(made, *sizes[1:]))
+        find_end = _scans.prepare(_named(tensors), recording, reverse, True, sizes=sizes)
+    carried, scanned = recording["carried"], recording["scanned"]
+
+    def run(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        *results, count = find_end(tensors)
+        made = int(count)
+        steps = slice(sizes[0] - made, None) if reverse else slice(made)
+        if not needs_gradient(tensors):
+            return [*results[:carried], *[y[steps] for y in results[carried:]]]
+        cut = [x[steps] if 0 <= place - carried < scanned else x for place, x in enumerate(tensors)]
+        return _scans(_named(cut), recording, reverse, False, sizes=(made, *sizes[1:]))
+
+    return run
 
 
 recording_of = functools.lru_cache(256)(Recording)
@@ -63,11 +69,10 @@ recording_of = functools.lru_cache(256)(Recording)
 def scan(tensors: list[Tensor], recording: str, sizes: list[int], reverse: bool, shapes: list[int]) -> list[Tensor]:
     """`shapes` has, for each y, its rank and then its sizes. Exported programs hold calls of this."""
     with torch.no_grad():
-        return list(run(recording_of(recording), tensors, tuple(sizes), reverse))
+        return list(prepare(recording_of(recording), tensors, tuple(sizes), reverse)(tensors))
 
 
-@scan.register_fake
-def _(tensors: list[Tensor], text: str, sizes: list[int], reverse: bool, shapes: list[int]) -> list[Tensor]:
+def blank_results(tensors: list[Tensor], text: str, sizes: list[int], reverse: bool, shapes: list[int]) -> list[Tensor]:
     recording, numbers = recording_of(text), iter(shapes)
     length = torch.library.get_ctx().new_dynamic_size(min=1) if recording["stops"] else sizes[0]
     carry = [x.new_empty(x.shape) for x in tensors[: recording["carried"]]]
@@ -93,10 +98,11 @@ def _backward(ctx: Any, seeds: list[Tensor | None]) -> tuple[Any, ...]:
 
     def again(*tensors: Tensor) -> Sequence[Tensor]:
         if route_of(tensors) == DIRECT or recording["stops"]:
-            return run(recording, tensors, tuple(sizes), reverse)
+            return prepare(recording, tensors, tuple(sizes), reverse)(tensors)
         return in_torch(_named(tensors), recording, reverse, False, sizes)
 
     return pulled_back(again, ctx.saved_tensors, seeds), None, None, None, None
 
 
+scan.register_fake(blank_results)
 scan.register_autograd(_backward, setup_context=_setup_context)

@@ -45,18 +45,18 @@ class _InGraph(Playback[g.Array]):
             args[0] = args[0].astype(arithmetic_type(within))
         try:
             results = OPERATIONS[op](*args, **kwargs)
-        except (g.Unsupported, TypeError) as error:
+        except (ValueError, TypeError) as error:  # PyTorch took these arguments
             reason = str(error) if isinstance(error, g.Unsupported) else f"tilestep lacks this form of {op}"
             raise Untranslatable(reason, instruction["made"][0]) from error
         results = results if isinstance(results, tuple) else [results]
         return [y.astype(dtype) for y, dtype in zip(results, types, strict=True)]
 
-    def custom(self, result: g.Array, inputs: list[g.Array], rule: Callable[[g.Array], list[g.Array]]) -> g.Array:
+    def custom(self, results: list[g.Array], inputs: list[g.Array], rule: Callable[..., Any]) -> list[g.Array]:
         def fitted(gradient: g.Array, x: g.Array) -> g.Array:
             gradient = gradient.sum(range(gradient.ndim - x.ndim))
             return gradient.sum([axis for axis, size in enumerate(x.shape) if size == 1], True).astype(x.dtype)
 
-        return g.custom_gradient([result], inputs, lambda seed: list(map(fitted, rule(seed), inputs)))[0]
+        return g.custom_gradient(results, inputs, lambda *seeds: [*map(fitted, rule(*seeds), inputs)], self.inputs[0])
 
 
 def in_graph(
@@ -80,13 +80,13 @@ def in_graph(
 
 class _Custom(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rule: Callable[[Tensor], list[Tensor]], result: Tensor, *inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, rule: Callable[..., Any], results: list[Tensor], *inputs: Tensor) -> tuple[Tensor, ...]:
         ctx.rule = rule
-        return result.clone()
+        return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, seed: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.rule(seed)
+    def backward(ctx: Any, *seeds: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.rule(*seeds)
 
 
 class _InTorch(Playback[Tensor]):
@@ -108,8 +108,8 @@ class _InTorch(Playback[Tensor]):
             y.to(dtype) for y, dtype in zip(results if isinstance(results, tuple) else [results], types, strict=True)
         ]
 
-    def custom(self, result: Tensor, inputs: list[Tensor], rule: Callable[[Tensor], list[Tensor]]) -> Tensor:
-        return _Custom.apply(rule, result, *inputs)
+    def custom(self, results: list[Tensor], inputs: list[Tensor], rule: Callable[..., Any]) -> Sequence[Tensor]:
+        return _Custom.apply(rule, [y.detach() for y in results], *inputs)
 
 
 def in_torch(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import operator
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from tilestep.runtime.memo import PlanCache
-from tilestep.torch.internals import flatten, map_tensors
+from tilestep.torch import internals
 from tilestep.torch.scan.closure import Reach, State
 from tilestep.torch.scan.loop import Loop
+from tilestep.torch.scan.nests import Structure, flatten, mapped, others
 from tilestep.torch.scan.recorder import Recorder
 from tilestep.torch.scan.recording import Recording, type_name
 from tilestep.torch.scan.watching import Line, Obstacle, Watcher
@@ -29,91 +30,86 @@ class Recorded:
     sizes: tuple[int, ...]
     closed: list[int]  # where the other inputs are among the tensors that the step reaches
     numbers: list[Tensor]  # the last input, if there is one
-    structure: Any  # of (carry, y)
-    others: list[Any]  # its leaves, with `Tensor` for each of those
+    structure: Structure  # of (carry, y)
+    shapes: list[int]  # for each y, its rank and then its sizes
     lines: dict[int, Line | None]
 
 
 class Probed(NamedTuple):
     outcome: Recorded | Obstacle | None  # None if that is unclear
-    state: State
-    results: list[Tensor]
-    calls_functions: bool = False
+    steps: int  # that it took
 
 
-def probe(loop: Loop, reach: Reach, roots: list[Any]) -> Probed:
+def probe(loop: Loop, reach: Reach, roots: list[Any]) -> tuple[Probed, State]:
     # A custom function shows only where its inputs need gradients, and that can take some steps to spread.
     while True:
-        before = [tensor.requires_grad for tensor in _tensors(loop.carry)]
-        probed = _probe_step(loop, reach, roots)
-        after = [tensor.requires_grad for tensor in _tensors(loop.carry)]
-        if not isinstance(probed.outcome, Recorded) or not probed.calls_functions or before == after:
-            return probed
-        if len(loop.ys) == 1 and all(map(operator.ge, before, after)):
-            return probed
-        if loop.is_done or len(loop.ys) > len(before) or any(map(operator.gt, before, after)):
-            return probed._replace(outcome=None)
+        watcher, before = Watcher(reach, roots), [tensor.requires_grad for tensor in flatten(loop.carry)[0]]
+        outcome = _probe_step(loop, watcher)
+        after = [tensor.requires_grad for tensor in flatten(loop.carry)[0]]
+        may_hide = isinstance(outcome, Recorded) and watcher.calls_functions and torch.is_grad_enabled()
+        if not may_hide or all(map(operator.ge, before, after)):
+            return Probed(outcome, len(loop.ys)), watcher.state
+        if loop.is_done or any(map(operator.gt, before, after)):
+            return Probed(None, len(loop.ys)), watcher.state
 
 
-def _probe_step(loop: Loop, reach: Reach, roots: list[Any]) -> Probed:
-    carry, x = map_tensors(lambda tensor: tensor.view_as(tensor), loop.carry), loop.next_x()  # each its own object
-    watcher, (old, old_structure) = Watcher(reach, roots), flatten(carry)
-    arguments, kinds = _tensors((carry, x)), list(map(_kind, old))
+def _probe_step(loop: Loop, watcher: Watcher) -> Recorded | Obstacle:
+    carry, x = mapped(lambda tensor: tensor.view_as(tensor), loop.carry), loop.next_x()  # each its own object
+    arguments, form = flatten((carry, x))[0], _form(carry)
     recorder = Recorder(watcher, arguments)
-    with _without_cached_casts(), watcher.watching():
+    with _without_cached_casts(), unhooked(), watcher.watching():
         with recorder:
             carry, y, stop = loop.call(carry, x)
-        results = _tensors((carry, y, stop))
-        references = list(map(recorder.reference, results))
+        references = list(map(recorder.reference, flatten((carry, y, stop))[0]))
         if not watcher.obstacle:
             recorder.add_rules()
-    loop.accept(carry, y, stop)
+    loop.accept(carry, y, None if isinstance(stop, Tensor) and internals.has_no_values(stop) else stop)
 
     places = {id(tensor): place for place, tensor in enumerate(watcher.state.tensors)}
     closed = [places.get(id(tensor), -1) for tensor in recorder.inputs[len(arguments) :]]
-    new, new_structure = flatten(carry)
-    leaves, structure = flatten((carry, y))
-    if new_structure != old_structure or list(map(_kind, new)) != kinds:
+    ys, y_structure = flatten(y)
+    if _form(carry) != form:
         watcher.refuse("it changes the carry's shapes or types, or something in it that is no tensor", may_pass=True)
-    if not all(isinstance(leaf, Tensor | None) for leaf in leaves[len(new) :]):
+    if others(y_structure):
         watcher.refuse("its y holds something other than tensors")
     if loop.until and not isinstance(stop, Tensor):
         watcher.refuse("until gives no tensor")
     if -1 in closed:
         watcher.refuse("it uses a tensor that does not come from an operation, or from what it closes over")
     if watcher.obstacle:
-        return Probed(watcher.obstacle, watcher.state, [])
+        return watcher.obstacle
     fields = {
-        "carried": len(_tensors(carry)),
-        "scanned": len(_tensors(x)),
+        "carried": len(arguments) - len(loop.xs),
+        "scanned": len(loop.xs),
         "stops": loop.until is not None,
         "instructions": recorder.instructions,
         "results": references,
-        "types": [type_name(tensor.dtype) for tensor in _tensors(y)],
+        "types": [type_name(tensor.dtype) for tensor in ys],
     }
     steady = _numbers.get(json.dumps(fields), lambda: list(recorder.numbers))
     steady[:] = [old if repr(old) == repr(new) else None for old, new in zip(steady, recorder.numbers, strict=True)]
     changing = [number for old, number in zip(steady, recorder.numbers, strict=True) if old is None]
-    recorded = Recorded(
+    return Recorded(
         Recording(json.dumps(fields | {"numbers": steady}, separators=(",", ":"))),
         tuple(recorder.sizes),
         closed,
         [torch.tensor(changing, dtype=torch.float64, device="cpu")] if changing else [],
-        structure,
-        [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves],
+        flatten((carry, y))[1],
+        [size for y in ys for size in (y.dim(), *y.shape)],
         recorder.lines,
     )
-    return Probed(recorded, watcher.state, results, watcher.calls_functions and torch.is_grad_enabled())
 
 
-def _tensors(nest: Any) -> list[Tensor]:
-    return [leaf for leaf in flatten(nest)[0] if isinstance(leaf, Tensor)]
+def _form(carry: Any) -> Any:
+    tensors, structure = flatten(carry)
+    return structure, [(tensor.shape, tensor.dtype) for tensor in tensors]
 
 
-def _kind(leaf: Any) -> Any:
-    if isinstance(leaf, Tensor):
-        return leaf.shape, leaf.dtype
-    return (type(leaf), leaf) if isinstance(leaf, int | float | str | None) else object()
+def unhooked() -> AbstractContextManager[Any]:
+    """`torch.utils.checkpoint` must see the same tensors saved whether or not a call probes its step."""
+    if not internals.has_saved_tensor_hooks():
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
 
 
 @contextmanager

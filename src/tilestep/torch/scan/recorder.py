@@ -40,7 +40,8 @@ class _Slot:
     reference: Reference
     view: _View | None = None
     of: Reference | None = None  # what the parent held when the view was taken
-    is_custom: bool = False
+    is_unseen: bool = False
+    is_written: bool = False
 
 
 class Recorder(internals.DispatchMode):
@@ -53,8 +54,8 @@ class Recorder(internals.DispatchMode):
         self.lines: dict[int, Line | None] = {}  # by what was made there
         self._slots: dict[int, _Slot] = {}
         self._count, self._has_gradients = itertools.count(), torch.is_grad_enabled()
-        self._customs: list[tuple[Instruction, Tensor]] = []
-        self._plain: dict[int, Reference] | None = None  # in a custom rule: what stands for each custom result
+        self._customs: dict[Any, tuple[Instruction, dict[int, Tensor]]] = {}  # by autograd's node
+        self._plain: dict[int, Reference] | None = None  # in a custom rule: what each mark for gradients stands on
         for tensor in arguments:
             self._slot(tensor)
 
@@ -95,7 +96,7 @@ class Recorder(internals.DispatchMode):
             if slot and (func.is_view or torch.Tag.inplace_view in func.tags):
                 self._add(result, made[0], _View(slot, op, encoded[1:]))
             elif slot and is_in_place:
-                self._write(slot, made[0])
+                self._write(slot, made[0], self._is_unseen(result))
             else:
                 for tensor, reference in zip(results, made, strict=True):
                     self._add(tensor, reference)
@@ -105,13 +106,24 @@ class Recorder(internals.DispatchMode):
         slot = self._slot(tensor)
         reference = self._current(slot)
         if self._plain is not None:
-            return self._plain.get(reference.get("made", -1), reference)
-        if "made" in reference and not slot.is_custom and (node := internals.custom_node(tensor)):
-            slot.is_custom = True
-            sources = [self.reference(self._source(*edge)) for edge in node.next_functions if edge[0] is not None]
-            (slot.reference,) = self._emit("custom", [reference, sources], [tensor])
-            self._customs.append((self.instructions[-1], tensor))
+            while reference.get("made") in self._plain:
+                reference = self._plain[reference["made"]]
+            return reference
+        if "made" in reference and (node := internals.custom_node(tensor)) and node not in self._customs:
+            self._add_custom(node)
         return slot.reference
+
+    def _add_custom(self, node: Any) -> None:
+        """Marks the results of a call of an `autograd.Function`, once one of them is used."""
+        sources = [self._source(*edge) for edge in node.next_functions if edge[0] is not None]
+        if any(source is None for source in sources):
+            self.watcher.refuse("an autograd.Function changes its input")
+        inputs = [self.reference(source) for source in sources if source is not None]
+        slots = [slot for slot in self._slots.values() if slot.tensor.grad_fn is node]
+        made = self._emit("custom", [list(map(self._current, slots)), inputs], [slot.tensor for slot in slots])
+        self._customs[node] = self.instructions[-1], {slot.tensor.output_nr: slot.tensor for slot in slots}
+        for slot, reference in zip(slots, made, strict=True):
+            slot.reference, slot.view = reference, None  # autograd lets nothing write to such a view, or to its base
 
     def _slot(self, tensor: Tensor) -> _Slot:
         if id(tensor) not in self._slots:
@@ -120,11 +132,14 @@ class Recorder(internals.DispatchMode):
         return self._slots[id(tensor)]
 
     def _current(self, slot: _Slot) -> Reference:
-        if slot.view and (parent := self._current(slot.view.parent)) != slot.of and not slot.is_custom:
+        if slot.view and (parent := self._current(slot.view.parent)) != slot.of:
+            if slot.is_written:
+                self.watcher.refuse("it writes both to a tensor and to a detached one that shares its memory")
             (again,) = self._emit(slot.view.op, [parent, *slot.view.args], [slot.tensor])
             if self._plain is not None:  # a rule's instructions are its own
                 return again
-            slot.reference, slot.of = again, parent
+            (slot.reference,) = self._emit("detach", [again], [slot.tensor]) if slot.is_unseen else [again]
+            slot.of = parent
         return slot.reference
 
     def _emit(self, op: str, args: list[Any], results: Sequence[Tensor], kwargs: Any = None) -> list[Reference]:
@@ -134,10 +149,18 @@ class Recorder(internals.DispatchMode):
         self.lines[made[0]] = self.watcher.line
         return [{"made": number} for number in made]
 
+    def _is_unseen(self, result: Tensor) -> bool:
+        """By autograd, because the step has turned it off."""
+        return (
+            self._has_gradients and not torch.is_grad_enabled() and self._plain is None and result.is_floating_point()
+        )
+
     def _add(self, tensor: Tensor, reference: Reference, view: _View | None = None) -> None:
-        if self._has_gradients and not torch.is_grad_enabled() and self._plain is None and tensor.is_floating_point():
+        if is_unseen := self._is_unseen(tensor):
             (reference,) = self._emit("detach", [reference], [tensor])
-        self._slots[id(tensor)] = _Slot(tensor, tensor.shape, reference, view, view and view.parent.reference)
+        self._slots[id(tensor)] = _Slot(
+            tensor, tensor.shape, reference, view, view and view.parent.reference, is_unseen
+        )
 
     def _encoded(self, x: Any, described: Any, is_real: bool) -> Any:
         if isinstance(x, Tensor):
@@ -181,13 +204,11 @@ class Recorder(internals.DispatchMode):
             (made,) = self._emit(view.op, [slot.reference, *view.args], [part])
             self._add(part, made, None if op.startswith("unsafe") else view)
 
-    def _write(self, slot: _Slot, new: Reference) -> None:
-        if self._has_gradients and not torch.is_grad_enabled() and slot.tensor.requires_grad:
-            self.watcher.refuse("it writes, with gradients off, to a tensor that has them")
-        elif self._has_gradients and not torch.is_grad_enabled() and slot.tensor.is_floating_point():
-            (new,) = self._emit("detach", [new], [slot.tensor])
-        if "input" in slot.reference:
-            self.watcher.refuse("it writes to a tensor that it did not make")
+    def _write(self, slot: _Slot, new: Reference, is_unseen: bool) -> None:
+        """Only the whole tensor changes here. Its views are taken again when they are next read."""
+        if slot.view and slot.view.op == "detach":  # it has the parent's values, and from now on gradients of its own
+            self._write(slot.view.parent, new, slot.tensor.is_floating_point())
+            slot.of, slot.is_written = self._current(slot.view.parent), True
         elif slot.view:
             parent, op, args = slot.view
             if op in ("slice", "select"):
@@ -196,29 +217,38 @@ class Recorder(internals.DispatchMode):
                 op, args = "view", [new, list(map(self.size, parent.shape))]
             elif op in ("t", "transpose"):
                 args = [new, *args]
+            elif op == "permute":
+                args = [new, sorted(range(len(args[0])), key=lambda axis: args[0][axis] % len(args[0]))]
             else:
                 return self.watcher.refuse(f"it writes to the result of {op}")
-            self._write(parent, *self._emit(op, args, [parent.tensor]))
-            slot.of = parent.reference
+            return self._write(parent, self._emit(op, args, [parent.tensor])[0], is_unseen)
+        if "input" in slot.reference:
+            self.watcher.refuse("it writes to a tensor that it did not make")
+        if is_unseen:  # so autograd takes the new value for the old
+            (new,), seed = self._emit("custom", [[new], [slot.reference]], [slot.tensor]), next(self._count)
+            self.instructions[-1] |= {"seeds": [seed], "rule": [], "gradients": [{"made": seed}]}
         slot.reference = new
 
-    def _source(self, node: Any, number: int) -> Tensor:
+    def _source(self, node: Any, number: int) -> Tensor | None:
         """The tensor whose gradient goes to this input of a node of autograd's."""
         if hasattr(node, "variable"):
             return node.variable
         known = [*[slot.tensor for slot in self._slots.values()], *self.watcher.state.tensors]
-        return next(tensor for tensor in known if tensor.grad_fn is node and tensor.output_nr == number)
+        return next((tensor for tensor in known if tensor.grad_fn is node and tensor.output_nr == number), None)
 
     def add_rules(self) -> None:
         """Records the backward pass of each `autograd.Function` whose result was used."""
-        self._plain = {custom["made"][0]: custom["args"][0] for custom, _ in self._customs}
-        for custom, result in self._customs:
-            node, seed = internals.custom_node(result), torch.ones_like(result)
-            custom["seed"] = next(self._count)
-            self._slots[id(seed)] = _Slot(seed, seed.shape, {"made": custom["seed"]})
+        self._plain = {each["made"][0]: each["args"][0] for each in self.instructions if each["op"] == "detach"}
+        for custom in (each for each in self.instructions if each["op"] == "custom"):
+            self._plain.update(zip(custom["made"], custom["args"][0], strict=True))
+        for node, (custom, results) in self._customs.items():
+            given = {place: torch.ones_like(result) for place, result in results.items()}
+            custom["seeds"] = [next(self._count) for _ in given]
+            for seed, number in zip(given.values(), custom["seeds"], strict=True):
+                self._add(seed, {"made": number})
             with self._writing(custom.setdefault("rule", [])), torch.autocast("cpu", enabled=False):
                 seeds = [
-                    seed if place == result.output_nr else torch.zeros(own.shape, dtype=own.dtype)
+                    given[place] if place in given else torch.zeros(own.shape, dtype=own.dtype)
                     for place, own in enumerate(internals.results_of(node))
                 ]
                 found = node.apply(*seeds)

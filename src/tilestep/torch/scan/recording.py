@@ -4,8 +4,8 @@ An instruction has `op`, `args`, `kwargs`, `made` (a number for each result) and
 is plain JSON, or a dict of one item: {"made": n}, {"input": n}, {"size": n}, {"number": n} or {"dtype": name}. The
 inputs are the carry, a step of each of xs, and then the tensors that the step closed over.
 
-Two operations are not ATen's. "constant" has its values as an argument. "custom" gives its first argument, and has a
-`rule`: instructions from that result's gradient, `seed`, to the `gradients` of its second argument, a list.
+Two operations are not ATen's. "constant" has its values as an argument. "custom" takes two lists and gives the first.
+It has a `rule`: instructions from those results' gradients, `seeds`, to the `gradients` of the second list.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -48,6 +48,7 @@ class Playback(Generic[T]):
     def __init__(self, recording: Recording, inputs: Sequence[Any], sizes: Sequence[int]) -> None:
         numbers = recording["numbers"]
         changing = iter(range(len(numbers)))
+        self.inputs = inputs
         self._known: dict[str, Any] = {
             "input": inputs,
             "size": sizes,
@@ -66,7 +67,7 @@ class Playback(Generic[T]):
     def apply(self, instruction: Instruction, args: list[Any], kwargs: dict[str, Any]) -> Sequence[T]:
         raise NotImplementedError
 
-    def custom(self, result: T, inputs: list[T], rule: Callable[[T], list[T]]) -> T:
+    def custom(self, results: list[T], inputs: list[T], rule: Callable[..., list[T]]) -> Sequence[T]:
         raise NotImplementedError
 
     def _resolved(self, argument: Any) -> Any:
@@ -81,12 +82,12 @@ class Playback(Generic[T]):
         for each in instructions:
             args = self._resolved(each["args"])
             if each["op"] == "custom":
-                results: Sequence[T] = [self.custom(*args, lambda seed, each=each: self._pulled(each, seed))]
+                results = self.custom(args[0], args[1], partial(self._pulled, each))
             else:
                 results = self.apply(each, args, {name: self._resolved(x) for name, x in each["kwargs"].items()})
             self._known["made"].update(zip(each["made"], results, strict=True))
 
-    def _pulled(self, custom: Instruction, seed: T) -> list[T]:
-        self._known["made"][custom["seed"]] = seed
+    def _pulled(self, custom: Instruction, *seeds: T) -> list[T]:
+        self._known["made"].update(zip(custom["seeds"], seeds, strict=True))
         self._run(custom["rule"])
         return self._resolved(custom["gradients"])

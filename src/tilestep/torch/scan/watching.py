@@ -32,6 +32,13 @@ class Obstacle(NamedTuple):
     may_pass: bool = False  # a cache that is filled at the first step looks like a side effect
 
 
+def callers_line() -> Line:
+    frame = sys._getframe()
+    while frame.f_back and author_of(frame.f_code.co_filename) != "user":
+        frame = frame.f_back
+    return Line(frame.f_code.co_filename, frame.f_lineno)
+
+
 class Watcher:
     """Extends the reach with the code that runs, and notes the first obstacle to compiling it."""
 
@@ -62,11 +69,8 @@ class Watcher:
         self._compare()
 
     def _compare(self) -> None:
-        if not self.obstacle:
-            if not self.reach.state(self.roots).is_same(self.state):
-                self.refuse("it changes a Python object that outlives the step", may_pass=True)
-            elif self.state.obstacle and self.line:
-                self.refuse(self.state.obstacle)
+        if not self.obstacle and not self.reach.state(self.roots).is_same(self.state):
+            self.refuse("it changes a Python object that outlives the step", may_pass=True)
 
     def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
         if self._ignored or self.obstacle:
@@ -99,6 +103,8 @@ class Watcher:
             self.line = self._callers.pop() or self.line
         else:
             self.line = Line(frame.f_code.co_filename, frame.f_lineno)
+            if self.state.obstacle and not self.obstacle and (reason := Reach.obstacle_on_line(frame)):
+                self.refuse(reason)
         return self._on_line
 
     def _on_builtin(self, frame: FrameType, event: str, function: Any) -> None:

@@ -1,4 +1,4 @@
-"""ATen's operations on the graph's arrays. Where a function has a corner, its gradient there is PyTorch's."""
+"""Products, views, indexing and making tensors. Only their results are converted."""
 
 from __future__ import annotations
 
@@ -15,233 +15,8 @@ from tilestep.graph import Array
 from tilestep.graph.index_map import regrouped
 from tilestep.graph.views import Reshape, unviewed
 from tilestep.ir import types as t
-
-Table = dict[str, Callable[..., Any]]
-
-
-# Elementwise operations, whose operands have been given the type to compute in
-
-
-def _scaled(x: Any, factor: Any) -> Any:
-    return x if type(factor) in (int, float) and factor == 1 else x * factor
-
-
-def _truncated(x: Array) -> Array:
-    return g.where(x < 0, g.ceil(x), g.floor(x))
-
-
-def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Array:
-    if rounding_mode is None:
-        return a / b
-    if t.is_float(a.dtype):
-        return g.rint((a - (a % b if rounding_mode == "floor" else g.fmod(a, b))) / b)
-    return a // b if rounding_mode == "floor" else (a - g.fmod(a, b)) // b
-
-
-def _power(x: Any, exponent: Any) -> Array:
-    if isinstance(x, Array) and type(exponent) in (int, float) and exponent in (-0.5, -1, -2):
-        return 1 / g.power(x, -exponent)
-    return g.power(*g.promoted(x, exponent))
-
-
-def _clamp(x: Array, min: Any = None, max: Any = None) -> Array:
-    x = x if min is None else g.where(x < min, min, x)
-    return x if max is None else g.where(x > max, max, x)
-
-
-def _hardtanh(x: Array, min_val: Any = -1, max_val: Any = 1) -> Array:
-    return g.where(x <= min_val, min_val, g.where(x >= max_val, max_val, x))
-
-
-def _softplus(x: Array, beta: Any = 1, threshold: Any = 20) -> Array:
-    return g.where(_scaled(x, beta) > threshold, x, _scaled(g.softplus(_scaled(x, beta)), 1 / beta))
-
-
-def _gelu(x: Array, approximate: str = "none") -> Array:
-    if approximate == "tanh":
-        return 0.5 * x * (1 + g.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))
-    return 0.5 * x * (1 + g.erf(x * math.sqrt(0.5)))
-
-
-def _elu(x: Array, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Array:
-    return _scaled(g.where(x > 0, x, _scaled(g.expm1(_scaled(_clamp(x, max=0), input_scale)), alpha)), scale)
-
-
-def _logaddexp(a: Array, b: Array) -> Array:
-    return g.maximum(a, b) + g.log1p(g.exp(g.where(a == b, 0, -abs(a - b))))
-
-
-def _sign(x: Array) -> Array:
-    return x if x.dtype == t.bool_ else (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
-
-
-COMPARISONS: Table = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
-
-ELEMENTWISE: Table = {
-    **COMPARISONS,
-    **{name: getattr(g, name) for name in ("exp", "expm1", "log", "log1p", "sqrt", "tanh", "sigmoid", "erf", "sin")},
-    **{name: getattr(g, name) for name in ("cos", "floor", "ceil", "fmod", "minimum", "maximum")},
-    **{
-        f"{kind}_{name}": getattr(operator, f"__{name}__")
-        for kind in ("logical", "bitwise")
-        for name in ("and", "or", "xor")
-    },
-    "abs": abs,
-    "add": lambda a, b, alpha=1: a + _scaled(b, alpha),
-    "addcdiv": lambda x, a, b, value=1: x + _scaled(a, value) / b,
-    "addcmul": lambda x, a, b, value=1: x + _scaled(a, value) * b,
-    "atan": g.arctan,
-    "atan2": g.arctan2,
-    "bitwise_not": operator.invert,
-    "celu": lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha),
-    "clamp": _clamp,
-    "clamp_max": lambda x, max: _clamp(x, max=max),
-    "clamp_min": _clamp,
-    "cosh": lambda x: (g.exp(x) + g.exp(-x)) / 2,
-    "div": _divide,
-    "elu": _elu,
-    "exp2": lambda x: _power(2.0, x),
-    "floor_divide": lambda a, b: _divide(a, b, "floor"),
-    "gelu": _gelu,
-    "hardsigmoid": lambda x: _hardtanh(x + 3, 0, 6) / 6,
-    "hardswish": lambda x: x * _hardtanh(x + 3, 0, 6) / 6,
-    "hardtanh": _hardtanh,
-    "heaviside": lambda x, values: g.where(x == 0, values, (x > 0).astype(x.dtype)),
-    "leaky_relu": lambda x, negative_slope=0.01: g.where(x > 0, x, x * negative_slope),
-    "lerp": lambda a, b, weight: a + weight * (b - a),
-    "log10": lambda x: g.log(x) / math.log(10),
-    "log2": lambda x: g.log(x) / math.log(2),
-    "log_sigmoid_forward": lambda x: (-g.softplus(-x), x),
-    "logaddexp": _logaddexp,
-    "logical_not": operator.invert,
-    "mish": lambda x: x * g.tanh(g.softplus(x)),
-    "mul": operator.mul,
-    "neg": operator.neg,
-    "pow": _power,
-    "_prelu_kernel": lambda x, weight: g.where(x > 0, x, x * weight),
-    "reciprocal": lambda x: 1 / x,
-    "relu": lambda x: g.where(x <= 0, 0, x),
-    "remainder": operator.mod,
-    "round": g.rint,
-    "rsqrt": lambda x: 1 / g.sqrt(x),
-    "rsub": lambda a, b, alpha=1: b - _scaled(a, alpha),
-    "sgn": _sign,
-    "sign": _sign,
-    "silu": lambda x: x * g.sigmoid(x),
-    "sinh": lambda x: (g.expm1(x) - g.expm1(-x)) / 2,
-    "softplus": _softplus,
-    "sub": lambda a, b, alpha=1: a - _scaled(b, alpha),
-    "tan": lambda x: g.sin(x) / g.cos(x),
-    "threshold": lambda x, threshold, value: g.where(x <= threshold, value, x),
-    "trunc": _truncated,
-}
-
-
-# Reductions, which are given their first operand in the type to compute in
-
-
-def _axes(x: Array, dim: Any) -> Any:
-    return None if dim is None or dim == [] or not x.ndim else dim
-
-
-def _variance(x: Array, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Array:
-    centred = x - x.mean(_axes(x, dim), True)
-    count = g.asarray(math.prod([x.shape[axis] for axis in x.axes(_axes(x, dim))])).astype(x.dtype)
-    return (centred * centred).sum(_axes(x, dim), keepdim) / (count - (1 if correction is None else correction))
-
-
-def _root(x: Array) -> Array:
-    """With a slope of 0 at 0."""
-    return g.where(x == 0, 0, g.sqrt(g.where(x == 0, 1, x)))
-
-
-def _norm(x: Array, ord: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Array:
-    if isinstance(ord, Array) or ord not in (1, 2, math.inf):
-        raise g.Unsupported(f"tilestep lacks the norm of order {ord}")
-    if ord == 2:
-        return _root((x * x).sum(_axes(x, dim), keepdim))
-    return (Array.sum if ord == 1 else Array.max)(abs(x), _axes(x, dim), keepdim)
-
-
-def _shift(x: Array, dim: Any) -> Array:
-    return g.stop_gradient(x).max(dim, True)
-
-
-def _softmax(x: Array, dim: int, half_to_float: bool = False) -> Array:
-    powers = g.exp(x - _shift(x, dim))
-    return powers * (1 / powers.sum(dim, True))
-
-
-def _log_softmax(x: Array, dim: int, half_to_float: bool = False) -> Array:
-    shifted = x - _shift(x, dim)
-    return shifted - g.log(g.exp(shifted).sum(dim, True))
-
-
-def _logsumexp(x: Array, dim: Any, keepdim: bool = False) -> Array:
-    shift = g.where(abs(_shift(x, dim)) == math.inf, 0, _shift(x, dim))
-    total = g.log(g.exp(x - shift).sum(dim, keepdim))
-    return total + shift.reshape(total.shape)
-
-
-def _standardised(x: Array, axes: Any, epsilon: float) -> tuple[Array, Array, Array]:
-    mean = x.mean(axes, True)
-    scale = 1 / g.sqrt(((x - mean) * (x - mean)).mean(axes, True) + epsilon)
-    return (x - mean) * scale, mean, scale
-
-
-def _affine(x: Array, weight: Array | None, bias: Array | None, trailing: int = 0) -> Array:
-    spread = (..., *[None] * trailing)
-    x = x if weight is None else x * weight[spread].astype(x.dtype)
-    return x if bias is None else x + bias[spread].astype(x.dtype)
-
-
-def _layer_norm(x: Array, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> tuple[Array, ...]:
-    y, *statistics = _standardised(x, range(-len(shape), 0), eps)
-    return _affine(y, weight, bias), *statistics
-
-
-def _group_norm(x: Array, weight: Any, bias: Any, *rest: Any) -> tuple[Array, ...]:
-    *_, groups, eps = rest
-    y, *statistics = _standardised(x.reshape(x.shape[0], groups, -1, *x.shape[2:]), range(2, x.ndim + 1), eps)
-    return _affine(y.reshape(x.shape), weight, bias, x.ndim - 2), *[each.reshape(-1, groups) for each in statistics]
-
-
-def _batch_norm(x: Array, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: Any) -> Any:
-    if training and mean is not None:
-        raise g.Unsupported("it updates a batch normalisation's running statistics")
-    if training:
-        y = _standardised(x, [0, *range(2, x.ndim)], rest[-1])[0]
-    else:
-        y = _affine(_affine(x, None, -mean, x.ndim - 2), 1 / g.sqrt(variance + rest[-1]), None, x.ndim - 2)
-    return _affine(y, weight, bias, x.ndim - 2), g.zeros(0), g.zeros(0)
-
-
-REDUCTIONS: Table = {
-    "_log_softmax": _log_softmax,
-    "_safe_softmax": lambda x, dim, dtype=None: g.where(_shift(x, dim) == -math.inf, 0, _softmax(x, dim)),
-    "_softmax": _softmax,
-    "all": lambda x, dim=None, keepdim=False: x.min(_axes(x, dim), keepdim),
-    "amax": lambda x, dim=None, keepdim=False: x.max(_axes(x, dim), keepdim),
-    "amin": lambda x, dim=None, keepdim=False: x.min(_axes(x, dim), keepdim),
-    "any": lambda x, dim=None, keepdim=False: x.max(_axes(x, dim), keepdim),
-    "cumsum": lambda x, dim, dtype=None: g.cumsum(x, dim),
-    "glu": lambda x, dim=-1: (
-        x.along(dim, slice(x.shape[dim] // 2)) * g.sigmoid(x.along(dim, slice(x.shape[dim] // 2, None)))
-    ),
-    "linalg_vector_norm": _norm,
-    "logsumexp": _logsumexp,
-    "mean": lambda x, dim=None, keepdim=False, dtype=None: x.mean(_axes(x, dim), keepdim),
-    "native_batch_norm": _batch_norm,
-    "native_group_norm": _group_norm,
-    "native_layer_norm": _layer_norm,
-    "prod": lambda x, dim=None, keepdim=False, dtype=None: x.prod(_axes(x, dim), keepdim),
-    "std": lambda *args, **kwargs: _root(_variance(*args, **kwargs)),
-    "sum": lambda x, dim=None, keepdim=False, dtype=None: x.sum(_axes(x, dim), keepdim),
-    "var": _variance,
-}
-
-
-# The others, whose results alone are converted
+from tilestep.torch.scan.aten.elementwise import Table, scaled
+from tilestep.torch.scan.aten.reductions import affine
 
 
 def _position(find: Callable[..., Array], x: Array, dim: int | None = None, keepdim: bool = False) -> Array:
@@ -278,8 +53,8 @@ def _mm(a: Array, b: Array) -> Array:
 
 
 def _addmm(bias: Array, a: Array, b: Array, beta: Any = 1, alpha: Any = 1) -> Array:
-    product = _scaled(_mm(a, b) if b.ndim > 1 else g.matmul(a, b), alpha)
-    return product if type(beta) in (int, float) and beta == 0 else product + _scaled(bias, beta)
+    product = scaled(_mm(a, b) if b.ndim > 1 else g.matmul(a, b), alpha)
+    return product if type(beta) in (int, float) and beta == 0 else product + scaled(bias, beta)
 
 
 def _convolution(x: Array, w: Array, bias: Any, *options: Any) -> Array:
@@ -293,7 +68,7 @@ def _convolution(x: Array, w: Array, bias: Any, *options: Any) -> Array:
         )
     else:
         y = g.conv(x, w, strides, dilations, [(n, n) for n in padding], groups)
-    return _affine(y, None, bias, x.ndim - 2)
+    return affine(y, None, bias, x.ndim - 2)
 
 
 def _pad(mode: str, x: Array, widths: Sequence[int], value: Any = 0) -> Array:
@@ -388,6 +163,10 @@ def _roll(x: Array, shifts: Sequence[int], dims: Sequence[int] = ()) -> Array:
     return x
 
 
+def _unfold(x: Array, dimension: int, size: int, step: int) -> Array:
+    return g.moveaxis(g.windows(g.moveaxis(x, dimension, -1), [size], [step], [1], [(0, 0)]), -2, x.axis(dimension))
+
+
 def _triangle(keeps: Callable[..., Array], x: Array, diagonal: int = 0) -> Array:
     return g.where(keeps(g.arange(x.shape[-1]) - g.arange(x.shape[-2])[:, None], diagonal), x, x.dtype.type(0))
 
@@ -411,9 +190,7 @@ def _like(x: Array, value: Any) -> Array:
     return g.asarray(value, x.dtype)
 
 
-OPERATIONS: Table = {
-    **ELEMENTWISE,
-    **REDUCTIONS,
+OTHERS: Table = {
     **dict.fromkeys(("alias", "clone", "_to_copy"), lambda x, dtype=None: x),
     **dict.fromkeys(("view", "_unsafe_view"), lambda x, size: x.reshape(size)),
     **dict.fromkeys(("addmm", "addmv", "baddbmm"), _addmm),
@@ -471,6 +248,7 @@ OPERATIONS: Table = {
     "transpose": _transpose,
     "tril": functools.partial(_triangle, operator.le),
     "triu": functools.partial(_triangle, operator.ge),
+    "unfold": _unfold,
     "unsqueeze": lambda x, dim: g.stack([x], dim),
     "where": g.where,
     "zero": lambda x: _full(x.shape, 0),

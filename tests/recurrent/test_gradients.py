@@ -121,16 +121,16 @@ def test_recomputation_takes_memory_of_order_root_t():
 @pytest.mark.parametrize(
     ("cell", "shape"),
     [
-        (ts.cells.lstm, (2, 70, 8, 1500)),  # deep products
-        (ts.cells.elman, (1000, 100, 4, 16)),  # long sums over rows, for the biases
-        (leaky, (3, 20_000, 4, 16)),  # and for a cell's parameters
+        (ts.cells.lstm, (1, 123, 8, 1500)),  # deep products
+        (ts.cells.elman, (1000, 100, 4, 4)),  # long sums over rows, for the biases
+        (leaky, (1, 100_000, 2, 4)),  # and for a cell's parameters
     ],
     ids=str,
 )
 def test_long_sums_stay_within_four_times_pytorchs_error(cell, shape):
     arrays = random_arguments(cell, *shape, dtype=np.float32)
     (y, *_), pullback = cell.vjp(**as_keywords(cell, arrays))
-    seed = np.random.default_rng(1).standard_normal(y.shape, np.float32)
+    seed = 128 * (np.ones_like(y) if cell is leaky else np.random.default_rng(1).standard_normal(y.shape, np.float32))
 
     def by_pytorch(dtype):
         tensors = {name: torch.tensor(array, dtype=dtype, requires_grad=True) for name, array in arrays.items()}

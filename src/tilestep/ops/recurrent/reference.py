@@ -90,7 +90,7 @@ def run(signature: Signature, arrays: Mapping[str, Array]) -> list[Array]:
             own = {name: signature.by_layer(arrays[name])[number] for name in given if name in arrays}
             initial = {k: own.get(f"{k}0", np.zeros((signature.batch, width))) for k, width in cell.states.items()}
             weights = w_ih, np.zeros((0, cell.output)) if w_hh is None else w_hh, b_ih, b_hh
-            options = shared | {
+            options: dict[str, Any] = shared | {
                 "keep": own.get("keep"),
                 "reverse": call.reverse or d == 1,
                 "save_gates": True,

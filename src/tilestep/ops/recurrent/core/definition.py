@@ -6,7 +6,7 @@ import inspect
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 from weakref import WeakValueDictionary
 
 import tilestep.language as ts
@@ -51,13 +51,13 @@ class CellDefinition:
         self.options = dict(options or {})
         self.states = self._state_names()
         self._check_declaration()
-        self.root: Self = self
+        self.root = self
         """The same cell with no options."""
         self.memo: dict[Hashable, Any] = {}
         """Plans are kept here, and not in a global, so that they go when the cell does."""
         self._sized: dict[Sizes, SizedCell] = {}
-        self._variants: WeakValueDictionary[Hashable, Self] = WeakValueDictionary()
-        self._recent_variants: deque[Self] = deque(maxlen=_MOST_VARIANTS)
+        self._variants: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+        self._recent_variants: deque[CellDefinition] = deque(maxlen=_MOST_VARIANTS)
 
     def _state_names(self) -> tuple[str, ...]:
         parameters = inspect.signature(self.body).parameters.values()
@@ -96,7 +96,7 @@ class CellDefinition:
 
     def with_options(self, **options: Any) -> Self:
         """The same cell with compile-time values for some of its keyword arguments."""
-        root, options = self.root, self.options | options
+        root, options = cast(Self, self.root), self.options | options
         if not options:
             return root
         key = ts.constants_key(options)

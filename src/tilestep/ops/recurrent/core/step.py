@@ -237,6 +237,7 @@ class Step:
         return d_u, d_old
 
     def _add_pieces(self, name: str, columns: ts.Span, gradient: ts.Gradient) -> None:
+        assert columns.valid is not None
         for start, piece in gradient.parts():
             (top, left), (height, width) = (0, *start)[-2:], (1, *piece.shape)[-2:]
             own = ts.span(columns.start + left, width, columns.valid - left)

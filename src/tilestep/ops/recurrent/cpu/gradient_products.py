@@ -28,9 +28,6 @@ class Table(NamedTuple, Generic[A]):
     places: A  # [directions, rows, 2]: each row's index into the caller's [steps, batch]
     length: A  # [directions, 1]: the number of rows
 
-    def of(self: Table[Buffer], direction: int) -> Table[Buffer]:
-        return Table(*(buffer.view(direction) for buffer in self))
-
 
 def add_table(program: Program, segment: Layer, iterations: int, rows: int) -> Table[Buffer]:
     shapes = (iterations + 1,), (rows, 2), (1,)

@@ -103,9 +103,8 @@ class _Backward:
     def _by_row(self, width: int) -> Buffer:
         """[1, rows, directions, width], for a segment. Different threads write the directions, so they lie apart."""
         shape = self.layer.directions, 1, self.rows, (ts.cdiv(width, PADDING) | 1) * PADDING
-        return (
-            self.program.temporary(shape, self.layer.arithmetic).view(ALL, ALL, ALL, slice(width)).transpose(1, 2, 0, 3)
-        )
+        padded = self.program.temporary(shape, self.layer.arithmetic)
+        return padded.view(ALL, ALL, ALL, slice(width)).transpose(1, 2, 0, 3)
 
     def add_segments(self) -> None:
         program, layer, totals, cell, schedule = self.program, self.layer, self.totals, self.layer.cell, self.schedule
@@ -128,9 +127,8 @@ class _Backward:
         for i, segment in reversed(list(enumerate(self.segments))):
             table = add_table(program, segment, self.iterations, self.rows)
             if prepared:
-                again = segment._replace(
-                    initial=self.checkpoints[i], results=Results(None, [None] * len(cell.states), {})
-                )
+                nothing = Results[Buffer](None, [None] * len(cell.states), {})
+                again = segment._replace(initial=self.checkpoints[i], results=nothing)
                 add_layer(program, again, prepared, tape, table.starts)
             program.launch(
                 cell.own(reverse_recurrence),
@@ -141,10 +139,11 @@ class _Backward:
                 seconds=schedule.seconds,
             )
             for d, direction in enumerate(layer.weights):
-                self._add_weight_gradients(table.of(d), tape, out, d, totals.weights[d], accumulate=i + 1 < count)
+                own = Table(*(buffer.view(d) for buffer in table))
+                self._add_weight_gradients(own, tape, out, d, totals.weights[d], accumulate=i + 1 < count)
                 if totals.x:
                     gates = side(joined(out.x), d).view(0)
-                    add_input_gradient(program, table.of(d), gates, direction.w_ih, totals.x, x_is_cleared or d > 0)
+                    add_input_gradient(program, own, gates, direction.w_ih, totals.x, x_is_cleared or d > 0)
             for name, share in shares.items():
                 add_sum(program, share.view(None), totals.sequence_inputs[name], accumulate=True)
         for carry, gradient in zip(carried[0], totals.initial, strict=True):

@@ -102,10 +102,12 @@ class Stateful(nn.Module):
     def forward(self, x):
         if self.how == "last":
             self.last = x = x + self.last
-        return self.total.add_(x) * 1 if self.how == "total" else x.sort()[0]
+        return self.total.add_(x) * 1 if self.how == "total" else x.outer(x).det()
 
 
-@pytest.mark.parametrize(("how", "message"), [("last", "changes.*last"), ("total", "changes total"), ("sort", "TopK")])
+@pytest.mark.parametrize(
+    ("how", "message"), [("last", "changes.*last"), ("total", "changes total"), ("det", "no Det operator")]
+)
 def test_what_cannot_be_frozen_is_refused_at_once(how, message):
     with pytest.raises(ValueError, match=message):
         tt.freeze(Stateful(how), torch.ones(3))

@@ -1,5 +1,7 @@
 """`scan` and gradients on the graph's arrays, against PyTorch's loop and autograd."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -12,16 +14,16 @@ from tilestep.runtime.program import Layout
 F = torch.nn.functional
 
 
-def looped(step, carry, xs):
-    ys = []
-    for x in zip(*xs, strict=True):
+def looped(step, carry, xs, reverse=False):
+    ys, order = [], -1 if reverse else 1
+    for x in list(zip(*xs, strict=True))[::order]:
         carry, y = step(carry, x)
         ys.append(y)
-    return [*carry, *map(torch.stack, zip(*ys, strict=True))]
+    return [*carry, *map(torch.stack, zip(*ys[::order], strict=True))]
 
 
-def scanned(step, carry, xs):
-    carry, ys = g.scan(step, carry, xs)
+def scanned(step, carry, xs, reverse=False):
+    carry, ys = g.scan(step, carry, xs, reverse=reverse)
     return [*carry, *ys]
 
 
@@ -86,10 +88,11 @@ def test_only_the_hidden_product_stays_in_either_loop():
     assert work == [3 * 6 * 6] * 2
 
 
-@pytest.mark.parametrize("steps", [3, 32, 37])
-def test_a_large_carry_is_recomputed(steps):
+@pytest.mark.parametrize(("steps", "reverse"), [(3, False), (37, False), (37, True)])
+def test_a_large_carry_is_recomputed(steps, reverse):
     arrays = [*[normal(steps, 2, 24, seed=seed) / 5 for seed in range(3)], normal(2, 24, 24), normal(2)]
-    both, arrays, expected = with_gradients(delta_rule(g, scanned), delta_rule(torch, looped), arrays)
+    models = delta_rule(g, partial(scanned, reverse=reverse)), delta_rule(torch, partial(looped, reverse=reverse))
+    both, arrays, expected = with_gradients(*models, arrays)
     check(both, arrays, expected, folds=False, interpret=False)
     assert all(any(isinstance(n.operator, Scan) for n in body.block.nodes) for body in steps_of(both, arrays))
 

@@ -163,7 +163,7 @@ def _shares(node: Node, place: int, replay: Replay, g: Any, *_: Any) -> Iterator
             yield from view_transposed(g, index)
         case _ if _is_product(node, node.inputs[place]):
             other = inputs[1 - place]
-            yield from product_transposed(g.astype(x.dtype), other, unviewed(node.inputs[place])[1])
+            yield from product_transposed(g.astype(x.dtype), other, node.inputs[place])
         case Reshape():
             yield _whole(g.reshape(x.shape))
         case Assemble(_, starts):

@@ -108,29 +108,35 @@ def _merged(g: Array, axis: int, length: int) -> Array:
     return merged if span == length else merged.along(axis, slice((count - 1) * length + span))
 
 
-def product_transposed(g: Array, other: Array, index: IndexMap) -> list[Box]:
-    """The gradient of the source of one operand of a product, given its view, the other operand and the result's."""
-    g = broadcast_to(g[(..., *[None] * (other.ndim - g.ndim))], other.shape)
+def product_transposed(g: Array, other: Array, operand: Value) -> list[Box]:
+    """The gradient of what one operand of a product is a view of, given the result's and the other operand."""
+    source, index = unviewed(operand)
+    g, other = distinct(g[(..., *[None] * (other.ndim - g.ndim))]), distinct(other)
     shape, steps, start = list(index.shape), list(index.steps), list(index.start)
     # Where windows overlap, the gradient is a convolution too: the result's gradient, padded, by the flipped taps.
-    while pair := _sliding(shape, steps, distinct(g), distinct(other)):
-        positions, taps = pair
-        gap = (steps[taps] or Step(0)).length
-        reach = (shape[taps] - 1) * gap
-        padded = pad(distinct(g), [(reach, reach) if axis == positions else (0, 0) for axis in range(g.ndim)])
-        shape[positions] += reach
-        sliding = [Step(axis) if size != 1 else None for axis, size in enumerate(padded.shape)]
-        sliding[taps] = Step(positions, gap)
-        g = padded.viewed(IndexMap.of(shape, sliding, (0,) * g.ndim))
-        other, steps[taps] = broadcast_to(distinct(other).along(taps, slice(None, None, -1)), shape), None
-    kept = [axis for axis, step in enumerate(steps) if step]
-    return _spread(summed_product([g, other], kept), [step for step in steps if step], start)
-
-
-def _sliding(shape: Sequence[int], steps: Sequence[Step | None], g: Array, other: Array) -> tuple[int, int] | None:
-    """The axes of a convolution's windows, if those are one position apart, and of their taps."""
-    for (positions, window), (taps, tap) in itertools.permutations(enumerate(steps), 2):
+    pads, sliding = [(0, 0)] * g.ndim, [Step(axis) if size != 1 else None for axis, size in enumerate(g.shape)]
+    for positions, taps in itertools.permutations(range(g.ndim), 2):
+        window, tap = steps[positions], steps[taps]
         slides = window and tap and window.axis == tap.axis and window.length == 1 and tap.length > 0
-        if slides and g.shape[positions] == shape[positions] and g.shape[taps] == other.shape[positions] == 1:
-            return positions, taps
-    return None
+        if tap and slides and g.shape[positions] != 1 and g.shape[taps] == other.shape[positions] == 1:
+            reach, (low, high) = (shape[taps] - 1) * tap.length, _unpadded(source, tap.axis)
+            before = max(0, low - start[tap.axis])
+            after = max(0, start[tap.axis] + shape[positions] + reach - high)
+            if before + after >= shape[positions] + reach or max(before, after) > reach:
+                before = after = 0
+            pads[positions], sliding[taps] = (reach - before, reach - after), Step(positions, tap.length)
+            shape[positions] += reach - before - after
+            start[tap.axis] += before
+            other, steps[taps] = other.along(taps, slice(None, None, -1)), None
+    windows = pad(g, pads).viewed(IndexMap.of(shape, sliding, (0,) * g.ndim))
+    kept = [axis for axis, step in enumerate(steps) if step]
+    return _spread(summed_product([windows, broadcast_to(other, shape)], kept), [step for step in steps if step], start)
+
+
+def _unpadded(value: Value, axis: int) -> tuple[int, int]:
+    """Where along an axis it holds more than constants, which need no gradient."""
+    if not isinstance(value.operator, Assemble):
+        return 0, value.shape[axis]
+    pieces = zip(value.operator.starts, value.inputs, strict=True)
+    spans = [(start[axis], start[axis] + x.shape[axis]) for start, x in pieces if unviewed(x)[0].constant is None]
+    return min(low for low, _ in spans), max(high for _, high in spans)

@@ -56,10 +56,8 @@ def scan(
     if length == 0:
         ys = [zeros((0, *y.shape) if place < stacks else y.shape, y.dtype) for place, y in enumerate(body.ys)]
         return Scanned(first, [*ys, *[asarray(0)] * body.stops])
-    order = slice(None, None, -1 if reverse else None)
-    outputs = hoisted(with_split_products(body), [*first, *[x[order] for x in xs], *fixed], length, summed)
-    ys = outputs[len(first) :]
-    return Scanned(outputs[: len(first)], [*[y[order] for y in ys[:stacks]], *ys[stacks:]])
+    outputs = hoisted(with_split_products(body), [*first, *xs, *fixed], length, reverse, summed)
+    return Scanned(outputs[: len(first)], outputs[len(first) :])
 
 
 def _types(arrays: Sequence[Array]) -> list[TileType]:

@@ -29,14 +29,14 @@ def _scan(node: Scan, inputs: list[Array], wanted: list[bool]) -> tuple[list[Arr
         if any(wanted):
             raise Unsupported("a scan that may end early has no derivative; run it again for the steps that it made")
         return None
-    derivative = _Derivative(node.body, wanted)
+    derivative = _Derivative(node.body, wanted, node.reverse)
     is_small = all(map(node.body.is_small, derivative.tape))
     return (derivative.taped if is_small or node.length == 1 else derivative.recomputed)(inputs, node.length)
 
 
 class _Derivative:
-    def __init__(self, body: Body, wanted: Sequence[bool]) -> None:
-        self.body, block = body, body.block
+    def __init__(self, body: Body, wanted: Sequence[bool], reverse: bool) -> None:
+        self.body, self.reverse, block = body, reverse, body.block
         self.sources = {value for value, flag in zip(block.arguments, wanted, strict=True) if flag}
         while True:  # a carry needs a gradient if what becomes it does
             active = differentiable(block, self.sources)
@@ -79,7 +79,7 @@ class _Derivative:
             replay, _ = linearised(body.block, [*carry, *x, *fixed], ())
             return replay.results[: body.carried], [replay[value] for value in (*body.ys, *tape)]
 
-        last, ys = scan(step, first, xs, length=length)
+        last, ys = scan(step, first, xs, length=length, reverse=self.reverse)
         return [*last, *ys[: len(body.ys)]], ys[len(body.ys) :]
 
     def _backward(self, pull_step: Any, xs: Sequence[Array], seeds: Sequence[Array | None], length: int) -> Gradients:
@@ -95,7 +95,7 @@ class _Derivative:
 
         last = or_zeros([seeds[place] for place in carried], [body.carry[place] for place in carried])
         dys = [seeds[place] for place in seeded]
-        first, others = scan(step, last, [*xs, *dys], length=length, reverse=True, summed=len(fixed))
+        first, others = scan(step, last, [*xs, *dys], length=length, reverse=not self.reverse, summed=len(fixed))
         gradients = dict(zip([*carried, *scanned, *fixed], [*first, *others], strict=True))
         return [gradients.get(place) for place in range(len(body.block.arguments))]
 
@@ -115,22 +115,24 @@ class _Derivative:
         count, rest = length // CHUNK, length % CHUNK
         if count == 0 or rest == 0:
             return self._in_chunks(inputs, *((1, rest) if count == 0 else (count, CHUNK)))
-        carried, cut = self.body.carried, length - rest
-        first, xs, fixed = self.body.split(inputs)
-        head, pull_head = self._in_chunks([*first, *[x[:cut] for x in xs], *fixed], count, CHUNK)
-        tail, pull_tail = self._in_chunks([*head[:carried], *[x[cut:] for x in xs], *fixed], 1, rest)
+        carried, (first, xs, fixed) = self.body.carried, self.body.split(inputs)
+        early, late = (slice(rest, None), slice(rest)) if self.reverse else (slice(length - rest), slice(-rest, None))
+        head, pull_head = self._in_chunks([*first, *[x[early] for x in xs], *fixed], count, CHUNK)
+        tail, pull_tail = self._in_chunks([*head[:carried], *[x[late] for x in xs], *fixed], 1, rest)
+
+        def joined(before: Any, after: Any) -> Array:
+            return concatenate([after, before] if self.reverse else [before, after])
 
         def pull(seeds: Sequence[Array | None]) -> Gradients:
-            early, late = ([_sliced(g, part) for g in seeds[carried:]] for part in (slice(cut), slice(cut, None)))
-            after = pull_tail([*seeds[:carried], *late])
-            gradients: list[Any] = pull_head([*after[:carried], *early])
+            after = pull_tail([*seeds[:carried], *[_sliced(g, late) for g in seeds[carried:]]])
+            gradients: list[Any] = pull_head([*after[:carried], *[_sliced(g, early) for g in seeds[carried:]]])
             for place in self.places[1]:
-                gradients[place] = concatenate([gradients[place], after[place]])
+                gradients[place] = joined(gradients[place], after[place])
             for place in self.places[2]:
                 gradients[place] += after[place]
             return gradients
 
-        return [*tail[:carried], *map(concatenate, zip(head[carried:], tail[carried:], strict=True))], pull
+        return [*tail[:carried], *map(joined, head[carried:], tail[carried:])], pull
 
     def _in_chunks(self, inputs: Sequence[Array], count: int, size: int) -> tuple[list[Array], Pullback]:
         body = self.body
@@ -149,7 +151,7 @@ class _Derivative:
         def pull_chunk(x: list[Array], seeds: Gradients) -> Gradients:
             return self.taped([*x, *fixed], size)[1](seeds)
 
-        last, stacks = scan(chunk, first, list(map(chunked, xs)), length=count)
+        last, stacks = scan(chunk, first, list(map(chunked, xs)), length=count, reverse=self.reverse)
 
         def pull(seeds: Sequence[Array | None]) -> Gradients:
             seeds = [g if g is None or place < body.carried else chunked(g) for place, g in enumerate(seeds)]

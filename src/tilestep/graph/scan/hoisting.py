@@ -19,6 +19,7 @@ from tilestep.graph.indexing import Scatter, scatter
 from tilestep.graph.linear import is_zero, summed_product
 from tilestep.graph.nodes import Node, Value, apply, label
 from tilestep.graph.scan.body import Body
+from tilestep.graph.scan.layout import orders
 from tilestep.graph.scan.operator import Scan
 from tilestep.graph.scan.over_time import VECTORISED, over_time
 from tilestep.graph.views import unviewed
@@ -28,9 +29,9 @@ from tilestep.ir.types import arithmetic_type
 _FEW = 8  # elements, which fill vectors only when the steps lie side by side
 
 
-def hoisted(body: Body, inputs: Sequence[Array], length: int, summed: int) -> list[Array]:
+def hoisted(body: Body, inputs: Sequence[Array], length: int, reverse: bool, summed: int) -> list[Array]:
     """What a scan of the body gives, but that its last `summed` ys are added up over the steps."""
-    return _Division(body, inputs, length).outputs(summed)
+    return _Division(body, inputs, length, reverse).outputs(summed)
 
 
 def _before(body: Body) -> set[Node]:
@@ -80,8 +81,8 @@ def _after(body: Body, before: set[Node]) -> set[Node]:
 
 
 class _Division:
-    def __init__(self, body: Body, inputs: Sequence[Array], length: int) -> None:
-        self.body, self.length = body, length
+    def __init__(self, body: Body, inputs: Sequence[Array], length: int, reverse: bool) -> None:
+        self.body, self.length, self.reverse = body, length, reverse
         self.first, xs, self.fixed = body.split(inputs)
         is_short = body.stops or (type(length) is int and length == 1)  # most steps may never be made
         self.before = set() if is_short else _before(body)
@@ -163,25 +164,35 @@ class _Division:
             if not needed.isdisjoint(node.outputs) and node.outputs[0] not in given:
                 needed.update(node.inputs)
         xs = [value for value in self.whole if value in given and value in needed]
-        carried = body.carried + len(self.totals)
+        carry, order_of = [*body.carry, *self.totals], orders(body)
+
+        def stored(x: Array, like: Value) -> Array:
+            extra = x.ndim - len(like.shape)
+            return x.transpose([*range(extra), *[extra + axis for axis in order_of(like)]])
+
+        def restored(x: Array, like: Value) -> Array:
+            extra, order = x.ndim - len(like.shape), order_of(like)
+            return x.transpose([*range(extra), *[extra + order.index(axis) for axis in range(len(order))]])
 
         def step(*arguments: Array) -> list[Array]:
-            known = bound(block, [*arguments[: body.carried], *map(Array, body.xs), *self.fixed])
-            replay = Replay(block, known | {value: x.value for value, x in zip(xs, arguments[carried:], strict=True)})
+            old = list(map(restored, arguments, carry))
+            known = bound(block, [*old[: body.carried], *map(Array, body.xs), *self.fixed])
+            replay = Replay(block, known | dict(zip(xs, [x.value for x in arguments[len(carry) :]], strict=True)))
             found = [replay[value] for value in results]
-            for place in range(body.carried, carried):
-                found[place] = arguments[place] + found[place]
-            return found
+            for place in range(body.carried, len(carry)):
+                found[place] = old[place] + found[place]
+            return list(map(stored, found, kept))
 
         if not results:
             return [], []
-        first = [*self.first, *self.totals.values()]
+        first, kept = list(map(stored, [*self.first, *self.totals.values()], carry)), [*carry, *results[len(carry) :]]
         inner, fixed = traced(step, [*first, *xs])
-        scan = Scan(Body(inner, carried, len(xs), body.stops), self.length)
+        scan = Scan(Body(inner, len(carry), len(xs), body.stops), self.length, self.reverse)
         outputs = apply(scan, *[x.value for x in first], *[self.whole[x] for x in xs], *[x.value for x in fixed])
-        self.totals.update(zip(self.totals, map(Array, outputs[body.carried : carried]), strict=True))
-        self.whole.update(zip(self.stacked, outputs[carried:], strict=False))
-        return list(map(Array, outputs[: body.carried])), list(map(Array, outputs[carried + len(self.stacked) :]))
+        arrays = list(map(restored, map(Array, outputs), kept))
+        self.totals.update(zip(self.totals, arrays[body.carried : len(carry)], strict=True))
+        self.whole.update(zip(self.stacked, [x.value for x in arrays[len(carry) :]], strict=False))
+        return arrays[: body.carried], arrays[len(carry) + len(self.stacked) :]
 
 
 def _is_linear(node: Node) -> bool:

@@ -24,11 +24,12 @@ from tilestep.runtime.program import Buffer, Program
 class Scan(Operator):
     """Its inputs are the first carry, xs and the fixed arrays. Its outputs are the last carry and the stacked ys.
 
-    If the body stops, the number of steps made is a further output, and the later rows of ys hold anything.
+    If the body stops, the number of steps made is a further output, and the other rows of ys hold anything.
     """
 
     body: Body
     length: int
+    reverse: bool = False
 
     def types(self, *inputs: Value) -> Sequence[TileType]:
         carry = [TileType(value.dtype, value.shape) for value in self.body.carry]
@@ -40,10 +41,11 @@ class Scan(Operator):
         carry, xs, fixed = body.split(list(map(asarray, inputs)))
         stacks = [np.zeros((self.length, *y.shape), y.dtype) for y in body.ys]
         while made < self.length:
-            results = Replay(body.block, bound(body.block, [*carry, *[x[made] for x in xs], *fixed])).results
+            time = -1 - made if self.reverse else made
+            results = Replay(body.block, bound(body.block, [*carry, *[x[time] for x in xs], *fixed])).results
             carry = results[: body.carried]
             for stack, y in zip(stacks, results[body.carried :], strict=False):
-                stack[made] = y.constant
+                stack[time] = y.constant
             made += 1
             if body.stops and results[-1].constant:
                 break
@@ -53,6 +55,9 @@ class Scan(Operator):
         return self.length * sum(node.operator.multiply_adds(*node.inputs) for node in self.body.block.nodes)
 
     def add_to(self, program: Program, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
+        if self.reverse:
+            inputs = _flipped(inputs, self.body.carried, self.body.scanned)
+            outputs = _flipped(outputs, self.body.carried, len(self.body.ys))
         if add_fused(program, self.body, self.length, inputs, outputs):
             return
         graph = trace(self._as_loop, {str(number): buffer for number, buffer in enumerate(inputs)})
@@ -69,3 +74,7 @@ class Scan(Operator):
 
         carry, stacks, made = loop(step, first, self.length)
         return {str(number): x for number, x in enumerate([*carry, *stacks, *[made] * body.stops])}
+
+
+def _flipped(buffers: Sequence[Buffer], first: int, count: int) -> list[Buffer]:
+    return [x.view(slice(None, None, -1)) if 0 <= place - first < count else x for place, x in enumerate(buffers)]

@@ -12,6 +12,7 @@ import numpy as np
 
 from tilestep.ops.recurrent.core.definition import CellDefinition, Dimension
 from tilestep.ops.recurrent.core.signature import NOT_DIFFERENTIABLE, gathered, initial_states, refuse_unknown
+from tilestep.ops.recurrent.core.weights import TORCH_NAMES
 from tilestep.ops.recurrent.recurrence import Recurrence
 from tilestep.ops.recurrent.results import Named, Result
 from tilestep.runtime.arrays import Array, OnGpu, as_target
@@ -31,6 +32,12 @@ class Cell(CellDefinition):
     @cached_property
     def planner(self) -> Planner:
         return Planner(_build, varying=lambda inputs, recurrence, *_: recurrence.step_axes(inputs))
+
+    @cached_property
+    def array_names(self) -> tuple[str, ...]:
+        """Of a call's arguments, in the order that its plan takes them."""
+        states, own = [f"{name}0" for name in self.states], [*self.params, *self.step_inputs, *self.sequence_inputs]
+        return "x", *TORCH_NAMES, *states, *NOT_DIFFERENTIABLE, *own
 
     def request(
         self,
@@ -54,9 +61,8 @@ class Cell(CellDefinition):
         """`extras` are the cell's parameters and inputs, by name."""
         names = [*self.params, *self.step_inputs, *self.sequence_inputs]
         refuse_unknown(self, extras, names)
-        given = {"x": x, "w_ih": w_ih, "w_hh": w_hh, "b_ih": b_ih, "b_hh": b_hh} | initial_states(self, state)
-        given |= {"lengths": lengths, "batch_sizes": batch_sizes, "mask": mask, "reset": reset, "keep": keep}
-        given |= {name: extras.get(name) for name in names}
+        states = initial_states(self, state).values() or [None] * len(self.states)
+        given = x, w_ih, w_hh, b_ih, b_hh, *states, lengths, batch_sizes, mask, reset, keep, *map(extras.get, names)
         return Call(self, given, reverse, (save,) if isinstance(save, str) else tuple(save), out)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Result:
@@ -116,9 +122,13 @@ class Call:
 
     recompute = False
 
-    def __init__(self, cell: Cell, given: dict[str, Any], reverse: bool, save: tuple[str, ...], out: Any) -> None:
-        self.cell, self.reverse, self.save, self.out = cell, bool(reverse), save, out
-        self.given = {name: value for name, value in given.items() if value is not None}
+    def __init__(self, cell: Cell, values: Sequence[Any], reverse: bool, save: tuple[str, ...], out: Any) -> None:
+        """`values` has an array or None for each of `cell.array_names`."""
+        self.cell, self.values, self.reverse, self.save, self.out = cell, values, bool(reverse), save, out
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return {name: v for name, v in zip(self.cell.array_names, self.values, strict=True) if v is not None}
 
     def recurrence(self) -> Recurrence:
         return Recurrence(self.cell, reverse=self.reverse, save=self.save, recompute=self.recompute)
@@ -134,11 +144,9 @@ class Call:
         return self.cell.planner.plan(layouts, self.recurrence().with_values(arrays), phase, wanted, kind=kind)
 
     def outputs(
-        self, given: dict[str, Any], phase: str, wanted: tuple[str, ...] = (), out: Any = None
+        self, given: dict[str, Any], phase: str, wanted: tuple[str, ...] = (), out: Any = None, kind: Hashable = None
     ) -> Sequence[Any]:
-        kind = phase, wanted, self.reverse, self.save, self.recompute, *given
-        if out is None and type(outputs := self.cell.planner.recent[kind](*given.values())) is tuple:
-            return outputs
+        """A `kind` makes the plan one of the planner's recent ones."""
         try:
             arrays = gathered(given)
         except OnGpu:
@@ -153,7 +161,13 @@ class Call:
         return run_into(plan, list(arrays.values()), targets)
 
     def run(self) -> Result:
-        return Result.split(self.outputs(self.given, "inference", (), self.out), self.cell.states, self.save)
+        # A stream repeats its shapes, and the recent plans check them in far less time than Python can.
+        cell, values = self.cell, self.values
+        kind = self.reverse, self.save, *map(type, values)
+        outputs = cell.planner.recent[kind](*[v for v in values if v is not None]) if self.out is None else None
+        if type(outputs) is not tuple:
+            outputs = self.outputs(self.given, "inference", (), self.out, kind)
+        return Result.split(outputs, cell.states, self.save)
 
     def vjp(self, recompute: bool) -> tuple[Result, Pullback]:
         self.recompute = bool(recompute)

@@ -47,8 +47,7 @@ def gru(
 
     `x` is [T, B, I], or [rows, I] with `batch_sizes`. With `save_gates`, `result.gates` has r, z, n and n_h.
     """
-    given = {"x": x, "w_ih": w_ih, "w_hh": w_hh, "b_ih": b_ih, "b_hh": b_hh, "h0": h0}
-    given |= {"lengths": lengths, "batch_sizes": batch_sizes, "mask": mask, "reset": reset, "keep": keep}
+    given = x, w_ih, w_hh, b_ih, b_hh, h0, lengths, batch_sizes, mask, reset, keep
     return Call(cells.gru, given, reverse, GRU_GATES if save_gates else (), out)
 
 
@@ -78,8 +77,7 @@ def lstm(
 
     `x` is [T, B, I], or [rows, I] with `batch_sizes`. With `save_gates`, `result.gates` has i, f, g, o, tanh_c and c.
     """
-    given = {"x": x, "w_ih": w_ih, "w_hh": w_hh, "b_ih": b_ih, "b_hh": b_hh, "h0": h0, "c0": c0}
-    given |= {"lengths": lengths, "batch_sizes": batch_sizes, "mask": mask, "reset": reset, "keep": keep}
+    given = x, w_ih, w_hh, b_ih, b_hh, h0, c0, lengths, batch_sizes, mask, reset, keep
     plain = type(forget_bias) is float and forget_bias == 0 and gate_order == "ifgo" and cell_clip is None
     cell = cells.lstm if plain else lstm_cell(gate_order=gate_order, forget_bias=forget_bias, cell_clip=cell_clip)
     return Call(cell, given, reverse, LSTM_GATES if save_gates else (), out)

@@ -2,6 +2,7 @@
 
 from tilestep import migration
 from tilestep.backends import Gpu, Target
+from tilestep.graph.state_space.on_numpy import causal_conv, linear_attention, selective_scan
 from tilestep.language import *  # noqa: F403
 from tilestep.ops.recurrent import Cell, cell, cells, gru, lstm
 from tilestep.ops.repeat_interleave.operators import repeat_interleave, repeat_interleave_gradient

@@ -14,6 +14,7 @@ from tilestep.bench.race import race
 from tilestep.bench.rows import Result, Row, Settings, fastest
 from tilestep.bench.scans import scans
 from tilestep.bench.startup import startup
+from tilestep.bench.state_space import state_space
 from tilestep.bench.training import training
 from tilestep.bench.workloads import Repeat, StackShape
 
@@ -74,6 +75,7 @@ SUITES: dict[str, Callable[[Settings], Iterable[Row]]] = {
     "training": training,
     "custom": custom,
     "scan": scans,
+    "state-space": state_space,
     "half": half,
     "integer": integer,
     "startup": startup,

@@ -8,6 +8,7 @@ from tilestep.torch.modules import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from tilestep.torch.recurrent import Recurrent
 from tilestep.torch.repeat import repeat_interleave
 from tilestep.torch.scan import scan
+from tilestep.torch.state_space import causal_conv, linear_attention, selective_scan
 
 __all__ = [
     "GRU",
@@ -19,13 +20,16 @@ __all__ = [
     "RNNCell",
     "Recurrent",
     "accelerate",
+    "causal_conv",
     "custom_op",
     "force_gpu_kernels",
     "freeze",
     "install",
     "launch",
+    "linear_attention",
     "repeat_interleave",
     "report",
     "scan",
+    "selective_scan",
     "uninstall",
 ]

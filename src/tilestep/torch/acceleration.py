@@ -16,6 +16,7 @@ from tilestep.ops.recurrent import PRECISIONS
 from tilestep.torch import forwards, gpu, internals
 from tilestep.torch.packed_weights import PackedWeights
 from tilestep.torch.recurrent import Recurrent
+from tilestep.torch.state_space import transformers
 
 Model = TypeVar("Model", bound=nn.Module)
 _KINDS: tuple[Any, ...] = tuple(forwards.OF_CLASS)
@@ -63,6 +64,7 @@ def accelerate(model: Model, frozen: bool = False, precision: str | None = None)
         vars(module)["_acceleration"] = acceleration
         if frozen:
             module.eval()
+    transformers.take_layers(model)
     return model
 
 
@@ -124,7 +126,7 @@ def report(model: nn.Module) -> list[ModuleReport]:
     for name, module in _recurrent_modules(model):
         obstacle = _obstacle(module) or (None if is_accelerated(module) else "accelerate was not called on it")
         entries.append(ModuleReport(name, _kind(module), not obstacle, obstacle or _manner(module)))
-    return entries
+    return entries + [ModuleReport(*entry) for entry in transformers.report(model)]
 
 
 def _kind(module: nn.Module) -> str:

@@ -24,6 +24,7 @@ from tilestep.onnx.operators import (
     sequences,
     shapes,
     signals,
+    state_space,
     windows,
 )
 from tilestep.onnx.operators.signature import Signature
@@ -39,6 +40,7 @@ FAMILIES = {
     "Normalisation": normalisation,
     "Signals": signals,
     "Recurrent": recurrent,
+    "State-space": state_space,
     "Control flow": control,
     "Sequences": sequences,
     "Quantised": quantised,

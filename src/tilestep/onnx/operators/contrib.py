@@ -8,10 +8,11 @@ import tilestep.graph as g
 import tilestep.language as ts
 from tilestep.graph import Array
 from tilestep.onnx.model import Node
-from tilestep.onnx.operators import elementwise, normalisation, products, quantised, recurrent, windows
+from tilestep.onnx.operators import elementwise, normalisation, products, quantised, recurrent, state_space, windows
 from tilestep.onnx.operators.signature import Floats
 
 QuantizeLinear, DequantizeLinear = quantised.QuantizeLinear, quantised.DequantizeLinear
+LinearAttention, CausalConvWithState = state_space.LinearAttention, state_space.CausalConvWithState
 
 
 def _plus(x: Array, bias: Array | None) -> Array:

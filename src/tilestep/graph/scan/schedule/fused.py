@@ -27,7 +27,7 @@ from tilestep.ops.dense import statement as terms
 from tilestep.ops.dense.loops import WORTH_SHARING
 from tilestep.ops.scan import Inlined, Repeat, add_inlined
 from tilestep.runtime.program import Buffer, Program
-from tilestep.runtime.sizes import is_symbol, is_zero, recorded
+from tilestep.runtime.sizes import is_zero, recorded
 
 _INLINED = (Map, Reduce, Product, Gather, View, Reshape, Assemble, Custom)
 _MOST_STATEMENTS = 200  # in one kernel
@@ -62,7 +62,7 @@ def add_fused(program: Program, body: Body, length: int, inputs: Sequence[Buffer
 def _add_loop(program: Inlined, body: Body, length: int, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
     first, xs, fixed = body.split(inputs)
     last, ys = outputs[: body.carried], outputs[body.carried :]
-    if _is_one_step(body, length):
+    if length == 1 and not body.stops:
         return add_block(
             program, body.block, [*first, *[x.view(0) for x in xs], *fixed], [*last, *[y.view(0) for y in ys]]
         )
@@ -80,10 +80,6 @@ def _add_loop(program: Inlined, body: Body, length: int, inputs: Sequence[Buffer
             program.carry_over(new, old)
     for source, target in zip(carry, last, strict=True):
         dense.add_copy(program, source, target)
-
-
-def _is_one_step(body: Body, length: int) -> bool:
-    return not is_symbol(length) and length == 1 and not body.stops
 
 
 def add_block(program: Program, block: Block, arguments: Sequence[Buffer], results: Sequence[Buffer]) -> None:

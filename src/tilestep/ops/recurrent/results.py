@@ -33,7 +33,7 @@ class Result(Named):
 
     @staticmethod
     def split(outputs: Sequence[Any], states: tuple[str, ...], saved: tuple[str, ...]) -> Result:
-        result = Result(outputs[: 1 + len(states)] if saved else outputs)
+        result = Result(outputs[: 1 + len(states)])
         result.names = ("y", *states)
         if saved:
             result.gates = Named.of(outputs[1 + len(states) :], saved)

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tilestep.graph.array import Array, asarray
-from tilestep.graph.blocks import traced
+from tilestep.graph.blocks import Replay, bound, traced
 from tilestep.graph.functions import zeros
-from tilestep.graph.nodes import Unsupported
+from tilestep.graph.nodes import Unsupported, Value
 from tilestep.graph.scan.body import Body
+from tilestep.graph.scan.cells import as_cell
 from tilestep.graph.scan.hoisting import hoisted
 from tilestep.graph.scan.splitting import with_split_products
 from tilestep.ir.types import TileType, bool_
@@ -56,7 +57,17 @@ def scan(
     if length == 0:
         ys = [zeros((0, *y.shape) if place < stacks else y.shape, y.dtype) for place, y in enumerate(body.ys)]
         return Scanned(first, [*ys, *[asarray(0)] * body.stops])
-    outputs = hoisted(with_split_products(body), [*first, *xs, *fixed], length, reverse, summed)
+    body, inputs = with_split_products(body), [*first, *xs, *fixed]
+
+    def over_time(values: Sequence[Value]) -> list[Array]:
+        def alone(_: list[Array], x: list[Array]) -> tuple[list[Array], list[Array]]:
+            replay = Replay(body.block, bound(body.block, [*first, *x, *fixed]))
+            return [], [replay[value] for value in values]
+
+        return scan(alone, [], xs, length=length).ys
+
+    outputs = None if summed else as_cell(body, inputs, reverse, over_time)
+    outputs = outputs or hoisted(body, inputs, length, reverse, summed)
     return Scanned(outputs[: len(first)], outputs[len(first) :])
 
 

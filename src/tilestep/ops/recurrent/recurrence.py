@@ -48,16 +48,18 @@ class Recurrence(Description):
         layers = _Stack(program, signature, inputs).layers(outputs, outputs.get("tape"))
         _schedules(program).add_forward(program, layers, self.recompute, frozen)
 
-    def add_backward(self, program: Program, inputs: Buffers, wanted: Sequence[str]) -> None:
+    def add_backward(
+        self, program: Program, inputs: Buffers, wanted: Sequence[str], outputs: Buffers | None = None
+    ) -> None:
         """`inputs` also has the "tape", and "d" and a result's name for each result that has a gradient.
 
-        The program gets an output for the gradient of each argument in `wanted`.
+        The gradient of each argument in `wanted` goes to `outputs`, which by default are new ones of the program.
         """
         signature = self.check(inputs)
         seeds = {name: inputs[f"d{name}"] for name in self.results if f"d{name}" in inputs}
         for name, seed in seeds.items():
             expect(f"d{name}", seed, signature.shapes[name], f"as {name} has", signature.dtype)
-        gradients = {
+        gradients = outputs or {
             name: program.output(f"gradient of {name}", inputs[name].shape, signature.dtype) for name in wanted
         }
         _Stack(program, signature, inputs).add_backward(seeds, gradients)

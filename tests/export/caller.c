@@ -20,11 +20,11 @@ static void *guarded(size_t size) {
 }
 
 int main(int argc, char **argv) {
-    int64_t n[4] = {0};
-    for (int i = 0; i < 4 && *argv[1]; i++) n[i] = strtoll(argv[1] + (i > 0), &argv[1], 10);
+    int64_t n[8] = {0};
+    for (int i = 0; i < 8 && *argv[1]; i++) n[i] = strtoll(argv[1] + (i > 0), &argv[1], 10);
     char **paths = argv + 2;
-    void *a[64] = {0};
-    size_t sizes[64] = {0}, size;
+    void *a[1024] = {0};
+    size_t sizes[1024] = {0}, size;
     for (int i = 0; i < argc - 2; i++) {
         for (int j = 0; j < i; j++)
             if (!strcmp(paths[i], paths[j])) a[i] = a[j];

@@ -161,6 +161,33 @@ def test_native_replays_compute_what_python_does(formula, shapes):
             assert planner.plan({"x": Layout.of(x)}, kind=0)(x)[0].item() == expected
 
 
+def test_a_view_of_a_constant_and_a_fraction_follow_the_size():
+    def build(inputs):
+        program, (size,) = ts.Program.taking(inputs), inputs["x"].shape
+        tail, y = program.constant(matrix(1, 50)).view(slice(None), slice(-size, None)), program.output
+        program.launch(scaled, 1, tail, program.constant([2.0]), y("tail", [1, size], ts.float64))
+        if size > 9:
+            program.launch(store, 1, symbols.minimum(size, 10.5), y("fraction", [1], ts.float64))
+        return program
+
+    planner = Planner(build, varying=lambda inputs: {"x": -1})
+    for x in map(matrix, [2, 3, 4, 5, 10, 11, 12]):
+        for results in planner.recent[0](x), planner.plan({"x": Layout.of(x)}, kind=0)(x):
+            if results is not None or x.size in (4, 5):
+                assert results[0].tolist() == (2 * matrix(1, 50)[:, -x.size :]).tolist()
+                assert x.size < 10 or results[1].item() == min(x.size, 10.5)
+
+
+def test_a_static_kernel_has_plain_sizes_on_every_launch():
+    @ts.kernel(static=True)
+    def last(x, out):
+        out[0] = x[list(range(x.shape[0]))[-1]]
+
+    for size in (3, 4, 5):
+        last(matrix(size), out := np.zeros(1))
+        assert out.item() == size - 1
+
+
 def test_a_planner_keeps_a_bounded_amount(monkeypatch):
     monkeypatch.setattr(planning, "_PLAN_BYTES", 50_000)
     monkeypatch.setattr(planning, "_TEMPLATE_BYTES", 50_000)

@@ -264,6 +264,11 @@ def as_size(number: Any) -> int:
     return number if type(number) is Symbol else operator.index(number)  # type: ignore[return-value]
 
 
+def as_argument(number: Any) -> Any:
+    """Only integers are replayed into a kernel's arguments, so any other symbol is pinned."""
+    return number._pinned() if type(number) is Symbol and not number.record._sum_of(number) else number
+
+
 def recorded(number: Any) -> Any:
     """A symbol's value when it was recorded. This leaves no guard, so use it only where any choice is right."""
     return number.value if type(number) is Symbol else number

@@ -29,7 +29,7 @@ COMPILER, EVERYTHING = ("ir", "language", "backends/cpu"), (".",)  # packages wh
 _DIGEST_BYTES = 32
 _LARGE = 1 << 20
 _LEAST_CHARGE = 32 << 10  # for one file, which bounds their number too
-_OUR_FILE = re.compile(r"[0-9a-f]{32}\.bin")
+_OUR_FILE = re.compile(r"([0-9a-f]{32}|\.[0-9a-f]{16})\.bin")  # an entry, or half of one whose writer was killed
 
 
 class Entry(NamedTuple):
@@ -78,12 +78,14 @@ def write(key: str, entry: Entry) -> None:
     path, facts = folder() / f"{key}.bin", json.dumps(entry.facts).encode()
     line = facts + b" " * (-(_DIGEST_BYTES + len(facts) + 1) % ALIGNMENT) + b"\n"
     parts = [line, *entry.contents] if isinstance(entry.contents, list) else [line, entry.contents]
+    if (size := sum(map(len, parts))) > MOST_BYTES // 2:  # it would push out all else
+        return
     with suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         if is_private(path.parent):
             with replacing(path) as temporary, temporary.open("wb") as file:
                 file.writelines([digest(key, parts), *parts])
-            if key.startswith("00") or sum(map(len, parts)) >= _LARGE:  # listing the folder is slow, so do it seldom
+            if key.startswith("00") or size >= _LARGE:  # listing the folder is slow, so do it seldom
                 _trim()
 
 

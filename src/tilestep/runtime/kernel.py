@@ -41,7 +41,7 @@ class Kernel:
     def __init__(self, body: Callable[..., None], options: Options) -> None:
         functools.update_wrapper(self, body)
         self.definition = Definition(body, options)
-        self._planner = Planner(self._build)
+        self._planner = Planner(self._build, varying=(lambda *_: {}) if options.static else None)
         self._launchers: dict[Any, Callable[..., None]] = {}
 
     def __getitem__(self, grid: Any) -> Callable[..., None]:

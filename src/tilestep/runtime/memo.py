@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
-_all: weakref.WeakSet[Any] = weakref.WeakSet()
+_all: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _interpreting = 0
 
 
@@ -43,12 +43,13 @@ class PlanCache(Generic[T]):
 
 def register(holder: Any) -> None:
     """Its `clear` is called whenever plans must be forgotten."""
-    _all.add(holder)
+    _all[id(holder)] = holder
 
 
 def forget_plans() -> None:
-    for holder in list(_all):
-        holder.clear()
+    for reference in _all.valuerefs():  # taken in one step, as another thread may be adding to them
+        if (holder := reference()) is not None:
+            holder.clear()
 
 
 def is_interpreting() -> bool:

@@ -179,7 +179,8 @@ class _Call:
         found: set[int] = set()
         for name in axes.keys() & self.spans.keys():
             span, rank, own = self.spans[name], len(self.inputs[name].shape), axes[name]
-            found.update([span[axis] for axis in ([own] if isinstance(own, int) else own) if axis < rank])
+            own = [own] if isinstance(own, int) else own
+            found.update([span[axis % rank] for axis in own if -rank <= axis < rank])
             found.update(span[rank:] if with_strides else ())
         return found
 

@@ -15,9 +15,9 @@ import numpy as np
 from tilestep.backends.cpu.target import Target, host
 from tilestep.ir import types as t
 from tilestep.ir.nodes import GRID_AXES, Function
-from tilestep.ir.symbols import Symbol, as_size, maximum, minimum
+from tilestep.ir.symbols import Symbol, as_argument, as_size, maximum, minimum
 from tilestep.language.definition import Definition, is_scalar
-from tilestep.language.nests import leaves
+from tilestep.language.nests import leaves, rebuilt
 from tilestep.runtime.arrays import Array, as_array
 from tilestep.runtime.native.layout import MAX_THREADS
 from tilestep.runtime.threads import get_num_threads
@@ -299,7 +299,9 @@ class Program:
         With `alongside` it joins the previous launch's group instead. The launches of a group must be independent.
         A `label` names it in timings and in errors.
         """
-        flat = leaves(args)
+        flat = [*map(as_argument, given := leaves(args))]
+        if any(map(operator.is_not, flat, given)):
+            args = rebuilt(args, iter(flat))
         if strangers := [leaf for leaf in flat if type(leaf) is not Buffer and not is_scalar(leaf)]:
             raise TypeError(f"a launch takes the program's buffers and numbers, not a {type(strangers[0]).__name__}")
         function, sizes = kernel.definition.specialise(args, constants or {}, self.aliased), as_grid(grid)

@@ -20,7 +20,7 @@ from tilestep.runtime.threads import RUNTIME
 
 
 class Gaps(NamedTuple):
-    """Word `places[i]` of the table gets item `sources[i]` of some list added to it."""
+    """Word `places[i]` of the table gets item `sources[i]` of some list added to it. One word may be in two lists."""
 
     places: list[int]
     sources: list[int]
@@ -87,7 +87,7 @@ class Template:
 
     def table(self, slots: Sequence[int]) -> Filled:
         words = self.linked.copy()
-        words.put(self.sizes.places, [slots[source] for source in self.sizes.sources])
+        _fill(words, self.sizes, slots)
         table = words.view(Filled)
         table.template = self
         return table

@@ -100,7 +100,7 @@ def _define_table_from(module: Module, fields: ArrayFields) -> None:
         words[i] = linked[i]
     with code.loop(0, recipe[Recipe.GAPS]):
         gap = following(2)
-        words[gap[0]] = code.cast("fptosi", slot(gap[1]), "i64")
+        words[gap[0]] += code.cast("fptosi", slot(gap[1]), "i64")
     code.give(table)
     code.place(refused)
     code.give(0)

@@ -10,7 +10,7 @@ from tilestep.runtime.native.fields import Fields
 from tilestep.runtime.native.layout import STATUS_BITS, WORKSPACE_BASE, Step, Table, Times
 from tilestep.runtime.native.team import WORTH_WAKING, Job, TeamCode
 
-_STEPS_BETWEEN_POLLS = 256
+_BETWEEN_POLLS, _LEAST_STEP = 1_000_000, 4_000  # nanoseconds, by the launches' estimates
 
 
 def define_steps(module: Module, team: TeamCode) -> None:
@@ -19,7 +19,7 @@ def define_steps(module: Module, team: TeamCode) -> None:
     job, table, bases = map(Fields, code.params)
     arguments, context, times = job.follow(Job.ARGUMENTS), team.context(code, job, 0), table.follow(Table.TIMES)
     is_timed, end = times.word.differs(0), table[Table.END]
-    cursor, until_poll = Local(code, table[Table.FIRST_STEP]), Local(code, _STEPS_BETWEEN_POLLS)
+    cursor, until_poll = Local(code, table[Table.FIRST_STEP]), Local(code, _BETWEEN_POLLS)
     with code.when(is_timed, rare=True):
         times[Times.LATEST] = team.now(code)
     with code.forever() as done:
@@ -42,9 +42,9 @@ def define_steps(module: Module, team: TeamCode) -> None:
                 now = team.now(code)
                 times[step[Step.NUMBER] + int(Times.SIZE)] += now - times[Times.LATEST]
                 times[Times.LATEST] = now
-        until_poll.set(until_poll.get() - 1)
-        with code.when(until_poll.get().equals(0), rare=True):
-            until_poll.set(_STEPS_BETWEEN_POLLS)
+        until_poll.set(until_poll.get() - code.maximum(step[Step.NANOSECONDS], _LEAST_STEP))
+        with code.when(until_poll.get() < 0, rare=True):
+            until_poll.set(_BETWEEN_POLLS)
             code.call("poll", "i32", context.pointer)
         with code.when(job[Job.STATUS].differs(0), rare=True):
             code.give(step[Step.NUMBER] << 32 | job[Job.STATUS] & 0xFFFFFFFF)

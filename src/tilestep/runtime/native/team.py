@@ -243,9 +243,6 @@ class TeamCode:
         can_go_alone = gang.equals(1) | launch[Step.ELASTIC].differs(0)
         borrows = job[Job.HOSTED].differs(0) & team[Team.OMP_PARALLEL].differs(0) & can_go_alone
         alone = code.label()
-        long = launch[Step.NANOSECONDS] >= WORTH_WAKING  # a call may be many launches, none with a poll of its own
-        with code.when(long), code.when(code.call("poll", "i32", context.pointer).differs(0)):
-            code.give()
         code.jump_if(wanted.equals(1), alone)
 
         began, job[Job.PATIENCE] = self.now(code), (1 << 63) - 1

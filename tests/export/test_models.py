@@ -86,7 +86,17 @@ def test_a_bad_index_names_its_node(link, tmp_path):
     run, x, y = link(to_c(tmp_path / "m.onnx", "model")), normal((3,)), normal((2,))
     assert run(x, np.array([-1, 0]), y)[0] == 0 and y.tolist() == x[[2, 0]].tolist()
     status, message = run(x, np.array([3, 0]), y)
-    assert status >= 6 and "lookup" in message
+    assert status >= 5 and "lookup" in message
+
+
+def test_a_squeezed_batch_is_served_and_scales_are_not_weights(link, tmp_path):
+    text = """g (float[batch, 3] x) => (float[?, 6] y) <float[2] scales = {1, 2}, float[3] gain = {1, 2, 3}> {
+        gained = Mul (x, gain) wide = Resize (gained, "", scales) y = Squeeze (wide) }"""
+    onnx.save(parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> {text}'), tmp_path / "m.onnx")
+    run = link(to_c(tmp_path / "m.onnx", "model", max_sizes={"batch": 3}, weights_at_run_time=True))
+    for batch in (1, 3):
+        x, y, gain = normal((batch, 3)), normal((batch, 6)), normal((3,), 1)
+        assert run(x, y, gain.copy(), steps=batch)[0] == 0 and y.tolist() == (x * gain).repeat(2, 1).tolist()
 
 
 def test_refusals(tmp_path):

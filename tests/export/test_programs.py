@@ -71,7 +71,7 @@ def test_repeat_interleave_plan(link):
     run = link(to_c(ts.repeat_interleave.plan(x, counts, 0, output_size=6), "model"))
     assert run(x, counts, out)[0] == 0
     np.testing.assert_array_equal(out, x.repeat(counts, 0))
-    assert run(x, counts + 1, out)[0] >= 6
+    assert run(x, counts + 1, out)[0] >= 5
 
 
 def test_branches_and_loops(link):
@@ -117,7 +117,7 @@ def test_users_text_stays_text(link):
     run = link(exported)
     assert run(index, source, out)[0] == 0 and out[0] == 6
     status, message = run(index * -1, source, out)
-    assert status >= 6 and message == text
+    assert status >= 5 and message == text
     assert "out of bounds" in run(index * 2, source, out)[1]
     if shutil.which("g++"):
         subprocess.run(["g++", "-fsyntax-only", "-Werror", "-xc++", "-"], input=exported.header.encode(), check=True)

@@ -4,14 +4,15 @@ import math
 import subprocess
 
 import numpy as np
+import pytest
 
 import tilestep as ts
 from tilestep.backends import host
 from tilestep.export import Exported
 from tilestep.export.driver import Driver
 from tilestep.export.header import header
-from tilestep.export.variants import Source
-from tilestep.runtime.sizes import maximum, minimum
+from tilestep.export.variants import Source, variants
+from tilestep.runtime.sizes import is_same, maximum, minimum
 
 
 @ts.kernel
@@ -54,3 +55,56 @@ def test_arithmetic_and_cases(link, tmp_path):
             if (model_workspace_size(a, 1, &size) || size < before || size > MODEL_WORKSPACE_SIZE) return 2;"""
     (tmp_path / "main.c").write_text(f'#include "model.h"\nint main(void) {{ {checks}\nreturn 0; }}\n')
     assert subprocess.run(link(made, source=tmp_path / "main.c").command).returncode == 0
+
+
+def source_of(number, *sizes):
+    """Stores `number(program, *sizes)`."""
+
+    def build(named, target):
+        program = ts.Program(target=target)
+        out, scratch = program.output("out", [1], ts.int64), program.temporary([1], ts.int64)
+        program.launch(store, 1, [number(program, *named.values())], scratch, out)
+        return program
+
+    return Source(build, dict(zip("abc", sizes, strict=False)))
+
+
+def test_cases_are_found_wherever_they_lie(link):
+    def case(program, a):
+        if a < 1200 or a % 160:
+            raise ValueError("not whole frames")
+        return 1 if a == 16_000 else 2 if a < 70_000 else 3 if a < 70_300 else 4
+
+    driver = Driver("model", source_of(case, range(1, 1_000_000)), [host()])
+    assert driver.interface.sizes["a"][0] == 1280
+    run = link(Exported("model", header(driver), driver.object_code()))
+    for a, expected in {1120: 0, 1280: 2, 1281: 0, 16_000: 1, 69_920: 2, 70_080: 3, 999_840: 4}.items():
+        assert run(out := np.zeros(1, np.int64), steps=a)[0] == (0 if expected else 2) and out.item() == expected
+
+
+def test_sizes_that_must_be_equal_are_not_bounded_by_the_search():
+    def equal(program, a, b, c):
+        if a != c or not 300 < b < 400:
+            raise ValueError("they do not fit")
+        return 0
+
+    (variant,) = variants(source_of(equal, *[range(1, 1 << 31)] * 3), host())
+    assert (variant.least, variant.most) == ([1, 301, 1], [(1 << 31) - 1, 399, (1 << 31) - 1])
+
+
+def test_sizes_whose_product_wraps_around_are_refused(link):
+    def cubic(program, a, b):
+        program.launch(store, 1, [0], program.temporary([a * a * b], ts.int64), program.outputs[0])
+        return 0
+
+    driver = Driver("model", source_of(cubic, *[range(1, 1 << 31)] * 2), [host()])
+    run, out = link(Exported("model", header(driver), driver.object_code())), np.zeros(1, np.int64)
+    assert [run(out, steps=sizes)[0] for sizes in [(9, 9), (1 << 22, 1 << 20), (1 << 20, 1 << 24)]] == [0, 2, 2]
+
+
+def test_a_pinned_size_is_named_at_once_and_a_shortcut_costs_no_case():
+    built = []
+    with pytest.raises(ValueError, match=r"exact values of its free sizes \(b\)"):
+        variants(source_of(lambda _, a, b: built.append(a) or len(range(b // 2)), *[range(1, 999)] * 2), host())
+    assert len(built) == 1
+    assert len(variants(source_of(lambda _, a: int(is_same(a, 64)), range(1, 999)), host())) == 1

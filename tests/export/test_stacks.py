@@ -69,7 +69,7 @@ def test_ragged_bidirectional_batches(link, cpu):
         check(run, [x, *state, lengths], expected(module, x, state, lengths), steps)
     lengths[5] = steps + 1
     status, message = run(x, None, lengths, normal(67, steps, 42), normal(2, 67, 21), steps=steps)
-    assert status >= 6 and "lengths must lie" in message
+    assert status >= 5 and "lengths must lie" in message
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"), reason="needs QEMU on x86")
@@ -80,7 +80,7 @@ def test_levels_of_x86_are_chosen_and_checked_at_run_time(link):
         check(partial(several, on=cpu), [x, None], expected(module, x), 5)
     one, y, h = link(to_c(stack, "model", cpu="avx2")), normal(5, 1, 21), normal(1, 1, 21)
     for cpu in ("core2duo", "SandyBridge", "Haswell,-xsave"):
-        assert one(x, None, y, h, steps=5, on=cpu) == (5, "this CPU lacks instructions that the code was compiled for")
+        assert one(x, None, y, h, steps=5, on=cpu) == (-1, "this CPU lacks instructions that the code was compiled for")
 
 
 @pytest.mark.parametrize("cpu", ["sse2,avx2", "neon"])

@@ -5,7 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Sequence
 from enum import IntEnum
+from functools import cached_property
 from itertools import combinations
+
+import numpy as np
 
 from tilestep.backends.cpu import machine
 from tilestep.backends.cpu.emit import Code, Int, Local, Module, Reg
@@ -16,7 +19,6 @@ from tilestep.export.launches import ALIGNMENT, Contents, Launcher, numbers_of
 from tilestep.export.sizes import Sizes
 from tilestep.export.variants import Source, Variant, variants
 from tilestep.export.x86_levels import define_level
-from tilestep.ir.symbols import Symbol
 from tilestep.runtime.native.fields import Fields
 from tilestep.runtime.placement import place
 from tilestep.runtime.program import Allocation, Buffer, Program
@@ -26,13 +28,13 @@ Span = tuple[Reg, Reg]  # of addresses
 
 
 class Status(IntEnum):
+    UNSUPPORTED_CPU = -1
     OK = 0
     NULL_POINTER = 1
     BAD_SIZE = 2
     SMALL_WORKSPACE = 3
     OVERLAP = 4
-    UNSUPPORTED_CPU = 5
-    CHECK_FAILED = 6  # and up, one for each message
+    CHECK_FAILED = 5  # and up, one for each message
 
 
 MESSAGES = {
@@ -105,16 +107,15 @@ class Driver:
         with machine.LOCK:
             return machine.object_code(str(self.module), target, for_this_process=False)
 
-    @property
+    @cached_property
     def most_workspace_bytes(self) -> int | None:
-        """What `NAME_workspace_size` gives for the largest sizes; None unless all have been bounded."""
+        """The most that `NAME_workspace_size` gives; None unless all sizes have been bounded."""
         if not self.is_bounded:
             return None
-        most = 0
+        most, points = 0, np.vstack([body.variant.points for body in self.bodies])
         for body in self.bodies:
-            variant, nbytes = body.variant, body.placement.nbytes
-            slots = variant.record.formula([nbytes])(variant.most) or []
-            most = max(most, slots[nbytes.slot] if type(nbytes) is Symbol else nbytes)
+            limited = np.vstack([np.minimum(points, body.variant.most), [body.variant.most]])
+            most = max(most, int(body.variant.at(limited, body.placement.nbytes).max()))
         return most and most + ALIGNMENT
 
     # Private functions
@@ -126,10 +127,14 @@ class Driver:
         for size, allowed in zip(sizes, self.interface.sizes.values(), strict=True):
             with code.when((size < allowed[0]) | (size > allowed[-1])):
                 code.give(-1)
+        promised = _output_sizes(code, self.bodies[0].variant, sizes)
         for position, body in enumerate(self.bodies):
             following = code.label()
             code.jump_if(level.differs(body.level), following)
             Sizes(code, body.variant.conditions, sizes, following)
+            # The caller sized the outputs by the header, whose formulas were compared with these only at some points.
+            for wanted, found in zip(promised, _output_sizes(code, body.variant, sizes), strict=True):
+                code.jump_if(wanted.differs(found), following)
             code.give(position)
             code.place(following)
         code.give(-1)
@@ -293,10 +298,15 @@ class Driver:
 
     def _message(self) -> None:
         code = self.module.function(f"{self.name}_message", "ptr", ["i32"])
-        for status, message in enumerate([*MESSAGES.values(), *self.contents.messages]):
+        for status, message in [*MESSAGES.items(), *enumerate(self.contents.messages, Status.CHECK_FAILED)]:
             with code.when(code.params[0].equals(status)):
                 code.give(self.contents.data(code, message.encode(errors="replace") + b"\0"))
         code.give(self.contents.data(code, b"unknown status\0"))
+
+
+def _output_sizes(code: Code, variant: Variant, roots: list[Reg]) -> list[Reg]:
+    sizes = Sizes(code, variant.record.formula(variant.output_sizes), roots)
+    return [sizes[size] for size in variant.output_sizes]
 
 
 def _aligned(address: Reg) -> Reg:

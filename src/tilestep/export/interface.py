@@ -41,9 +41,10 @@ def describe(source: Source, variants: Sequence[Variant]) -> Interface:
     made_by = {step.result: step for step in steps}
 
     def formula(slot: int) -> Size:
-        if step := made_by.get(slot):
-            return step.operation, formula(step.a), formula(step.b)
-        return sizes[slot] if slot < len(sizes) else values[slot]
+        if not (step := made_by.get(slot)):
+            return sizes[slot] if slot < len(sizes) else values[slot]
+        a, b = formula(step.a), formula(step.b)
+        return ("sub", a, -b) if step.operation == "add" and isinstance(b, int) and b < 0 else (step.operation, a, b)
 
     def shape(buffer: Buffer) -> tuple[Size, ...]:
         return tuple([formula(size.slot) if type(size) is Symbol else size for size in buffer.shape])

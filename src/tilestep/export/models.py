@@ -40,8 +40,13 @@ class OnnxModel(NamedTuple):
 
     @property
     def weights(self) -> dict[str, Array]:
+        from tilestep.onnx.operators import OPERATORS
+
         graph = self.model.graph
         used = {name for node in graph.live_nodes for name in node.reads}
+        for node in graph.walk():  # such as the scales of a Resize, which decide a shape
+            if signature := OPERATORS.get((node.domain, node.op_type)):
+                used -= {name for index, name in enumerate(node.inputs) if index in signature.planned_inputs}
         arrays = {name: graph.array(name) for name in graph.stored if name in used}
         return {name: array for name, array in arrays.items() if array.dtype in t.FLOATS and array.ndim and array.size}
 

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilestep.backends.cpu.emit import Code, Reg
-from tilestep.ir.symbols import Replay, Symbol
+from tilestep.ir.symbols import Replay, Step, Symbol
 
+MOST_PRODUCT_BITS = 52  # of both factors; sums of sizes in bytes then cannot wrap around
 _COMPARISONS = {
     "eq": Reg.equals,
     "ne": Reg.differs,
@@ -16,15 +17,26 @@ _COMPARISONS = {
 }
 
 
+def is_product(replay: Replay, step: Step) -> bool:
+    """Of integers."""
+    return step.operation == "mul" and isinstance(replay.values[step.result], int)
+
+
 class Sizes:
-    """Writes the steps of a replay, given its roots. A guard that goes otherwise jumps to the label `failed`."""
+    """Writes the steps of a replay, given its roots.
+
+    With a label `failed`, a guard that goes otherwise jumps there, and so does a product that is too large.
+    """
 
     def __init__(self, code: Code, replay: Replay, roots: Sequence[Reg], failed: str = "") -> None:
         self.code, self.recorded, self.slots = code, replay.values, dict(enumerate(roots))
-        for operation, a, b, result, is_guard in replay.steps:
-            value = self.slots[result] = self._apply(operation, self._slot(a), self._slot(b))
-            if is_guard:
-                code.jump_if(value.differs(replay.values[result]), failed)
+        for step in replay.steps:
+            a, b = self._slot(step.a), self._slot(step.b)
+            value = self.slots[step.result] = self._apply(step.operation, a, b)
+            if step.is_guard:
+                code.jump_if(value.differs(replay.values[step.result]), failed)
+            elif failed and is_product(replay, step) and not value.is_float:
+                code.jump_if(self._bit_length(a) + self._bit_length(b) > MOST_PRODUCT_BITS, failed)
 
     def __getitem__(self, number: Any) -> Reg:
         return self.slots[number.slot] if type(number) is Symbol else self.code.constant(number)
@@ -53,8 +65,12 @@ class Sizes:
             case "floor":
                 return self._floor(a)
             case "bit_length":
-                return 64 - code.call("llvm.ctlz.i64", "i64", code.maximum(a, 0 - a), code.constant(False, "i1"))
+                return self._bit_length(a)
         return getattr(operator, operation)(a, b)
+
+    def _bit_length(self, a: Reg) -> Reg:
+        code = self.code
+        return 64 - code.call("llvm.ctlz.i64", "i64", code.maximum(a, 0 - a), code.constant(False, "i1"))
 
     def _floor(self, x: Reg) -> Reg:
         whole = self.code.cast("fptosi", x, "i64")

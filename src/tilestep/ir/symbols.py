@@ -92,6 +92,7 @@ class Record:
         self._steps: list[Step] = []
         self._binding: set[int] = set()  # the guards that are more than advice
         self._advising = 0
+        self.pins: set[int] = set()  # the guards that hold a symbol to the value that it was used as
         self._may_be_floats: set[int] = set()
         self._sums: dict[int, _Sum] = {}  # what each slot is known to equal
         self.replay = Replay(self._values, self._steps)
@@ -140,6 +141,11 @@ class Record:
         if is_guard and not self._advising:
             self._binding.add(slot)
         return self._values[slot] if is_guard else self._symbol(slot)
+
+    def pin(self, symbol: Symbol) -> None:
+        self.step("eq", symbol, symbol.value, is_guard=True)
+        if not self._advising:
+            self.pins.add(self._slots["eq", symbol.slot, self._slot_of(symbol.value)])
 
     def _symbol(self, slot: int) -> Symbol:
         return Symbol(self, slot, self._values[slot])
@@ -225,7 +231,7 @@ class Symbol:
         return float(self._pinned())
 
     def _pinned(self) -> Any:
-        self.record.step("eq", self, self.value, is_guard=True)
+        self.record.pin(self)
         return self.value
 
     def bit_length(self) -> int:

@@ -212,6 +212,7 @@ class Program:
     aliased: bool = False  # inputs may share memory with what is written
     target: Target = field(default_factory=host)  # these two steer the choice of schedules
     threads: int = field(default_factory=get_num_threads)
+    is_exported: bool = False  # each way that a guard can go then costs a copy of the code
     inputs: list[Buffer] = field(default_factory=list)
     outputs: list[Buffer] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)

@@ -4,11 +4,16 @@ from typing import Any
 
 from tilestep.ir.symbols import Symbol, maximum, minimum, recorded
 
-__all__ = ["is_symbol", "is_zero", "maximum", "minimum", "recorded"]
+__all__ = ["is_same", "is_symbol", "is_zero", "maximum", "minimum", "recorded"]
 
 
 def is_symbol(size: Any) -> bool:
     return type(size) is Symbol
+
+
+def is_same(a: Any, b: Any) -> bool:
+    """`a == b`, for a shortcut that need not be taken: sizes that differ when recorded leave no guard."""
+    return recorded(a) == recorded(b) and a == b
 
 
 def is_zero(size: Any) -> bool:

@@ -59,7 +59,7 @@ def test_least_sizes(steps, batch, inputs, hidden):
 def test_bad_lengths_and_counts_are_found_on_the_device():
     arrays = layer_arguments(3, ts.float32, 3, 2, 4, 4, []) | {"lengths": np.array([3, 1])}
     plan = to_ascend(schedule(ts.gru, **arrays), "950")
-    with pytest.raises(ValueError, match="a length is not between"):
+    with pytest.raises(ValueError, match="lengths must lie between"):
         plan.simulate(*(arrays | {"lengths": np.array([4, 1])}).values())
     x = np.ones((3, 20), np.float32)
     plan = to_ascend(schedule(ts.repeat_interleave, x, np.array([1, 2, 3]), 0), "950")

@@ -213,7 +213,8 @@ def test_an_integer_input_picks_a_branch_with_shapes_of_its_own():
 
 
 @pytest.mark.parametrize("rounding", ["Floor", "Ceil", "Identity"])
-def test_sizes_that_pass_through_floats_share_a_plan(monkeypatch, rounding):
+def test_sizes_that_pass_through_floats_share_a_plan(monkeypatch, tmp_path, rounding):
+    monkeypatch.setenv("TILESTEP_CACHE", str(tmp_path))
     nodes = nodes_of(
         f"""
         shape = Shape x
@@ -231,21 +232,21 @@ def test_sizes_that_pass_through_floats_share_a_plan(monkeypatch, rounding):
         end={"to": onnx.TensorProto.INT64},
     )
     constants = {"zero": [0], "one": [1], "three": np.float32(3), "unit": np.float32(1)}
-    monkeypatch.setattr("tilestep.onnx.compiled.MOST_BUILDS", 4)
+    monkeypatch.setattr("tilestep.onnx.compiled.MOST_TIED_PROGRAMS", 1)
     feeds = [{"x": floats(length, 2)} for length in range(70, 90)]
     assert_compiled_whole(model(nodes, feeds[0], ["y"], constants, [0]), *feeds)
 
 
 def test_sizes_that_each_need_a_program_do_not_compile_for_ever(monkeypatch, tmp_path):
-    monkeypatch.setattr("tilestep.onnx.compiled.MOST_BUILDS", 2)
+    monkeypatch.setattr("tilestep.onnx.compiled.MOST_TIED_PROGRAMS", 2)
     monkeypatch.setenv("TILESTEP_CACHE", str(tmp_path))
-    feeds = [{"x": floats(1, 1, length)} for length in range(10, 15)]
+    feeds = [{"x": floats(1, 1, length)} for length in range(70, 75)]
     nodes = nodes_of("y = Resize x - scales", y={"mode": "linear"})
     source = model(nodes, feeds[0], ["y"], {"scales": np.float32([1, 1, 1.5])}, [2]).SerializeToString()
     session = InferenceSession(source)
     for feed in feeds:
         assert_close(session.run(None, feed), reference(source, feed))
-    assert session.report[0].taken and "already needed 2 different programs" in session.report[0].reason
+    assert session.report[0].taken and "a program for each length, and already has 2" in session.report[0].reason
 
 
 def test_a_counter_that_sets_a_shape_does_not_compile_for_ever():
@@ -279,7 +280,8 @@ def test_local_functions_with_attributes_and_their_defaults():
 @pytest.mark.parametrize("index", [4, -5, 2**40])
 def test_a_bad_index_names_its_node(op, index):
     feed = {"x": floats(4), "at": np.array([1, -4])}
-    source = model(nodes_of(f"picked = {op} x at" + " new" * op.startswith("S")), feed, ["picked"], {"new": floats(2)})
+    updates = {"new": floats(2)} if op.startswith("S") else {}
+    source = model(nodes_of(" ".join([f"picked = {op} x at", *updates])), feed, ["picked"], updates)
     session = assert_compiled_whole(source, feed)
     with pytest.raises(InvalidInput, match=r"(?s)index.*picked"):
         session.run(None, feed | {"at": np.array([1, index])})

@@ -4,9 +4,11 @@ import importlib
 import os
 import pkgutil
 import random
+import runpy
 import warnings
 from collections import defaultdict
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -114,3 +116,8 @@ def test_compiled(operator):
     own = random.Random(operator).sample(cases()[operator], len(cases()[operator]))
     outcomes = (passes(case, with_plan_time_values) for case in own)
     assert sum(outcomes) if os.environ.get("TILESTEP_ALL_NODE_CASES") else any(outcomes)
+
+
+def test_the_manual_lists_the_operators():
+    script = runpy.run_path(str(Path(__file__).parents[2] / "docs" / "make_operators.py"))
+    assert script["PAGE"].read_text("utf-8") == script["page"](), "run python docs/make_operators.py"

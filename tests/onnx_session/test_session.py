@@ -236,6 +236,15 @@ def test_a_large_node_between_others_is_taken_with_its_neighbours():
         assert calls(session, part) == ["ONNX", "tilestep", "ONNX"] if steps == 9 else session.report[0].taken
 
 
+@pytest.mark.parametrize(("count", "taken"), [(2, False), (1, True)])
+def test_a_wide_gru_whose_steps_cannot_be_shared_is_left(threads, count, taken):
+    threads(count)
+    source, feed = single("GRU", only(operands("GRU", 50, 1, hidden=400), *"XWR"))
+    session = InferenceSession(source)
+    assert_close(session.run(None, feed), reference(source, feed))
+    assert session.report[0].taken == taken
+
+
 def test_large_products_are_left_by_their_shapes_alone():
     w = np.ones((512, 512), np.float32)
     small, large = ({"x": np.ones((rows, 512), np.float32)} for rows in (1, 2000))

@@ -214,6 +214,25 @@ def test_the_parts_of_a_divided_model_do_not_each_get_threads():
     assert all(entry.taken for entry in session.report) and len(os.listdir("/proc/self/task")) <= before + 3
 
 
+def test_memory_levels_off_while_length_and_batch_vary():
+    import tracemalloc
+
+    rng, session = np.random.default_rng(0), InferenceSession(lstm_model(dynamic=[0, 1]).SerializeToString())
+    x = np.zeros((1000 * 32, 16), np.float32)
+
+    def grown_by(calls):
+        before = tracemalloc.get_traced_memory()[0]
+        for steps, batch in zip(rng.integers(512, 1000, calls), rng.integers(25, 29, calls), strict=True):
+            session.run(None, {"X": x[: steps * batch].reshape(steps, batch, 16)})
+        return tracemalloc.get_traced_memory()[0] - before
+
+    grown_by(50)
+    tracemalloc.start()
+    growth = grown_by(300)
+    tracemalloc.stop()
+    assert growth < 500_000 and session.report[0].reason == "the whole model is compiled"
+
+
 def test_a_dropped_session_gives_its_memory_back_at_once():
     session = InferenceSession(SOURCE)
     session.run(None, FEED)

@@ -9,9 +9,10 @@ from tilestep.onnx.model import RECURRENT, Model
 
 _SMALL = 4_000_000  # weights. Above this, products set a model's pace, and ONNX Runtime's are as fast as ours
 _WORTH_CROSSING = 50_000  # recurrent weights, for each region
-# Seconds that tilestep saves, and that it loses on a multiply-add of a product
-_PER_NODE, _PER_RECURRENT_PRODUCT, _PER_ELEMENT = 1e-6, 1e-11, 1e-10
-_PER_PRODUCT = 2e-12
+# In seconds: what tilestep saves, and what it may lose where ONNX Runtime is at its best
+_SAVED_PER_NODE, _SAVED_PER_RECURRENT_PRODUCT = 1e-6, 1e-11
+_LOST_PER_PRODUCT, _LOST_PER_ELEMENT = 1e-12, 3e-11
+_WIDE = 384  # hidden units
 _GATES = {"GRU": 3, "RNN": 1}
 
 
@@ -31,17 +32,24 @@ def why_not_regions(model: Model) -> str | None:
     return None
 
 
-def why_slower(model: Model, work: Work) -> str | None:
-    """For a call that does this work.
-
-    tilestep saves ONNX Runtime's cost for each node, and part of its time in recurrences and in passes over memory.
-    In large products it is taken to lose a little.
-    """
+def why_slower(model: Model, work: Work, threads: int) -> str | None:
+    """For a call that does this work. tilestep gains on each node and in recurrences, and is not sure to elsewhere."""
     nodes = max(work.nodes, sum(node.op_type != "Constant" for node in model.graph.live_nodes))
-    saved = nodes * _PER_NODE + work.recurrences * _PER_RECURRENT_PRODUCT + work.elements * _PER_ELEMENT
-    if saved < work.products * _PER_PRODUCT:
-        return f"its time goes into {work.products:,} multiply-adds of large products, which ONNX Runtime does as fast"
+    products, recurrences = work.products, work.recurrences
+    if threads > 1 and any(map(_runs_on_one_thread, model.graph.walk())):
+        products, recurrences = products + recurrences, 0
+    saved = nodes * _SAVED_PER_NODE + recurrences * _SAVED_PER_RECURRENT_PRODUCT
+    if saved < products * _LOST_PER_PRODUCT + work.elements * _LOST_PER_ELEMENT:
+        amounts = f"{products:,} multiply-adds and {work.elements:,} elements in {nodes:,} node(s)"
+        return f"its time goes into large products and arrays, where ONNX Runtime is as fast: {amounts}"
     return None
+
+
+def _runs_on_one_thread(node: Node) -> bool:
+    """Without `linear_before_reset`, a GRU has a second product. ONNX Runtime can share that among threads."""
+    if node.op_type != "GRU" or node.attributes.get("linear_before_reset"):
+        return False
+    return node.attributes.get("hidden_size", 0) > _WIDE
 
 
 def _recurrent_weights(model: Model) -> int:

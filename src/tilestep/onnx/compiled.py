@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from functools import cache, partial
+from collections.abc import Callable, Hashable, Mapping
+from functools import cache
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 from onnxruntime import RunOptions
 
+from tilestep.ir.symbols import Symbol, recorded
 from tilestep.ir.types import DTYPES
 from tilestep.onnx.errors import InvalidInput
 from tilestep.onnx.feeds import Feed, conformed
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 _MOST_SPECIALISATIONS = 4
 _LARGEST_STEERING_BYTES = 64
 # One plan serves a range of sizes, unless an operator ties it to one. Compiling must not then go on for ever.
-MOST_BUILDS = 48
+MOST_TIED_PROGRAMS, _LONG = 16, 64
 
 Steering = tuple[tuple[str, bytes], ...]
 
@@ -60,9 +60,8 @@ class _Left(Exception):
 
 class CompiledModel:
     def __init__(self, load_model: Callable[[], Model], key: str, interface: Interface, settings: Settings) -> None:
-        self._interface, self._settings, self.has_run, self.why_left = interface, settings, False, ""
-        self._load_model = cache(load_model)
-        self._planner = Planner(partial(_build, self._load_model, itertools.count()), key=key)
+        self._interface, self.has_run, self.why_left = interface, False, ""
+        self._planner = Planner(_Builder(load_model, settings), key=f"{key} {settings}")
         self._recent = self._planner.recent
         self._specialised: set[Steering] = set()
         self._left: dict[Hashable, _Left] = {}
@@ -121,12 +120,11 @@ class CompiledModel:
         kind = b"".join(value for _, value in steering) if is_usual else None
         layouts = {name: Layout.of(array) for name, array in arrays.items()}
         try:
-            plan = self._planner.plan(layouts, steering, self._settings, kind=kind)
+            plan = self._planner.plan(layouts, steering, kind=kind)
         except _Left as error:
             self.why_left = str(error)
             if error.size < math.inf:
                 self._left[*feed, steering] = _Left(str(error), error.size)  # the traceback would hold the graph
-                self._load_model.cache_clear()
             return None
         self.has_run = True
         return plan, list(arrays.values())
@@ -143,30 +141,49 @@ def _can_steer(value: Any) -> bool:
     return is_integers and value.nbytes <= _LARGEST_STEERING_BYTES
 
 
-def _build(
-    load_model: Callable[[], Model],
-    builds: Iterator[int],
-    inputs: Mapping[str, Layout],
-    steering: Steering,
-    settings: Settings,
-) -> Program:
-    from tilestep.graph import Unsupported
-    from tilestep.onnx.choice import why_slower
-    from tilestep.onnx.importer import trace_model
+class _Builder:
+    def __init__(self, load_model: Callable[[], Model], settings: Settings) -> None:
+        self._load_model, self._settings = cache(load_model), settings
+        self._tied_programs = 0
 
-    if next(builds) >= MOST_BUILDS and not settings.insists:
-        raise _Left(f"its sizes have already needed {MOST_BUILDS} different programs", math.inf)
-    constants = {name: np.frombuffer(data, inputs[name].dtype).reshape(inputs[name].shape) for name, data in steering}
-    threads = min(settings.threads or get_num_threads(), get_num_threads())
-    try:
-        graph = trace_model(load_model(), inputs, constants, settings.precision, with_lengths=True)
-        if not settings.insists and (reason := why_slower(load_model(), graph.work)):
-            raise _Left(reason, sum(math.prod(map(int, layout.shape)) for layout in inputs.values()))
+    def __call__(self, inputs: Mapping[str, Layout], steering: Steering) -> Program:
+        from tilestep.graph import Unsupported
+
+        if self._tied_programs >= MOST_TIED_PROGRAMS and not self._settings.insists:
+            raise _Left(f"it needs a program for each length, and already has {MOST_TIED_PROGRAMS}", math.inf)
+        try:
+            program = self._program(inputs, steering)
+        except Unsupported as error:
+            self._load_model.cache_clear()
+            raise _Left(str(error), 0) from None
+        except InvalidInput as error:
+            if self._settings.insists:
+                raise
+            # ONNX Runtime raises its own error for it, unless it allows more than ONNX does.
+            raise _Left(str(error), math.inf) from None
+        self._tied_programs += _is_tied(inputs)
+        return program
+
+    def _program(self, inputs: Mapping[str, Layout], steering: Steering) -> Program:
+        from tilestep.onnx.choice import why_slower
+        from tilestep.onnx.importer import trace_model
+
+        precision, most_threads, insists = self._settings
+        model, threads = self._load_model(), min(most_threads or get_num_threads(), get_num_threads())
+        values = {name: np.frombuffer(data, inputs[name].dtype).reshape(inputs[name].shape) for name, data in steering}
+        graph = trace_model(model, inputs, values, precision, with_lengths=True)
+        if not insists and (reason := why_slower(model, graph.work, threads)):
+            self._load_model.cache_clear()
+            raise _Left(reason, sum(math.prod(map(recorded, layout.shape)) for layout in inputs.values()))
         return graph.add_to(Program.taking(inputs, threads=threads))
-    except Unsupported as error:
-        raise _Left(str(error), 0) from None
-    except InvalidInput as error:
-        if settings.insists:
-            raise
-        # ONNX Runtime raises its own error for it, unless it allows more than ONNX does.
-        raise _Left(str(error), math.inf) from None
+
+
+def _is_tied(inputs: Mapping[str, Layout]) -> bool:
+    """Whether the program that was just built holds for only one value of a long size that is a symbol."""
+    sizes: list[Any] = [size for layout in inputs.values() for size in layout.shape if type(size) is Symbol]
+    if not sizes:
+        return False
+    values, steps = sizes[0].record.replay
+    varying = {size.slot for size in sizes} | {step.result for step in steps}
+    held = [step.b for step in steps if step.operation == "eq" and values[step.result] and step.b not in varying]
+    return any(values[slot] >= _LONG for slot in held)

@@ -98,6 +98,7 @@ class InferenceSession(DeferredSession):
             with suppress(*(original.ERRORS if summary.only_here else ())):
                 self._open_now()
         self._load_model = partial(_load, data, weights)
+        self._output_names = interface.outputs
         self._positions = {name: position for position, name in enumerate(interface.outputs)}
         self._takes_adapters = bool(interface.overridable)
         key = opening.identity(data, weights)
@@ -115,12 +116,12 @@ class InferenceSession(DeferredSession):
         results = runner.run(input_feed, run_options)
         if results is None:
             return OriginalSession.run(self, output_names, input_feed, run_options)
-        if not output_names:
+        if not output_names or output_names == self._output_names:
             return results
         try:
             return [results[self._positions[name]] for name in output_names]
         except KeyError as error:
-            raise InvalidInput(f"there is no output {error}; the model has {list(self._positions)}") from None
+            raise InvalidInput(f"there is no output {error}; the model has {self._output_names}") from None
 
     def _run_original(self, names: Sequence[str] | None, feed: Feed, run_options: RunOptions | None) -> Any:
         if self._runner and run_options and run_options.terminate:

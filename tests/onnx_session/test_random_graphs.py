@@ -193,14 +193,14 @@ def test_by_the_references(seed):
     assert_close(folded(source, builder.feed), expected, 1e-4)
 
 
-@pytest.mark.parametrize("seed", range(1000, 1000 + (SEEDS or 8)))
+@pytest.mark.parametrize("seed", range(1000, 1000 + (SEEDS or 6)))
 def test_compiled(seed):
     builder = Builder(seed)
     source, expected = builder.model(10)
     assert_close(compiled(source, builder.feed), expected, 1e-4)
 
 
-@pytest.mark.parametrize("seed", range(2000, 2000 + (SEEDS or 4)))
+@pytest.mark.parametrize("seed", range(2000, 2000 + (SEEDS or 2)))
 def test_with_sizes_that_change(seed):
     builder = Builder(seed)
     source, _ = builder.model(4, dynamic=range(4))

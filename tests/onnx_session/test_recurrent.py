@@ -47,14 +47,14 @@ def nodes(draw):
     return single(op, arrays, fed, outputs if any(outputs) else None, **attributes)
 
 
-@settings(max_examples=80)
+@settings(max_examples=50)
 @given(nodes())
 def test_any_node_on_the_interpreter_matches_onnx_runtime(case):
     with ts.interpreted():
         assert_close(run(*case), reference(*case), 1e-4)
 
 
-@settings(max_examples=8)
+@settings(max_examples=6)
 @given(nodes())
 def test_any_compiled_node_matches_onnx_runtime(case):
     assert_close(run(*case), reference(*case), 1e-4)

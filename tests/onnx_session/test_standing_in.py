@@ -310,6 +310,24 @@ def test_a_wrong_shape_names_its_node():
         InferenceSession(source).run(None, feed)
 
 
+@pytest.mark.parametrize("op", ["Div", "Mod"])
+def test_integers_divided_by_zero(op):
+    feed = {"a": np.array([7, -7, 7, -7]), "b": np.array([2, 2, -2, -2])}
+    source = model([make_node(op, ["a", "b"], ["y"], "ratio")], feed, ["y"]).SerializeToString()
+    session = InferenceSession(source)
+    assert_close(session.run(None, feed), reference(source, feed), 0)
+    with pytest.raises(InvalidInput, match="ratio, which divides integers by zero"):
+        session.run(None, feed | {"b": np.array([2, 0, 1, 1])})
+
+
+def test_what_the_compiler_fails_on_goes_to_onnx_runtime(monkeypatch, tmp_path):
+    monkeypatch.setenv("TILESTEP_CACHE", str(tmp_path))
+    monkeypatch.setattr("tilestep.graph.Graph.add_to", lambda *arguments: 1 / 0)
+    session = InferenceSession(SOURCE)
+    assert_close(session.run(None, FEED), EXPECTED, 0)
+    assert not session.report[0].taken and "could not be compiled" in session.report[0].reason
+
+
 def test_ten_thousand_nodes_in_any_order():
     import tilestep.graph as g
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from tilestep.graph import Work
-from tilestep.onnx.model import RECURRENT, Model
+from tilestep.onnx.model import RECURRENT, Model, Node
 
 _SMALL = 4_000_000  # weights. Above this, products set a model's pace, and ONNX Runtime's are as fast as ours
 _WORTH_CROSSING = 50_000  # recurrent weights, for each region

@@ -156,11 +156,13 @@ class _Builder:
         except Unsupported as error:
             self._load_model.cache_clear()
             raise _Left(str(error), 0) from None
-        except InvalidInput as error:
+        except Exception as error:
             if self._settings.insists:
                 raise
-            # ONNX Runtime raises its own error for it, unless it allows more than ONNX does.
-            raise _Left(str(error), math.inf) from None
+            # For a wrong call ONNX Runtime raises its own error, unless it allows more than ONNX does.
+            if isinstance(error, InvalidInput):
+                raise _Left(str(error), math.inf) from None
+            raise _Left(f"it could not be compiled: {error!r}", 0) from None
         self._tied_programs += _is_tied(inputs)
         return program
 

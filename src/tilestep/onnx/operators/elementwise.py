@@ -13,6 +13,7 @@ import tilestep.language as ts
 from tilestep.graph import Array
 from tilestep.ir.types import is_float
 from tilestep.language import Tile
+from tilestep.onnx.model import Node
 from tilestep.onnx.operators.signature import chosen, dtype_of, widened
 
 
@@ -92,11 +93,23 @@ def _truncated_quotient(a: Tile, b: Tile) -> Tile:
     return (a + ts.where((a < 0) != (b < 0), ts.where(b < 0, b + 1, b - 1), 0)) // b
 
 
-def Div(a: Array, b: Array) -> Array:
-    return a / b if is_float(a.dtype) else g.elementwise(_truncated_quotient, a, b)
+def _divisor(b: Array, node: Node) -> Array:
+    """An integer 0 is an error, as in ONNX Runtime. An index is what a graph checks at run time."""
+    if is_float(b.dtype) or b.size == 0:
+        return b
+    has_zero = (b == 0).astype(ts.int32).max()
+    if has_zero.constant is not None and has_zero.tolist():
+        raise ZeroDivisionError("it divides integers by zero")
+    with g.label(f"{node.name}, which divides integers by zero"):
+        return g.take(b[None], has_zero, 0)
 
 
-def Mod(a: Array, b: Array, *, fmod: int = 0) -> Array:
+def Div(a: Array, b: Array, *, node: Node) -> Array:
+    return a / b if is_float(a.dtype) else g.elementwise(_truncated_quotient, a, _divisor(b, node))
+
+
+def Mod(a: Array, b: Array, *, fmod: int = 0, node: Node) -> Array:
+    b = _divisor(b, node)
     return g.elementwise(ts.fmod, a, b) if fmod else a % b
 
 

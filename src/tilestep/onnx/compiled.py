@@ -157,7 +157,7 @@ class _Builder:
             self._load_model.cache_clear()
             raise _Left(str(error), 0) from None
         except Exception as error:
-            if self._settings.insists:
+            if self._settings.insists or isinstance(error, _Left):
                 raise
             # For a wrong call ONNX Runtime raises its own error, unless it allows more than ONNX does.
             if isinstance(error, InvalidInput):

@@ -28,7 +28,7 @@ class Tagger(nn.Module):
         y, _ = self.lstm(self.front(x.transpose(1, 2)).transpose(1, 2))
         y, _ = self.own(y, lengths=lengths)
         h = self.cell(y.mean(1), state["h"])
-        return {"tags": tt.repeat_interleave(y * scale, 2, 2).log_softmax(2), "state": (h, None)}
+        return {"tags": tt.repeat_interleave(y * scale, 2, 2).log_softmax(2), "state": (h, None, h)}
 
 
 def inputs(batch, steps):
@@ -87,10 +87,10 @@ def test_exported_to_c(pair, tmp_path):
     _, object_file = to_c(pair[1], "tagger", sizes={"batch": 2, "steps": 5}).save(tmp_path)
     subprocess.run(["gcc", "-shared", object_file, "-o", tmp_path / "tagger.so"], check=True)
     x, lengths, state, scale = inputs(2, 5)
-    tags, h, workspace = torch.empty(2, 5, 16), torch.empty(2, 3), torch.empty(1 << 20, dtype=torch.uint8)
-    addresses = [ctypes.c_void_p(tensor.data_ptr()) for tensor in (x, lengths, state["h"], tags, h, workspace)]
+    tags, (h, again), workspace = torch.empty(2, 5, 16), torch.empty(2, 2, 3), torch.empty(1 << 20, dtype=torch.uint8)
+    addresses = [ctypes.c_void_p(tensor.data_ptr()) for tensor in (x, lengths, state["h"], tags, h, again, workspace)]
     assert ctypes.CDLL(tmp_path / "tagger.so").tagger_run(*addresses, ctypes.c_size_t(len(workspace))) == 0
-    torch.testing.assert_close({"tags": tags, "state": (h, None)}, pair[1](x, lengths, state, scale))
+    torch.testing.assert_close({"tags": tags, "state": (h, None, again)}, pair[1](x, lengths, state, scale))
 
 
 class Stateful(nn.Module):

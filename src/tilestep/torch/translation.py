@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import onnx
 import onnxscript  # noqa: F401 (the exporter needs it, and `freeze` says so if it is missing)
 import torch
 from torch import Tensor, nn
@@ -53,11 +54,9 @@ def translated(module: nn.Module, arguments: tuple[Any, ...], dynamic_shapes: An
         outputs = [spec.arg for spec in lowered.graph_signature.output_specs]
         if not all(isinstance(output, TensorArgument | ConstantArgument) for output in outputs):
             raise g.Unsupported("the model returns a number that depends on its inputs; return it as a tensor")
-        count = sum(isinstance(output, TensorArgument) for output in outputs)
         exported: Any = torch.onnx.export(
             lowered,
             dynamic_shapes=tuple(_by_tensor(bound, dynamic_shapes)),  # which names the free sizes
-            output_names=["output"] if count == 1 else [f"output_{number}" for number in range(count)],
             optimize=False,
             verbose=False,
             dynamo=True,
@@ -68,7 +67,22 @@ def translated(module: nn.Module, arguments: tuple[Any, ...], dynamic_shapes: An
         each = iter(tensors)
         return unflatten([output.value if type(output) is ConstantArgument else next(each) for output in outputs])
 
-    return Translated(Model(exported.model_proto), internals.guards_of(program), nested)
+    return Translated(Model(_with_own_outputs(exported.model_proto)), internals.guards_of(program), nested)
+
+
+def _with_own_outputs(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Gives each output a name of its own, as a module may return one tensor twice, or one of its arguments."""
+    graph = model.graph
+    taken = {value.name for value in [*graph.input, *graph.initializer]} | {
+        n for node in graph.node for n in node.output
+    }
+    for number, output in enumerate(graph.output):
+        name = "output" if len(graph.output) == 1 else f"output_{number}"
+        while name in taken:
+            name += "_"
+        graph.node.append(onnx.helper.make_node("Identity", [output.name], [name]))
+        output.name = name
+    return model
 
 
 def _by_tensor(value: Any, shapes: Any) -> Iterator[Any]:

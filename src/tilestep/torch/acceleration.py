@@ -49,6 +49,8 @@ def _divert() -> None:
 def accelerate(model: Model, frozen: bool = False, precision: str | None = None) -> Model:
     """Makes the model's RNN, GRU and LSTM modules and their cells run on tilestep, in place. See also `report`.
 
+    It also takes the Mamba, Mamba-2 and gated DeltaNet layers of transformers.
+
     `frozen` is for inference. It puts those modules, and any `Recurrent`, in evaluation mode, and gives each a packed
     copy of its weights; they then refuse to train. With it, a `precision` of "int16" or "int8" does their products in
     integers: faster, and less exact.

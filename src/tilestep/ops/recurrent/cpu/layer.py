@@ -7,7 +7,6 @@ from typing import Generic, NamedTuple
 
 import tilestep.language as ts
 from tilestep.backends import Target
-from tilestep.ir.symbols import advice
 from tilestep.ops.copying import add_copy
 from tilestep.ops.recurrent.core.definition import SizedCell
 from tilestep.ops.recurrent.core.layer import A, Direction, Layer
@@ -22,6 +21,7 @@ from tilestep.ops.recurrent.cpu.worker import PADDING, Common
 from tilestep.runtime.arrays import Array, aligned_empty
 from tilestep.runtime.plan import Plan
 from tilestep.runtime.program import Buffer, Program
+from tilestep.runtime.sizes import advice
 from tilestep.runtime.system import caches
 
 

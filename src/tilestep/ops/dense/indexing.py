@@ -37,9 +37,14 @@ def add_cumsum(program: Program, x: Buffer, out: Buffer) -> None:
         program.launch(cumsum_across, (ts.cdiv(x.shape[2], _COLUMNS), x.shape[0]), x, out, seconds=seconds)
 
 
+def _total_type(x: ts.Tensor) -> ts.DType:
+    """Each rounding error of a running sum stays in all that follow, so floats are summed in float64, as in PyTorch."""
+    return ts.float64 if x.dtype in ts.FLOATS else x.dtype
+
+
 @kernel(checked=False)
 def cumsum_along(x: ts.Tensor, out: ts.Tensor) -> None:
-    dtype = ts.arithmetic_type(x.dtype)
+    dtype = _total_type(x)
     total = ts.var(0, dtype)
     for first in ts.range(0, x.shape[1], _COLUMNS):
         part = ts.worker(), ts.span(first, _COLUMNS)
@@ -50,7 +55,7 @@ def cumsum_along(x: ts.Tensor, out: ts.Tensor) -> None:
 @kernel(checked=False)
 def cumsum_across(x: ts.Tensor, out: ts.Tensor) -> None:
     columns = ts.span(ts.worker(0) * _COLUMNS, _COLUMNS)
-    total = ts.var(ts.zeros(_COLUMNS, ts.arithmetic_type(x.dtype)))
+    total = ts.var(ts.zeros(_COLUMNS, _total_type(x)))
     for step in ts.range(x.shape[1]):
         total += x[ts.worker(1), step, columns]
         out[ts.worker(1), step, columns] = total

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -33,7 +32,7 @@ COMBINE: dict[str, Callable[[Any, Any], Any]] = {
     "maximum": ts.maximum,
 }
 _ACROSS_LANES = {"add": "sum", "multiply": "prod", "minimum": "min", "maximum": "max"}
-_LONGEST_CHAIN = 128  # a longer sum is added up in parts, so that its rounding error grows slowly
+_LONGEST_CHAIN = 128  # a longer sum is cut into parts, which are added in float64, so that its error stays small
 
 
 @dataclass(frozen=True)
@@ -108,9 +107,8 @@ class Place:
     def opened(self, axis: int, number: Any) -> Place:
         index, size = number, self.nest.sizes[axis]
         if block := self.nest.blocks[axis]:
-            index = ts.span(
-                number * block, block, block if size and not size % block else self.size(axis) - number * block
-            )
+            is_whole = size is not None and size % block == 0
+            index = ts.span(number * block, block, block if is_whole else self.size(axis) - number * block)
         return replace(self, at=self.at | {axis: index}, known=dict(self.known))
 
     def each(self, axes: Sequence[int], body: Callable[[Place], None]) -> None:
@@ -229,20 +227,19 @@ class Place:
 
         if type(count) is int and count == 1:
             return part(0)
-        folded = functools.partial(self._folded, term, varies)
-        if term.combine != "add" or term.dtype not in ts.FLOATS or (type(count) is int and count <= _LONGEST_CHAIN):
-            return folded((count,), part)
-        return folded(
-            (0, count, _LONGEST_CHAIN), lambda first: folded((first, ts.minimum(first + _LONGEST_CHAIN, count)), part)
-        )
 
-    def _folded(
-        self, term: Reduction, varies: frozenset[int], bounds: tuple[Any, ...], part: Callable[[Any], ts.Tile]
-    ) -> ts.Tile:
-        total = ts.var(self.filled(identity(term.combine, term.dtype), varies))
-        for number in ts.range(*bounds):
-            total.set(COMBINE[term.combine](total, part(number)))
-        return total.get()
+        def folded(dtype: ts.DType, bounds: tuple[Any, ...], part: Callable[[Any], ts.Tile]) -> ts.Tile:
+            total = ts.var(self.filled(identity(term.combine, dtype), varies))
+            for number in ts.range(*bounds):
+                total.set(COMBINE[term.combine](total, part(number)))
+            return total.get()
+
+        def chain(first: Any) -> ts.Tile:
+            return folded(term.dtype, (first, ts.minimum(first + _LONGEST_CHAIN, count)), part)
+
+        if term.combine != "add" or term.dtype not in ts.FLOATS or (type(count) is int and count <= _LONGEST_CHAIN):
+            return folded(term.dtype, (count,), part)
+        return folded(ts.float64, (0, count, _LONGEST_CHAIN), chain).astype(term.dtype)
 
     def filled(self, value: Any, varies: Any) -> ts.Tile:
         """A tile of one NumPy number, shaped like those of a term that varies along these axes."""

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 import tilestep.language as ts
-from tilestep.runtime.arrays import Array, aligned_empty
+from tilestep.runtime.arrays import Array
 from tilestep.runtime.program import Buffer, Launch
 from tilestep.runtime.sizes import is_symbol, is_zero
 
@@ -21,18 +21,16 @@ def _fingerprint(array: Array) -> Hashable:
     return array.dtype, array.shape, hashlib.sha256(array.reshape(-1).view(np.uint8).data).digest()
 
 
-def shared_copy(array: Array) -> Array:
-    """Dense and aligned."""
-    copy = aligned_empty(array.shape, array.dtype)
-    copy[...] = array
-    return _copies.setdefault(_fingerprint(copy), copy)
+def interned(array: Array) -> Array:
+    """An equal dense array that another plan holds, or else this one."""
+    return _copies.setdefault(_fingerprint(array), array)
 
 
 def share_constants(launches: Iterable[Launch]) -> None:
     """Replaces each dense constant of these launches by an equal one that another plan holds, if there is one."""
     for allocation in {arg.allocation for launch in launches for arg in launch.args if type(arg) is Buffer}:
         if (array := allocation.array) is not None and array.flags.c_contiguous:
-            allocation.array = _copies.setdefault(_fingerprint(array), array)
+            allocation.array = interned(array)
 
 
 def contents(buffer: Buffer, whole: bool = False) -> Array | None:

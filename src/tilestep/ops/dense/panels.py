@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 import tilestep.language as ts
-from tilestep.ops.dense.constants import shared_copy
+from tilestep.ops.dense.constants import interned
 from tilestep.ops.dense.loops import share
 from tilestep.ops.dense.nest import Arguments, Nest, Place, describe
 from tilestep.ops.dense.statement import copying
-from tilestep.runtime.arrays import Array
+from tilestep.runtime.arrays import Array, aligned_empty
 from tilestep.runtime.kernel import kernel
 from tilestep.runtime.program import Buffer, Program
 from tilestep.runtime.sizes import is_symbol
@@ -27,15 +27,11 @@ def panel_width(columns: int, lanes: int, is_packed: bool, least: int = 1) -> in
     if is_symbol(columns):
         return 4 * lanes
     vectors = ts.cdiv(columns, lanes)
-    if vectors <= 5:
-        return (
-            columns
-            if not is_packed
-            else vectors * lanes
-            if columns > lanes
-            else max(least, ts.next_power_of_two(columns))
-        )
-    return lanes * min((4, 5, 3), key=lambda n: ts.cdiv(vectors, n) * n * (1 if n == 4 else 1.02))
+    if vectors > 5:
+        return lanes * min((4, 5, 3), key=lambda n: ts.cdiv(vectors, n) * n * (1 if n == 4 else 1.02))
+    if not is_packed:
+        return columns
+    return vectors * lanes if columns > lanes else max(least, ts.next_power_of_two(columns))
 
 
 def regrouped(weights: Array, groups: Sequence[Sequence[int]]) -> Array:
@@ -47,10 +43,13 @@ def regrouped(weights: Array, groups: Sequence[Sequence[int]]) -> Array:
 
 def packed(weights: Array, axes: Sequence[int], lane: int, width: int) -> Array:
     """With these axes, in this order. That numbered `lane` is cut into panels, whose columns go last."""
-    merged = regrouped(weights, [[axis] for axis in axes])
-    padded = np.pad(merged, [(0, -size % width if axis == lane else 0) for axis, size in enumerate(merged.shape)])
-    panels = padded.reshape(*merged.shape[:lane], -1, width, *merged.shape[lane + 1 :])
-    return shared_copy(np.moveaxis(panels, lane + 1, -1))
+    columns = np.moveaxis(regrouped(weights, [[axis] for axis in axes]), lane, -1)
+    *others, count = columns.shape
+    panels = aligned_empty((*others[:lane], ts.cdiv(count, width), *others[lane:], width), weights.dtype)
+    for number, panel in enumerate(np.moveaxis(panels, lane, 0)):  # one at a time, so that there is no second copy
+        part = columns[..., number * width : (number + 1) * width]
+        panel[..., : part.shape[-1]], panel[..., part.shape[-1] :] = part, 0
+    return interned(panels)
 
 
 def add_packing(program: Program, source: Buffer, lane: int, width: int, label: str | None) -> Buffer:
@@ -71,7 +70,7 @@ def add_packing(program: Program, source: Buffer, lane: int, width: int, label: 
 @kernel(checked=False, static=True)
 def pack(arguments: Arguments, *, nest: Nest) -> None:
     def panel(place: Place) -> None:
-        arguments.out[in_panels(place, range(len(nest.sizes)))] = place.term().filled(0)
+        arguments.out[in_panels(place, range(len(nest.sizes)))] = place.term().filled(arguments.out.dtype.type(0))
 
     Place.outside(nest, arguments).each_shared(lambda place: place.each(nest.outer, panel))
 

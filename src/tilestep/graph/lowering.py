@@ -107,7 +107,7 @@ class Lowering:
         """Has the value computed where it is wanted, or else copies it there."""
         if may_move and unviewed(value)[0].constant is None:
             region = self.region(value)
-            if (region.storage.flattens or region.storage) in self._own and region.move_into(target):
+            if region.storage.root in self._own and region.move_into(target):
                 return
         with self.storing(target) as draft:
             draft.read(value, IndexMap.identity(value.shape))
@@ -213,7 +213,7 @@ class Lowering:
     def _apart(self, value: Value, overwritten: Sequence[Region]) -> Region:
         """The value's region, or a copy if that is a view of one of these."""
         region = self.region(value)
-        if any((region.storage.flattens or region.storage) is other.storage for other in overwritten):
+        if any(region.storage.root is other.storage for other in overwritten):
             return self.copy(region, self.temporary(value.dtype, value.shape))
         return region
 

@@ -12,6 +12,8 @@ from tilestep.ir.symbols import recorded
 from tilestep.ir.types import DType, Shape, dense_strides
 from tilestep.runtime.program import Buffer, Program
 
+_DEEPEST_NESTING = 32  # then a value is copied, so that finding a home takes constant time and little stack
+
 
 @dataclass(eq=False)
 class Storage:
@@ -25,6 +27,7 @@ class Storage:
     flattens: Storage | None = None  # it is all of that one's memory, as a single axis
     is_settled: bool = False  # something depends on its present strides
     keeps_last_axis: bool = False  # dense, because what writes it cannot transpose
+    nesting: int = 0  # the longest chain of storages that have their homes in this one
 
     @staticmethod
     def of(buffer: Buffer) -> Storage:
@@ -38,6 +41,15 @@ class Storage:
             return self.home.strides
         strides = dense_strides(tuple([self.shape[axis] for axis in self.order]))
         return tuple([strides[self.order.index(axis)] for axis in range(len(self.shape))])
+
+    @property
+    def root(self) -> Storage:
+        """The one that it flattens, or else itself."""
+        return self.flattens or self
+
+    @property
+    def is_temporary(self) -> bool:
+        return not (self.buffer or self.home or self.flattens)
 
     @property
     def whole(self) -> Region:
@@ -75,9 +87,14 @@ class Region(NamedTuple):
         return self.index.strided(self.storage.strides)[0]
 
     @property
+    def offset(self) -> int:
+        """In elements, from the start of its storage."""
+        return self.index.strided(self.storage.strides)[1]
+
+    @property
     def is_constant(self) -> bool:
         """Or at least the same for many runs, so that rearranging it costs nothing."""
-        buffer = (self.storage.flattens or self.storage).buffer
+        buffer = self.storage.root.buffer
         return bool(buffer and (buffer.allocation.kind == "constant" or buffer.allocation.steady))
 
     def viewed(self, index: IndexMap) -> Region:
@@ -93,51 +110,56 @@ class Region(NamedTuple):
         strides = self.strides
         return sorted(range(rank), key=lambda axis: -abs(recorded(strides[axis])) or -math.inf)
 
-    def _temporary(self) -> IndexMap | None:
-        """If this is all of a temporary, with the axes in any order: the map from that one's positions to its own."""
-        storage = self.storage
-        return None if storage.buffer or storage.home or storage.flattens else self.index.inverse(storage.shape)
-
     def rearrange(self, order: Sequence[int]) -> bool:
-        """Lays its storage out so that its own axes have this order, if that is still open."""
-        if self.storage.is_settled or not (back := self._temporary()):
+        """Lays its storage out so that its own axes have this order, if it is all of that and the order is open."""
+        storage = self.storage
+        if storage.is_settled or not storage.is_temporary or not (back := self.index.inverse(storage.shape)):
             return False
         own = sorted(range(len(back.steps)), key=lambda axis: order.index(s.axis) if (s := back.steps[axis]) else -1)
-        if self.storage.keeps_last_axis and own[-1] != len(own) - 1:
+        if storage.keeps_last_axis and own[-1] != len(own) - 1:
             return False
-        self.storage.order = own
+        storage.order = own
         return True
 
     def move_into(self, target: Region) -> bool:
         """Has whatever writes this region write `target` instead, so that no copy is needed; if that can be."""
-        storage = self.storage
-        if storage.flattens and _spans_alike(self, target):
-            source, offset = storage.flattens, target.index.strided(target.storage.strides)[1]
-            if source.whole._temporary():
-                index = IndexMap.of(source.shape, [Step(0, stride) for stride in source.strides], (offset,))
-                source.home = Region(_flat(target.storage), index)
-                return True
-        if not (back := self._temporary()):
+        storage = self.storage.root
+        if not storage.is_temporary or storage.nesting >= _DEEPEST_NESTING:
             return False
+        storage.home = self._flat_home(target) if self.storage.flattens else self._home(target)
+        if storage.home:
+            target.storage.nesting = max(target.storage.nesting, storage.nesting + 1)
+        return storage.home is not None
+
+    def _home(self, target: Region) -> Region | None:
+        storage = self.storage
+        if not (back := self.index.inverse(storage.shape)):
+            return None
         home = target.viewed(back)
         if storage.keeps_last_axis and home.strides[-1:] not in ((), (0,), (1,)):
-            return False
+            return None
         if storage.is_settled:
             if home.strides != storage.whole.strides:
-                return False
+                return None
             target.storage.settle()
-        storage.home = home
-        return True
+        return home
+
+    def _flat_home(self, target: Region) -> Region | None:
+        """A region of a flattened storage must be all of it, and laid out as the target is."""
+        source = self.storage.root
+        is_all = math.prod(self.shape) == self.storage.shape[0] and self.index.start[0] == 0
+        if not is_all or self.strides != target.strides:
+            return None
+        steps = [Step(0, stride) for stride in source.strides]
+        return Region(_flat(target.storage), IndexMap.of(source.shape, steps, (target.offset,)))
 
     def reshaped(self, shape: Shape) -> Region | None:
         """The same memory in another shape, if its strides allow."""
         strides = reshaped_strides(self.shape, self.strides, shape)
         if strides is None:
             return None
-        offset = self.index.strided(self.storage.strides)[1]
-        return Region(
-            _flat(self.storage), IndexMap.of(shape, [Step(0, n) if n != 0 else None for n in strides], (offset,))
-        )
+        steps = [Step(0, stride) if stride != 0 else None for stride in strides]
+        return Region(_flat(self.storage), IndexMap.of(shape, steps, (self.offset,)))
 
 
 def _flat(storage: Storage) -> Storage:
@@ -145,9 +167,3 @@ def _flat(storage: Storage) -> Storage:
         return storage
     storage.settle()
     return Storage(storage.dtype, (math.prod(storage.shape),), (0,), flattens=storage)
-
-
-def _spans_alike(region: Region, target: Region) -> bool:
-    """Whether a region of a flattened storage is all of it, laid out as the target is."""
-    is_all = math.prod(region.shape) == region.storage.shape[0] and region.index.start[0] == 0
-    return is_all and region.strides == target.strides

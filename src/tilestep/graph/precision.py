@@ -26,10 +26,12 @@ def in_integers(a: Array, b: Array, count: int, precision: str) -> Array | None:
     x, weights = (a, b) if a.constant is None else (b, a)
     if x.constant is not None or weights.constant is None or x.dtype == ts.float64:
         return None
+    depth, axes, rank = math.prod(a.shape[-count:]), range(-count, 0), a.ndim - count
     moving = unviewed(x.value)[1].axes
-    x = x[tuple([slice(None if axis in moving else 1) for axis in range(x.ndim)])].astype(ts.float32)
-    weights = weights[tuple([slice(None if stride else 1) for stride in weights.constant.strides])].astype(ts.float32)
-    depth, axes = math.prod(a.shape[-count:]), range(-count, 0)
+    # Each row and column is taken once, but with its whole depth, even where that is broadcast.
+    x = x[tuple([slice(None if axis in moving else 1) for axis in range(rank)])].astype(ts.float32)
+    strides = weights.constant.strides[:rank]
+    weights = weights[tuple([slice(None if stride else 1) for stride in strides])].astype(ts.float32)
     if not _SHALLOWEST <= depth <= _DEEPEST or weights.size < depth * _FEWEST_COLUMNS:
         return None
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from tilestep.graph.formulas import formula
 from tilestep.graph.index_map import IndexMap, Step, splitting
-from tilestep.graph.nodes import NDArray, Operator, Value, apply
+from tilestep.graph.nodes import NDArray, Operator, Value, apply, unbroadcast
 from tilestep.graph.views import Reshape, reshape, unviewed, view
 from tilestep.ir.types import Shape, TileType, arithmetic_type, int32, int64, is_float
 from tilestep.language import Tile
@@ -32,8 +32,8 @@ class Map(Operator):
     def reference(self, *inputs: NDArray) -> Sequence[Any]:
         dtypes = tuple([int64 if x.dtype == object else x.dtype for x in inputs])
         # What is broadcast is computed once, so that a large fill stays as small as its value.
-        distinct = [x[(*[slice(None if stride else 1) for stride in x.strides], ...)] for x in inputs]
-        return [np.broadcast_to(formula(self.function, dtypes, self.options)(*distinct), inputs[0].shape)]
+        distinct = formula(self.function, dtypes, self.options)(*map(unbroadcast, inputs))
+        return [np.broadcast_to(distinct, inputs[0].shape)]
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Reduce(Operator):
         if x.dtype == object:
             return [getattr(np, self.combine).reduce(x.reshape(*x.shape[: -self.count], -1), -1)]
         wide = np.dtype(np.float64) if is_float(x.dtype) else x.dtype
-        return [getattr(np, self.combine).reduce(x.astype(wide), axes, wide, initial=identity(self.combine, wide))]
+        return [getattr(np, self.combine).reduce(x, axes, wide, initial=identity(self.combine, wide))]
 
 
 @dataclass(frozen=True)
@@ -135,11 +135,16 @@ def mapped(operator: Map, *operands: Value) -> Value:
     shape = broadcast_shapes(*[x.shape for x in operands])
     # A reshape that merges axes would stand between a kernel and the elementwise work after it, so it goes last.
     for x in operands:
-        source = x.inputs[0] if isinstance(x.operator, Reshape) and x.shape == shape else None
+        source = x.inputs[0] if isinstance(x.operator, Reshape) and _has_shape(x, shape) else None
         if source and (split := splitting(shape, source.shape)) and _is_computed(source):
             parts = [source if other is x else _split(other, shape, split) for other in operands]
             return reshape(apply(operator, *parts)[0], shape)
-    return apply(operator, *[x if x.shape == shape else broadcast(x, shape) for x in operands])[0]
+    return apply(operator, *[x if _has_shape(x, shape) else broadcast(x, shape) for x in operands])[0]
+
+
+def _has_shape(x: Value, shape: Shape) -> bool:
+    """Tuples compare their items before their lengths, which would leave guards on sizes that are unrelated."""
+    return len(x.shape) == len(shape) and x.shape == shape
 
 
 def _is_computed(x: Value) -> bool:

@@ -233,13 +233,18 @@ def asarray(x: Any, dtype: Any = None) -> Array:
 
 
 def promoted(*operands: Any) -> list[Array]:
-    """With one type, by NumPy's rules, in which a Python number takes the type of the arrays beside it."""
-    dtype = promote(
-        *[(_PYTHON_TYPES[type(x)], True) if type(x) in _PYTHON_TYPES else (x.dtype, False) for x in operands]
-    )
+    """With one type, by NumPy's rules, in which a Python number takes the type beside it, if it fits."""
+    types = [(_PYTHON_TYPES[type(x)], True) if type(x) in _PYTHON_TYPES else (x.dtype, False) for x in operands]
+    dtype = promote(*types)
+    if dtype.kind in "iu" and any(type(x) is int and not _holds(dtype, x) for x in operands):
+        dtype = promote(*[(own, False) for own, _ in types])  # or else `x < 300` would wrap, for bytes
     return [
         asarray(np.array(x).astype(dtype)) if type(x) in (bool, int, float) else asarray(x, dtype) for x in operands
     ]
+
+
+def _holds(dtype: t.DType, number: int) -> bool:
+    return np.iinfo(dtype).min <= number <= np.iinfo(dtype).max
 
 
 def elementwise(function: Callable[..., ts.Tile], *operands: Any, options: tuple[Any, ...] = ()) -> Array:

@@ -83,7 +83,8 @@ Body = Callable[[Array, list[Array]], tuple[Any, Sequence[Array], Sequence[Array
 def loop(body: Body, carry: Sequence[Array], count: Any = None, begin: Any = True) -> Looped:
     """`go_on, carry, ys = body(i, carry)` for i from 0, while `go_on` (at first, `begin`) and `i < count`.
 
-    Stacking ys needs a `count` that is known at plan time. What does not depend on i or the carry is computed once.
+    Stacking ys needs a `count` that is known at plan time. What does not depend on i or the carry is computed once,
+    before the loop, even if no pass follows.
     """
     first = [asarray(x).value for x in carry]
     with new_scope(repeats=True) as scope:

@@ -31,15 +31,9 @@ def windows(
     x = pad(x, [(0, 0)] * first + list(pads), value=value)
     counts = list(map(_outputs, x.shape[first:], sizes, strides, dilations))
     # Where there is one window, a slice says which positions it reads, and the others need never be copied.
-    x = x[
-        (
-            ...,
-            *[
-                slice(0, n * gap, gap) if count == 1 else slice(None)
-                for count, n, gap in zip(counts, sizes, dilations, strict=True)
-            ],
-        )
-    ]
+    for axis, count, taps, gap in zip(range(first, x.ndim), counts, sizes, dilations, strict=True):
+        if count == 1:
+            x = x.along(axis, slice(0, taps * gap, gap))
     gaps = [1 if count == 1 else gap for count, gap in zip(counts, dilations, strict=True)]
     steps = [
         *map(Step, range(first)),

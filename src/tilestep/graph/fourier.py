@@ -42,7 +42,7 @@ def _transformed(x: Array, n: int, sign: int, bins: int, scale: float) -> Array:
         return einsum("...np,npkq->...kq", x, asarray(matrix, x.dtype))
     # Cooley and Tukey: sample j * inner + i, and frequency l * outer + k.
     outer, leading = n // inner, x.shape[:-2]
-    y = _transformed(moveaxis(x.reshape(*leading, outer, inner, -1), -3, -2), outer, sign, outer, 1)
+    y = _transformed(moveaxis(x.reshape(*leading, outer, inner, x.shape[-1]), -3, -2), outer, sign, outer, 1)
     twiddles = _roots(inner, outer, n, sign)
     cos, sin = asarray(twiddles.real, x.dtype), asarray(twiddles.imag, x.dtype)
     real, imaginary = y[..., 0], y[..., 1]

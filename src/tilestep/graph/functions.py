@@ -109,7 +109,10 @@ def pad(x: Array, widths: Sequence[tuple[int, int]], mode: str = "constant", val
     """`mode` is "constant", "reflect", "edge" or "wrap". A negative width cuts."""
     for axis, (before, after) in zip(range(x.ndim), widths, strict=True):
         if before < 0 or after < 0:
-            x = x.along(axis, slice(max(0, -before), max(0, x.shape[axis] + min(0, after))))
+            first, end = max(0, -before), x.shape[axis] + min(0, after)
+            if end < first:
+                raise ValueError(f"widths of {before} and {after} cut more than an axis of size {x.shape[axis]} has")
+            x = x.along(axis, slice(first, end))
         if before > 0 or after > 0:
             x = _padded(x, axis, max(0, before), max(0, after), mode, value)
     return x
@@ -118,33 +121,31 @@ def pad(x: Array, widths: Sequence[tuple[int, int]], mode: str = "constant", val
 def _padded(x: Array, axis: int, before: int, after: int, mode: str, value: Any) -> Array:
     size = x.shape[axis]
 
-    def stretched(part: Any, count: int) -> Array:
-        return broadcast_to(part, (*x.shape[:axis], count, *x.shape[axis + 1 :]))
+    def with_size(*sizes: int) -> t.Shape:
+        return *x.shape[:axis], *sizes, *x.shape[axis + 1 :]
+
+    def between(left: Array, right: Array) -> Array:
+        return concatenate([broadcast_to(left, with_size(before)), x, broadcast_to(right, with_size(after))], axis)
 
     if mode == "constant":
         scalar = asarray(value, x.dtype).reshape(())
-        return concatenate([stretched(scalar, before), x, stretched(scalar, after)], axis)
+        return between(scalar, scalar)
     if mode not in ("reflect", "edge", "wrap") or size == 0:
         raise ValueError(f"an axis of size {size} cannot be padded in mode {mode!r}")
     if mode == "edge" or size == 1:
-        return concatenate(
-            [stretched(x.along(axis, slice(1)), before), x, stretched(x.along(axis, slice(-1, None)), after)], axis
-        )
-    period = x if mode == "wrap" else concatenate([x, x.along(axis, slice(-2, 0, -1))], axis)
-    length = period.shape[axis]
-    first = -before % length
-    copies = -(-(first + before + size + after) // length)
-    if before >= size or after >= size:
-        repeated = broadcast_to(period.along(axis, None), (*x.shape[:axis], copies, length, *x.shape[axis + 1 :]))
-        return repeated.reshape(*x.shape[:axis], -1, *x.shape[axis + 1 :]).along(
-            axis, slice(first, first + before + size + after)
-        )
+        return between(x.along(axis, slice(1)), x.along(axis, slice(-1, None)))
+    if before >= size or after >= size:  # the result is a run of many periods
+        period = x if mode == "wrap" else concatenate([x, x.along(axis, slice(-2, 0, -1))], axis)
+        length = period.shape[axis]
+        first = -before % length
+        end = first + before + size + after
+        copies = ts.cdiv(end, length)
+        repeated = broadcast_to(period.along(axis, None), with_size(copies, length))
+        return repeated.reshape(with_size(copies * length)).along(axis, slice(first, end))
     if mode == "wrap":
-        return concatenate([x.along(axis, slice(size - before, None)), x, x.along(axis, slice(after))], axis)
+        return between(x.along(axis, slice(size - before, None)), x.along(axis, slice(after)))
     mirrored = x.along(axis, slice(None, None, -1))
-    return concatenate(
-        [mirrored.along(axis, slice(size - 1 - before, size - 1)), x, mirrored.along(axis, slice(1, after + 1))], axis
-    )
+    return between(mirrored.along(axis, slice(size - 1 - before, size - 1)), mirrored.along(axis, slice(1, after + 1)))
 
 
 def einsum(equation: str, *operands: Array) -> Array:
@@ -190,10 +191,11 @@ def contract(operands: Sequence[Array], inputs: Sequence[Sequence[Any]], output:
     if len(spread) == 1:
         return spread[0].sum(last)
     a, b = [
-        {name for name, n in zip(names, x.shape, strict=True) if n != 1}
+        {name for name, size in zip(names, x.shape, strict=True) if size != 1}
         for x, names in zip(operands, inputs, strict=True)
     ]
-    if summed and math.prod(shape) != 0 and (a ^ b) - set(summed) and a & b >= set(summed):
+    both_have_the_sum, has_rows_or_columns = a & b >= set(summed), a != b
+    if summed and math.prod(shape) != 0 and both_have_the_sum and has_rows_or_columns:
         precision = current_precision() if t.is_float(dtype) else None
         if precision and (result := in_integers(spread[0], spread[1], len(summed), precision)) is not None:
             return result.astype(dtype)
@@ -204,14 +206,20 @@ def contract(operands: Sequence[Array], inputs: Sequence[Sequence[Any]], output:
 
 def _spread(x: Array, names: list[Any], order: Sequence[Any], shape: Sequence[int]) -> Array:
     """With an axis for each label in `order`."""
-    while repeated := next((name for name in names if names.count(name) > 1), None):
-        first, second = [axis for axis, name in enumerate(names) if name == repeated][:2]
-        others = [axis for axis in range(x.ndim) if axis not in (first, second)]
-        square = x.transpose([*others, first, second])
-        x = square.reshape(*square.shape[:-2], -1)[..., :: square.shape[-1] + 1]
-        names = [*[names[axis] for axis in others], repeated]
+    for name in dict.fromkeys(names):
+        while names.count(name) > 1:
+            x, names = _diagonal(x, names, name)
     steps = [Step(names.index(name)) if name in names and x.shape[names.index(name)] != 1 else None for name in order]
     return x.viewed(IndexMap.of(shape, steps, (0,) * x.ndim))
+
+
+def _diagonal(x: Array, names: list[Any], name: Any) -> tuple[Array, list[Any]]:
+    """Two axes with this label become one, the last."""
+    first, second = [axis for axis, each in enumerate(names) if each == name][:2]
+    others = [axis for axis in range(x.ndim) if axis not in (first, second)]
+    square = x.transpose([*others, first, second])
+    *leading, rows, columns = square.shape
+    return square.reshape(*leading, rows * columns)[..., :: columns + 1], [*[names[axis] for axis in others], name]
 
 
 def matmul(a: Any, b: Any) -> Array:

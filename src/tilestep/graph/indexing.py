@@ -13,8 +13,8 @@ from tilestep.graph.arithmetic import Gather, broadcast_shapes
 from tilestep.graph.array import Array, asarray
 from tilestep.graph.functions import arange, broadcast_to, moveaxis, update
 from tilestep.graph.index_map import IndexMap, Step
-from tilestep.graph.nodes import NDArray, Operator, Value, apply, pinned
-from tilestep.ir.types import TileType, arithmetic_type, int64
+from tilestep.graph.nodes import NDArray, Operator, Value, apply, pinned, unbroadcast
+from tilestep.ir.types import TileType, bool_, float64, int64, is_float
 from tilestep.ops.dense import add_copy, add_cumsum, add_scatter
 from tilestep.runtime.program import Buffer, Program
 
@@ -51,7 +51,7 @@ class CumSum(Operator):
         return [TileType(inputs[0].dtype, inputs[0].shape)]
 
     def reference(self, *inputs: NDArray) -> Sequence[Any]:
-        return [inputs[0].cumsum(1, arithmetic_type(inputs[0].dtype))]
+        return [x.cumsum(1, float64 if is_float(x.dtype) else x.dtype) for x in inputs]
 
     def add_to(self, program: Program, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
         add_cumsum(program, inputs[0], outputs[0])
@@ -61,6 +61,8 @@ def cumsum(x: Array, axis: int) -> Array:
     axis = x.axis(axis)
     if x.size == 0:
         return x
+    if x.dtype == bool_:  # whose sum is their "or"
+        return cumsum(x.astype(int64), axis) != 0
     three = x.reshape(-1, x.shape[axis], math.prod(x.shape[axis + 1 :]))
     return Array(apply(CumSum(), three.value)[0]).reshape(x.shape)
 
@@ -84,18 +86,18 @@ def _checked(x: Array, indices: Sequence[Any]) -> list[Array]:
 def _as_view(x: Array, indices: Sequence[Array]) -> IndexMap | None:
     """The same elements as `x[*indices]`, if the indices are constants that step evenly."""
     shape = indices[0].shape
+    constants = [index.constant for index in indices if index.constant is not None and index.size]
+    if len(constants) < len(indices):
+        return None
     steps: list[Step | None] = [None] * len(shape)
-    start = []
-    for source_axis, index in enumerate(indices):
-        if (known := index.constant) is None or not known.size:
-            return None
-        start.append(int(known.flat[0]))
+    for source_axis, known in enumerate(map(unbroadcast, constants)):
         for axis in range(len(shape)):
             differences = np.diff(known, axis=axis)
             if differences.any():
                 if steps[axis] or differences.min() != differences.max():
                     return None
                 steps[axis] = Step(source_axis, int(differences.flat[0]))
+    start = [int(known.flat[0]) for known in constants]
     rest = range(len(indices), x.ndim)
     return IndexMap.of((*shape, *x.shape[len(indices) :]), [*steps, *map(Step, rest)], [*start, *[0] * len(rest)])
 

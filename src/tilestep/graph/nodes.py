@@ -65,24 +65,29 @@ class Node:
 
 
 class Operator:
-    """What a node does: a shape rule, a plain reference, and launches. Equal operators give equal results."""
+    """What a node does: a shape rule, a plain reference, and launches. Equal operators give equal results.
+
+    `apply(operator, *values)` makes the node. Sizes, and an operator's own fields, may be symbols.
+    """
 
     takes_symbols: ClassVar[bool] = False  # its reference works on arrays that hold symbols
 
     def types(self, *inputs: Value) -> Sequence[TileType]:
+        """The element type and the shape of each output."""
         raise NotImplementedError
 
     def folds(self) -> bool:
         return True
 
     def reference(self, *inputs: NDArray) -> Sequence[Any]:
+        """In NumPy, for constant inputs, which it must not change. The results are converted to their `types`."""
         raise NotImplementedError
 
     def multiply_adds(self, *inputs: Value) -> int:
         return 0
 
     def add_to(self, program: Program, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
-        """The buffers may have any strides. The operators that are fused with others have no launches of their own."""
+        """The buffers may have any strides, and be empty. Operators that are fused have no launches of their own."""
         raise NotImplementedError
 
 
@@ -139,18 +144,19 @@ def pinned(value: Value) -> NDArray:
     return np.array([int(item) for item in array.flat]).astype(value.dtype).reshape(array.shape)
 
 
+def unbroadcast(array: NDArray) -> NDArray:
+    """With one position along each axis that is broadcast."""
+    return array[(*[slice(None if stride else 1) for stride in array.strides], ...)]
+
+
 def apply(operator: Operator, *inputs: Value) -> tuple[Value, ...]:
     types = operator.types(*inputs)
-    if (
-        all(value.constant is not None for value in inputs)
-        and operator.folds()
-        and all(is_concrete(t.shape) for t in types)
-    ):
+    are_constant = all(value.constant is not None for value in inputs)
+    if are_constant and operator.folds() and all(is_concrete(shape) for _, shape in types):
         arrays: list[Any] = [value.constant if operator.takes_symbols else pinned(value) for value in inputs]
         with np.errstate(all="ignore"):
-            return tuple(
-                [constant(array, type.dtype) for array, type in zip(operator.reference(*arrays), types, strict=True)]
-            )
+            results = operator.reference(*arrays)
+            return tuple([constant(array, dtype) for array, (dtype, _) in zip(results, types, strict=True)])
     scope = _scope.get() or Scope()
     while scope.repeats and scope.parent and not any(value.scope is scope for value in inputs):
         scope = scope.parent

@@ -30,6 +30,7 @@ class Draft:
         self.regions: list[tuple[Region, int]] = []  # each with the number of its storage's axes that are gathered
         self.numbers: list[int] = []
         self.in_lanes: list[int] | None = None  # the axes along which a product makes vectors
+        self._scalars: Region | None = None  # a product's other operand
         self._known: dict[Hashable, int] = {}
 
     def _add(self, term: terms.Term) -> int:
@@ -75,17 +76,15 @@ class Draft:
             case Map(function, options):
                 return self.apply(function, *map(self.read, node.inputs, indices), options=options)
             case Reduce(combine):
-                return self._add(
-                    terms.Reduction(combine, value.dtype, reduced, (self.read(node.inputs[0], indices[0]),))
-                )
+                operand = self.read(node.inputs[0], indices[0])
+                return self._add(terms.Reduction(combine, value.dtype, reduced, (operand,)))
             case Product():
                 return self._product(node, indices[0], reduced)
         assert isinstance(node.operator, Gather)
         x = self.region_of(node.inputs[0])
         operands = tuple(map(self.read, node.inputs[1:], indices[1:]))
-        return self._add(
-            terms.Gathered(self._buffer(_with_gathered_axes(x, indices[0], len(operands)), len(operands)), operands)
-        )
+        table = self._buffer(_with_gathered_axes(x, indices[0], len(operands)), len(operands))
+        return self._add(terms.Gathered(table, operands))
 
     def _position(self, index: IndexMap) -> int:
         total = None if is_zero(index.start[0]) and index.axes else self.number(index.start[0])
@@ -99,17 +98,15 @@ class Draft:
     def _product(self, node: Node, index: IndexMap, depth: tuple[int, ...]) -> int:
         a, b = regions = [self.region_of(value).viewed(index) for value in node.inputs]
         lanes = self.program.target.vector_bytes // node.outputs[0].dtype.itemsize
-        choices = [
-            (
-                *dense.cost_in_vectors(lanes, index.shape, scalars.strides, vectors.strides, vectors.is_constant),
-                scalars,
-                vectors,
-            )
-            for scalars, vectors in ((a, b), (b, a))
-        ]
-        _, in_lanes, scalars, vectors = min(choices, key=lambda choice: choice[0])
+
+        def cost(pair: tuple[Region, Region]) -> tuple[float, list[int]]:
+            scalars, vectors = pair
+            return dense.cost_in_vectors(lanes, index.shape, scalars.strides, vectors.strides, vectors.is_constant)
+
+        scalars, vectors = min((a, b), (b, a), key=lambda pair: cost(pair)[0])
+        _, in_lanes = cost((scalars, vectors))
         if in_lanes and not any(is_zero(region.strides[axis]) for region in regions for axis in depth):
-            self.in_lanes, self._guide = in_lanes, scalars
+            self.in_lanes, self._scalars = in_lanes, scalars
             return self._add(terms.Dot(self._buffer(scalars), self._buffer(vectors), depth))
         dtype = node.outputs[0].dtype
         factors = [self.apply(ts.Tile.astype, self.load(region), options=(dtype,)) for region in regions]
@@ -117,18 +114,15 @@ class Draft:
 
     def order(self, rank: int) -> Sequence[int]:
         """For the result's axes: that of the largest input, or what a product gives."""
-        if self.in_lanes:
-            moving = self._guide.index.axes
-            others = [axis for axis in self._guide.order(rank) if axis not in self.in_lanes]
+        if self.in_lanes and self._scalars:
+            moving = self._scalars.index.axes
+            others = [axis for axis in self._scalars.order(rank) if axis not in self.in_lanes]
             return [*sorted(others, key=lambda axis: axis not in moving), *self.in_lanes]
         if not self.regions:
             return range(rank)
         region, _ = max(self.regions, key=lambda each: (recorded(each[0].index.size), not each[0].is_constant))
-        return (
-            region.order(rank)
-            if all(axis in region.index.axes or region.shape[axis] == 1 for axis in range(rank))
-            else range(rank)
-        )
+        has_every_axis = all(axis in region.index.axes or region.shape[axis] == 1 for axis in range(rank))
+        return region.order(rank) if has_every_axis else range(rank)
 
     def add_to_program(self, target: Region, label: str | None) -> None:
         sizes = tuple(self.group.sizes) if self.group else target.shape

@@ -50,11 +50,12 @@ def cost_in_vectors(
     while run and (above := [axis for axis in columns if vectors[axis] == vectors[run[0]] * sizes[run[0]]]):
         run.insert(0, above[0])
     copies = not is_constant and not run
-    run = sorted(columns, key=sizes.__getitem__)[-1 if copies else 0 :] if is_constant or copies else run
-    width, rows = (
-        math.prod(sizes[axis] for axis in run),
-        math.prod(sizes[a] for a in free_axes(sizes, scalars, vectors)),
-    )
+    if copies:
+        run = [max(reversed(columns), key=lambda axis: sizes[axis])]
+    elif is_constant:  # it is packed, so all of its columns become one run
+        run = sorted(columns, key=lambda axis: sizes[axis])
+    width = math.prod(sizes[axis] for axis in run)
+    rows = math.prod(sizes[axis] for axis in free_axes(sizes, scalars, vectors))
     across = ts.cdiv(width, lanes)
     loads = 1 / min(across, 4) + 1 / min(rows, 8)
     return across / width * (max(1, loads) + copies * _COPYING / rows + 0.05 * (not is_constant)), run
@@ -162,11 +163,8 @@ def product(arguments: Arguments, *, nest: Nest, depth: Depth) -> None:
     def gathered(place: Place) -> ts.Tile:
         assert nest.row is not None
         x, weights, axes = arguments.tensors[dot.scalars], arguments.tensors[dot.vectors], nest.axes[dot.scalars]
-        rows, taps, is_turned = (
-            place.at[nest.row],
-            [axis for axis in dot.axes if axis != depth.axis],
-            axes[-1] == nest.row,
-        )
+        rows, is_turned = place.at[nest.row], axes[-1] == nest.row
+        taps = [axis for axis in dot.axes if axis != depth.axis]
         shape, live = (weights.shape[-2], rows.size), ts.span(0, rows.size, rows.valid)
         copy, length = ts.scratch(shape if is_turned else shape[::-1], x.dtype), place.size(depth.axis)
 

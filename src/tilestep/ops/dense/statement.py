@@ -150,7 +150,7 @@ def tidied(statement: Statement, loose: int | None = None) -> Statement:
     """
     out, sizes, terms = statement.out, statement.sizes, statement.terms
     bound = [buffer for number, buffer in enumerate(statement.buffers) if number != loose]
-    by_bytes = sorted(bound, key=lambda buffer: -recorded(statement.size(statement.axes_of(buffer))))
+    by_size = sorted(bound, key=lambda buffer: -recorded(statement.size(statement.axes_of(buffer))))
 
     def ordered(axes: Sequence[int], guides: Sequence[Buffer]) -> list[int]:
         long = [axis for axis in axes if sizes[axis] != 1]
@@ -168,16 +168,18 @@ def tidied(statement: Statement, loose: int | None = None) -> Statement:
     def runs(axes: list[int]) -> list[list[int]]:
         found: list[list[int]] = []
         for axis in axes:
-            found[-1].append(axis) if found and joins(found[-1][-1], axis) else found.append([axis])
+            if found and joins(found[-1][-1], axis):
+                found[-1].append(axis)
+            else:
+                found.append([axis])
         return found
 
     merged = runs(ordered(statement.kept, [out]))
     kept = len(merged)
     for term in terms:
         if isinstance(term, Reduction | Dot):
-            merged += runs(
-                ordered(term.axes, [b for b in by_bytes if any(not is_zero(b.strides[a]) for a in term.axes)])
-            )
+            guides = [buffer for buffer in by_size if any(not is_zero(buffer.strides[axis]) for axis in term.axes)]
+            merged += runs(ordered(term.axes, guides))
     new_axis = {axis: new for new, run in enumerate(merged) for axis in run}
     new_sizes = tuple([statement.size(run) for run in merged])
 
@@ -200,7 +202,10 @@ def tidied(statement: Statement, loose: int | None = None) -> Statement:
 
 def _continues(buffer: Buffer, first: int, second: int, sizes: ts.Shape) -> bool:
     outer, inner = buffer.strides[first], buffer.strides[second]
-    return is_zero(outer) == is_zero(inner) and (is_zero(inner) or outer == inner * sizes[second])
+    if is_zero(outer) or is_zero(inner):
+        return is_zero(outer) and is_zero(inner)
+    # Leaving two axes apart is always right, so that needs no guard.
+    return recorded(outer) == recorded(inner * sizes[second]) and outer == inner * sizes[second]
 
 
 def _renumbered(term: Term, new_axis: Mapping[int, int]) -> Term:

@@ -1,6 +1,7 @@
 """Filters of three taps by Winograd's F(2, 3): four products give two outputs, where the plain way takes six.
 
-Along two axes that is 16 products for 36. The transforms only add, subtract and halve, so they cost no accuracy.
+Along two axes that is 16 products for 36. The transforms only add, subtract and halve, so they cost little accuracy,
+but an output that should be infinite may be NaN.
 """
 
 from __future__ import annotations
@@ -52,7 +53,7 @@ class Patches:
 
 
 def slides_of(statement: Statement) -> list[Slide]:
-    """None unless this is a convolution that gains."""
+    """Empty unless this is a convolution that gains."""
     dot, sizes = dot_of(statement)[1], statement.sizes
     a, b = statement.buffers[dot.scalars], statement.buffers[dot.vectors]
     rows, columns = free_axes(sizes, a.strides, b.strides), free_axes(sizes, b.strides, a.strides)
@@ -67,8 +68,8 @@ def slides_of(statement: Statement) -> list[Slide]:
                 slides.append(Slide(taps, axis, gap))
                 break
     depth = [axis for axis in dot.axes if all(axis != slide.taps for slide in slides)]
-    is_grouped = any(axis not in rows + columns and not is_zero(b.strides[axis]) for axis in statement.kept)
-    if len(slides) not in _LEAST_WORK or len(depth) != 1 or not is_dense_along(a, depth[0]) or is_grouped:
+    has_other_axes = any(sizes[axis] != 1 for axis in statement.kept if axis not in rows + columns)  # such as groups
+    if len(slides) not in _LEAST_WORK or len(depth) != 1 or not is_dense_along(a, depth[0]) or has_other_axes:
         return []
     channels, width = sizes[depth[0]], sizes[columns[0]]
     gains = channels * width >= _LEAST_WORK[len(slides)] * (channels + width)
@@ -187,10 +188,8 @@ def winograd(arguments: Arguments, *, nest: Nest, patches: Patches) -> None:
         across = width // patches.lanes
         assert nest.lane is not None
         for vector in ts.range(ts.minimum(across, place.passes(nest.lane) - panel * across)):
-            part, own = (
-                ts.span(vector * patches.lanes, patches.lanes, patches.lanes),
-                place.opened(nest.lane, panel * across + vector),
-            )
+            part = ts.span(vector * patches.lanes, patches.lanes, patches.lanes)
+            own = place.opened(nest.lane, panel * across + vector)
             tiles = _along_each(_from_points, [sums[None, point, row, part] for point in range(points)], rank)
             for within, tile in zip(itertools.product(range(2), repeat=rank), tiles, strict=True):
                 output = replace(

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 import tilestep.graph as g
 import tilestep.torch as tt
 from tilestep.bench.scans_torch import loop
+from tilestep.runtime.memo import PlanCache
 from tilestep.torch.scan import function, native, playback
 
 pytestmark = pytest.mark.filterwarnings("error:scan runs")
@@ -49,7 +50,7 @@ def check(monkeypatch, step, carry, xs, weights):
     expected = results(loop)
     for player in (folded, playback.in_torch):
         monkeypatch.setattr(native._scans, "prepare", partial(prepared, player))
-        monkeypatch.setattr(function, "_known", {})
+        monkeypatch.setattr(function, "_known", PlanCache())
         assert_all_close(results(tt.scan), expected, 1e-9)
 
 
@@ -202,6 +203,7 @@ OPERATIONS = {
         x.softmax(0),
         x.log_softmax(1),
         F.cosine_similarity(x, w[:3]),
+        torch._weight_norm(x, w[:3, :1]),
     ],
     "normalisations": lambda x, w: [
         F.layer_norm(x, [6], w[0], w[1]),
@@ -299,6 +301,16 @@ def test_operations(monkeypatch, name):
         return h + x, torch.cat([y.double().flatten() for y in OPERATIONS[name](h * x, w)])
 
     check(monkeypatch, step, carry, xs, [w])
+
+
+def test_inference_mode_hands_over_operations_whole(monkeypatch):
+    def step(h, x):
+        return h.max(x) / x.var(False), F.linear(x, h).flatten()
+
+    monkeypatch.setattr(native._scans, "prepare", partial(prepared, folded))
+    with torch.inference_mode():
+        carry, xs = torch.randn(3, 6), torch.randn(4, 3, 6)
+        assert_all_close(tt.scan(step, carry, xs), loop(step, carry, xs))
 
 
 @pytest.mark.parametrize("kind", [nn.RNNCell, nn.GRUCell, nn.LSTMCell, tt.GRUCell, tt.LSTMCell])

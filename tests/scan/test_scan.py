@@ -5,6 +5,7 @@ import gc
 import io
 import itertools
 import random
+import types
 import warnings
 import weakref
 from typing import NamedTuple
@@ -196,6 +197,12 @@ def test_lengths_and_numbers_that_change_compile_nothing(monkeypatch):
     assert len(builds) == 2
 
 
+def test_equal_code_in_two_modules_is_told_apart():
+    for scale in (0.5, 0.25, 0.5):
+        step = types.FunctionType(decay.__code__, {"SCALE": scale})
+        assert_same(step, torch.zeros(3), torch.ones(5, 3))
+
+
 def test_a_dropped_model_is_freed():
     model = Elman()
     model(tt.scan, torch.randn(5, 3, 4))
@@ -209,6 +216,7 @@ def obstacles(log, total, counter):
     """Each is one line, which a step runs on its h."""
     return {
         "reads a tensor's value": lambda h: h if h.sum() > 0 else -h,
+        "more than 800 operations": lambda h: sum([h] * 900) / 900,
         "calls tolist": lambda h: h * h.tolist()[0],
         "calls numpy": lambda h: h * float(h.numpy()[0]),
         "lacks the operation aten.sort": lambda h: h.sort().values,

@@ -28,6 +28,7 @@ from tilestep.graph.views import unviewed
 from tilestep.ops.recurrent import MAX_FEATURES, CellDefinition, Recurrence
 from tilestep.runtime.sizes import is_symbol
 
+_MOST_NODES = 200
 OverTime = Callable[[Sequence[Value]], list[Array]]  # gives, for all steps, values that do not depend on the carry
 
 
@@ -61,6 +62,7 @@ class _Form:
         self.body, block = body, body.block
         self.first, _, fixed = body.split(inputs)
         kinds = [(state.dtype, state.shape) for state in (*body.carry, *body.ys)]
+        _require(len(block.nodes) <= _MOST_NODES)
         _require(body.carried and not body.stops and all(kind == kinds[0] for kind in kinds))
         self.dtype, self.shape = kinds[0]
         _require(self.dtype in (ts.float32, ts.float64) and len(self.shape) == 2 and _is_width(self.shape[1]))

@@ -65,28 +65,29 @@ class Reach:
     """The names and the globals that a step's code has been seen to use."""
 
     def __init__(self) -> None:
-        self._seen: set[types.CodeType] = set()
+        self._seen: set[tuple[types.CodeType, int]] = set()  # equal code may stand in two modules
         self._names: set[str] = set()
         self._globals: dict[int, tuple[dict[str, Any], list[str]]] = {}
         self._is_reflective = False
 
-    def knows(self, code: types.CodeType) -> bool:
-        return code in self._seen
+    def knows(self, frame: types.FrameType) -> bool:
+        return (frame.f_code, id(frame.f_globals)) in self._seen
 
     def add(self, frame: types.FrameType) -> None:
         code = frame.f_code
-        self._names = self._names | {*code.co_names, code.co_name}  # a new set, as other threads may be reading
+        texts = [text for text in code.co_consts if type(text) is str]
+        self._names = self._names | {*code.co_names, code.co_name, *texts}  # a new set, as threads may be reading
         if author_of(code.co_filename) == "user":
             self._is_reflective |= not _REFLECTION.isdisjoint(code.co_names)
             _, names = self._globals.get(id(frame.f_globals), (None, []))
             names = [*dict.fromkeys([*names, *[name for name in code.co_names if name in frame.f_globals]])]
             self._globals = self._globals | {id(frame.f_globals): (frame.f_globals, names)}
-        self._seen.add(code)
+        self._seen.add((code, id(frame.f_globals)))
 
     @classmethod
     def obstacle_on_line(cls, frame: types.FrameType) -> str | None:
         """Whether the line that is about to run names something that cannot be followed."""
-        reach, scope = cls(), frame.f_globals | frame.f_locals
+        reach, scope = cls(), {**frame.f_globals, **frame.f_locals}
         for each in dis.get_instructions(frame.f_code):
             if each.positions and each.positions.lineno == frame.f_lineno:
                 reach._names.update(name for name in ts.leaves(each.argval) if type(name) is str)
@@ -133,10 +134,11 @@ class Reach:
         return (*names, *parameters, *buffers, *children), parts
 
     def _of_function(self, function: types.FunctionType) -> Opened:
+        own = function.__code__, id(function.__globals__)
         if not (function.__closure__ or function.__defaults__ or function.__kwdefaults__ or function.__dict__):
-            return function.__code__, []
+            return own, []
         defaults = function.__defaults__, function.__kwdefaults__
-        return function.__code__, [*_cells(function), *defaults, self._named(vars(function)) or None]
+        return own, [*_cells(function), *defaults, self._named(vars(function)) or None]
 
     def _of_method(self, method: types.MethodType) -> Opened:
         return None, [method.__func__, method.__self__]
@@ -148,8 +150,8 @@ class Reach:
         return module, [self._named(vars(module), False)] if is_followed else []
 
     def _of_class(self, kind: type) -> Opened:
-        names = self._names
-        return kind, [part for base in _own_bases(kind) for name, part in vars(base).items() if name in names]
+        names, members = self._names, [member for base in _own_bases(kind) for member in vars(base).items()]
+        return kind, [part for name, part in members if name in names or (self._is_reflective and name[:2] != "__")]
 
     def _of_object(self, item: Any) -> Opened:
         own, parts = _contents(item)

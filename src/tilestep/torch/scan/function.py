@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import warnings
-import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -42,7 +41,7 @@ class _Known:
     warned: set[Line | None] = field(default_factory=set)
 
 
-_known: weakref.WeakKeyDictionary[Any, _Known] = weakref.WeakKeyDictionary()
+_known: PlanCache[_Known] = PlanCache(_MOST_KEYS)
 
 
 def scan(
@@ -74,8 +73,7 @@ def scan(
         return loop.finish()
     while isinstance(own, functools.partial):
         own = own.func
-    code = getattr(own, "__code__", type(own))
-    return _run(loop, _known.get(code) or _known.setdefault(code, _Known()))
+    return _run(loop, _known.get(getattr(own, "__code__", type(own)), _Known))
 
 
 _outside_dynamo = internals.without_dynamo(scan)

@@ -18,6 +18,7 @@ from tilestep.torch.scan.recording import Instruction, type_name
 from tilestep.torch.scan.watching import Line, Watcher
 
 Reference = dict[str, int]
+MOST_OPERATIONS = 800
 _SIZES = {"size", "start", "end"}  # the names of arguments that may change with the tensors' shapes
 _IGNORED = {"device", "layout", "pin_memory", "memory_format", "non_blocking"}
 _SPLITS = {"split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes", "unbind"}
@@ -63,14 +64,16 @@ class Recorder(internals.DispatchMode):
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         if self.watcher.obstacle or func.namespace == "prim":
             return func(*args, **kwargs)
+        with self:  # inference mode has not taken such operations apart
+            if (result := internals.decomposed(func, *args, **kwargs)) is not NotImplemented:
+                return result
         is_in_place = name.endswith("_") and not name.endswith("__")
         op = name.removesuffix("_") if is_in_place else name
         if func.namespace != "aten" or "out" in kwargs or not (op in OPERATIONS or op in _SPLITS or op == "lift_fresh"):
-            with self:
-                if (result := internals.decomposed(func, *args, **kwargs)) is not NotImplemented:
-                    return result
             self.watcher.refuse(_reason(func, name))
             return func(*args, **kwargs)
+        if len(self.instructions) > MOST_OPERATIONS:
+            self.watcher.refuse(f"it has more than {MOST_OPERATIONS} operations")
         if op == "lift_fresh":
             return self._constant(args[0], func(*args))
         slot = self._slot(args[0]) if args and isinstance(args[0], Tensor) else None

@@ -82,7 +82,7 @@ class Watcher:
             return self._on_ignored
         if author == "machinery" and code.co_name in _READS | _AUTOGRAD and _is_for_user(frame.f_back):
             self.refuse(f"it calls {code.co_name}")
-        elif (author == "layers" or _is_for_user(frame)) and not self.reach.knows(code):
+        elif (author == "layers" or _is_for_user(frame)) and not self.reach.knows(frame):
             self._compare()
             self.reach.add(frame)
             self.state = self.reach.state(self.roots)

@@ -108,15 +108,21 @@ def _attention(
     return g.matmul(_safe_softmax(scores, -1), v), _logsumexp(scores, -1)
 
 
+def _weight_norm(direction: Array, gain: Array, dim: int = 0) -> tuple[Array, Array]:
+    norm = _norm(direction, 2, [axis for axis in range(direction.ndim) if axis != dim], True)
+    return direction * (gain / norm), norm
+
+
 REDUCTIONS: Table = {
+    "_weight_norm_interface": _weight_norm,
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
     "_log_softmax": _log_softmax,
     "_safe_softmax": _safe_softmax,
     "_softmax": _softmax,
-    "all": lambda x, dim=None, keepdim=False: x.min(_axes(x, dim), keepdim),
+    "all": lambda x, dim=None, keepdim=False: x.astype(bool).min(_axes(x, dim), keepdim),
     "amax": lambda x, dim=None, keepdim=False: x.max(_axes(x, dim), keepdim),
     "amin": lambda x, dim=None, keepdim=False: x.min(_axes(x, dim), keepdim),
-    "any": lambda x, dim=None, keepdim=False: x.max(_axes(x, dim), keepdim),
+    "any": lambda x, dim=None, keepdim=False: x.astype(bool).max(_axes(x, dim), keepdim),
     "cumsum": lambda x, dim, dtype=None: g.cumsum(x, dim),
     "glu": lambda x, dim=-1: (
         x.along(dim, slice(x.shape[dim] // 2)) * g.sigmoid(x.along(dim, slice(x.shape[dim] // 2, None)))

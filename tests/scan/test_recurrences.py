@@ -5,6 +5,8 @@ import torch
 from scan_checks import assert_like_loop
 
 from tilestep.bench import scans_torch as models
+from tilestep.bench import suites
+from tilestep.bench.rows import Settings
 
 pytestmark = pytest.mark.filterwarnings("error:scan runs")
 randn = torch.randn
@@ -28,3 +30,10 @@ CASES = {
 def test_outputs_and_gradients_match_the_loop(name):
     torch.manual_seed(0)
     assert_like_loop(*CASES[name]())
+
+
+def test_the_benchmark_races_the_loop():
+    row, _ = suites.select(["scan"], ["iir"], Settings(1, budget=0.01, peers=["pytorch"]))
+    result = row.measure()
+    assert result.ours.failure is None
+    assert result.baseline.way == "loop"

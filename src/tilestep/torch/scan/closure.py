@@ -101,7 +101,7 @@ class Reach:
         values: list[Any] = []
         tensors, seen, obstacle = [], dict[int, int](), None
         for item in pending:  # which grows
-            kind = type(item)
+            kind: Any = type(item)
             if kind in _VALUES:
                 values += kind, item
             elif id(item) in seen:
@@ -130,7 +130,8 @@ class Reach:
         if children and not isinstance(layer, _CONTAINERS):
             children = self._named(children)
         parts = [*map(attributes.get, names), *parameters.values(), *buffers.values(), *children.values()]
-        parts += [*hooks, type(layer)] if any(hooks) else _own_bases(type(layer))[:1]
+        kind: Any = type(layer)
+        parts += [*hooks, kind] if any(hooks) else _own_bases(kind)[:1]
         return (*names, *parameters, *buffers, *children), parts
 
     def _of_function(self, function: types.FunctionType) -> Opened:

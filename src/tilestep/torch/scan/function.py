@@ -63,9 +63,10 @@ def scan(
     """
     is_traced = torch.compiler.is_dynamo_compiling()
     if is_traced and not internals.wants_one_graph():
-        options = {"length": length, "reverse": reverse, "lengths": lengths, "reset": reset, "until": until}
-        return _outside_dynamo(step, carry, xs, **options)
-    own = step
+        return _outside_dynamo(
+            step, carry, xs, length=length, reverse=reverse, lengths=lengths, reset=reset, until=until
+        )
+    own: Any = step
     if lengths is not None or reset is not None:
         step, xs = with_rows(step, xs, length, lengths, reset)
     loop = Loop(step, carry, xs, length, bool(reverse), until)
@@ -73,7 +74,7 @@ def scan(
         return loop.finish()
     while isinstance(own, functools.partial):
         own = own.func
-    return _run(loop, _known.get(getattr(own, "__code__", type(own)), _Known))
+    return _run(loop, _known.get(getattr(own, "__code__", own.__class__), _Known))
 
 
 _outside_dynamo = internals.without_dynamo(scan)
@@ -111,8 +112,9 @@ def _run(loop: Loop, known: _Known, settling: int = _SETTLING_STEPS) -> Results:
             if results := _natively(loop, known, outcome, structure, given, state):
                 return results
         except g.Unsupported as error:
-            made = error.made if isinstance(error, Untranslatable) else next(iter(outcome.lines))
-            remembered[0] = Probed(outcome := Obstacle(str(error), outcome.lines[made]), steps)
+            made = error.made if isinstance(error, Untranslatable) else 0
+            outcome = Obstacle(str(error), outcome.lines.get(made))
+            remembered[0] = Probed(outcome, steps)
     if isinstance(outcome, Obstacle):
         _warn(outcome, known)
     with unhooked():
@@ -130,9 +132,11 @@ def _natively(
         return [*map(tensors.__getitem__, places), *recorded.numbers]
 
     tensors = given + state.tensors
-    if (route := _route(used(tensors))) != DIRECT:
-        results = route and native.scan(used(tensors), recorded.recording.text, sizes, reverse, recorded.shapes)
-        return results and unflatten(results, recorded.structure)
+    if (route := _route(used(tensors))) is None:
+        return None
+    if route == OPERATOR:
+        results = native.scan(used(tensors), recorded.recording.text, sizes, reverse, recorded.shapes)
+        return unflatten(results, recorded.structure)
     prepared = native.prepare(recorded.recording, used(tensors), sizes, reverse)
 
     def run(tensors: list[Tensor]) -> Results:

@@ -19,20 +19,22 @@ from tilestep.torch.scan.recording import Recording
 
 def _lengths(inputs: Mapping[str, Layout], threads: int, wanted: Any, recording: Recording, *_: Any) -> dict[str, Any]:
     """The axes that are symbols from the first call: time, and what looks like the length of an attention memory."""
-    *names, _ = inputs
+    names = [name for name in inputs if name != SIZES]
     carried, first_closed = recording["carried"], recording["carried"] + recording["scanned"]
     axes: dict[str, Any] = dict.fromkeys(names[carried:first_closed], 0)
-    shapes = {name: inputs[name].shape[name in axes :] for name in names}
-    batch = next((shape[0] for name, shape in shapes.items() if name in names[:carried] and shape), None)
+    shapes = {name: inputs[name].shape[1:] if name in axes else inputs[name].shape for name in names}
+    batch = next((shapes[name][0] for name in names[:carried] if shapes[name]), 0)
+    # A memory has the batch on one of its first two axes, and on the other a size that nothing else has.
     memories = {
         name: 1 - shapes[name].index(batch)
         for name in names[first_closed:]
         if len(shapes[name]) > 1 and shapes[name][:2].count(batch) == 1
     }
-    others = {1} | {n for name, shape in shapes.items() for axis, n in enumerate(shape) if axis != memories.get(name)}
-    axes |= {name: axis for name, axis in memories.items() if shapes[name][axis] not in others}
-    free = {shapes[name][axis] * n for name, axis in memories.items() if name in axes for n in (1, batch)} - others
-    return axes | {SIZES: [1, *[axis for axis, size in enumerate(inputs[SIZES].shape) if axis > 1 and size in free]]}
+    taken = {1} | {n for name, shape in shapes.items() for axis, n in enumerate(shape) if axis != memories.get(name)}
+    memories = {name: axis for name, axis in memories.items() if shapes[name][axis] not in taken}
+    free = {shapes[name][axis] * rows for name, axis in memories.items() for rows in (1, batch)} - taken
+    sizes = [axis for axis, size in enumerate(inputs[SIZES].shape) if axis == 1 or (axis and size in free)]
+    return axes | memories | {SIZES: sizes}
 
 
 _scans = Differentiable(in_graph, in_torch, symbolic=_lengths)

@@ -193,7 +193,7 @@ class Recorder(internals.DispatchMode):
         if internals.has_no_values(given) or given.dtype not in OUR_TYPES:
             self.watcher.refuse("it makes a tensor from Python's numbers")
         else:
-            self._add(result, *self._emit("constant", [given.tolist()], [result]))
+            self._add(result, self._emit("constant", [given.tolist()], [result])[0])
         return result
 
     def _split(self, slot: _Slot, op: str, args: Sequence[Any], parts: Sequence[Tensor]) -> None:

@@ -150,6 +150,44 @@ def test_a_loop_that_pytorch_scripted_appends_to_a_list():
     assert_compiled_whole(file.getvalue(), *({"x": floats(steps, 2, 4)} for steps in (3, 400, 500)))
 
 
+@pytest.mark.parametrize(("length", "is_compiled"), [(900, True), (601, True), (600, False)])
+def test_slices_that_move_with_a_counter(length, is_compiled):
+    """Frames of 3, 2 apart. If the last would be cut short, its shape differs."""
+    body = nodes_of(
+        """
+        start = Mul frame two
+        unclipped = Add start three
+        size = Shape x
+        end = Min unclipped size
+        part = Slice x start end
+        peak = ReduceMax part
+        total_out = Add total peak
+        frame_out = Add frame one
+        more = Less frame_out frames
+        limit = Add number pair
+        places = Range number limit unit
+        """
+    )
+    carried = {"frame": np.array([0]), "total": floats(1)}
+    body = graph(body, {"number": NUMBER, "go_on": GO_ON} | carried, ["more", "frame_out", "total_out", "places"])
+    constants = {"one": [1], "two": [2], "three": [3], "frames": [300], "unit": np.int64(1), "pair": np.int64(2)}
+    nodes, feed = nodes_of("a b c = Loop - - zero none", a={"body": body}), {"x": floats(length)}
+    source = model(nodes, feed, "abc", constants | {"zero": [0], "none": np.float32([0])}).SerializeToString()
+    session = InferenceSession(source)
+    assert_close(session.run(None, feed), reference(source, feed), 1e-4)
+    assert session.report[0].taken == is_compiled
+
+
+def test_a_carried_integer_that_only_starts_as_a_counter_would():
+    body = nodes_of(
+        "sum_out = Add sum number\ndouble_out = Mul double two\nfib_out = Add fib double\nmore = Identity go_on"
+    )
+    carried = dict.fromkeys(["sum", "double", "fib"], NUMBER)
+    body = graph(body, {"number": NUMBER, "go_on": GO_ON} | carried, ["more", "sum_out", "double_out", "fib_out"])
+    nodes, feed = nodes_of("a b c = Loop ten - two two two\ny = Add c x", a={"body": body}), {"x": NUMBER}
+    assert_compiled_whole(model(nodes, feed, "aby", {"two": np.int64(2), "ten": np.int64(10)}), feed)
+
+
 def test_a_carry_that_grows_is_unrolled():
     x = floats(1, 3)
     body = nodes_of(

@@ -15,7 +15,7 @@ from tilestep.graph import Array, Unsupported
 from tilestep.ir.types import DTYPES
 from tilestep.onnx.errors import InvalidInput
 from tilestep.onnx.model import Graph, Model, Node
-from tilestep.onnx.operators import EXPANDED, OPERATORS, float_sizes
+from tilestep.onnx.operators import EXPANDED, OPERATORS, counters, float_sizes
 from tilestep.onnx.operators.signature import Rows, Subgraph, Value
 from tilestep.runtime.program import Layout, Program
 
@@ -111,7 +111,7 @@ def evaluate(model: Model, inputs: Mapping[str, Array]) -> list[Array | Rows]:
         raise Unsupported(reason)
     if len(set(model.outputs)) < len(model.outputs):
         raise Unsupported("the model lists an output twice")
-    results = _evaluate(model.graph, ChainMap(), inputs, model.outputs)
+    results = list(map(float_sizes.pinned, _evaluate(model.graph, ChainMap(), inputs, model.outputs)))
     for name, result in zip(model.outputs, results, strict=True):
         if isinstance(result, list) or _is_sequence(model.graph, name):
             raise Unsupported(f"the output {name!r} is a sequence")
@@ -138,7 +138,8 @@ def _evaluate(graph: Graph, outer: ChainMap[str, Any], inputs: Mapping[str, Valu
         try:
             with g.label(node.name):
                 operands = [values[name] for name in node.inputs]
-                results = float_sizes.apply(node, operands, partial(_apply, node, values))
+                on_sizes = partial(float_sizes.apply, node, operator=partial(_apply, node, values))
+                results = counters.apply(node, operands, on_sizes)
         except Unsupported as error:
             raise Unsupported(f"{node}: {error}") from None
         except (ValueError, TypeError, LookupError, ArithmeticError) as error:
@@ -146,7 +147,7 @@ def _evaluate(graph: Graph, outer: ChainMap[str, Any], inputs: Mapping[str, Valu
         if any(node.outputs[len(results) :]):
             raise Unsupported(f"{node}: tilestep gives {len(results)} of its outputs")
         values.update((name, result) for name, result in zip(node.outputs, results, strict=False) if name)
-    return [float_sizes.pinned(values[name]) for name in names]
+    return [values[name] for name in names]
 
 
 def _apply(node: Node, values: ChainMap[str, Any], inputs: list[Value]) -> Sequence[Value]:

@@ -8,18 +8,21 @@ from typing import Any
 import tilestep.graph as g
 import tilestep.language as ts
 from tilestep.graph import Array
+from tilestep.onnx.operators.counters import Passes, as_array
 from tilestep.onnx.operators.loop_analysis import LoopAnalysis
 from tilestep.onnx.operators.sequences import items
 from tilestep.onnx.operators.signature import Ints, Rows, Subgraph, Value
 
+Step = Callable[[list[Array], list[Array]], tuple[list[Array], list[Array]]]
 MAX_UNROLLED_PASSES = 256
 MAX_ROWS = 65_536  # of a stack whose loop may end early: there is room for all of them
 
 
 def _arrays(values: Sequence[Value]) -> list[Array]:
-    if not all(isinstance(value, Array) for value in values):
+    arrays = list(map(as_array, values))
+    if not all(isinstance(value, Array) for value in arrays):
         raise g.Unsupported("a sequence would pass through a branch or a loop that is decided at run time")
-    return list(values)  # type: ignore[arg-type]
+    return arrays
 
 
 def If(condition: Array, *, then_branch: Subgraph, else_branch: Subgraph) -> tuple[Value, ...]:
@@ -56,19 +59,30 @@ def _rolled(most: Array | None, begin: Array, initial: Sequence[Value], body: Su
     count, is_exact = analysis.passes(most, begin)
     graph, carried = body.graph, analysis.carried
     stacked = [*analysis.appended.values(), *graph.outputs[1 + len(initial) :]]
-    if stacked and not is_exact and count is not None and count.constant is not None and count.tolist() > MAX_ROWS:
+    limit = None if count is None or count.constant is None else count.tolist()
+    if stacked and not is_exact and limit is not None and limit > MAX_ROWS:
         raise g.Unsupported(f"it may end early, and might stack more than {MAX_ROWS:,} rows")
+    wanted = [*(graph.outputs[1 + k] for k in carried), *stacked]
 
-    def step(number: Array, carry: list[Array]) -> tuple[Any, list[Array], list[Array]]:
-        inputs = analysis.inputs_at(number) | {graph.inputs[2 + k]: x for k, x in zip(carried, carry, strict=True)}
-        wanted = [*(graph.outputs[1 + k] for k in carried), *stacked]
-        results = _arrays(body.evaluate(inputs, wanted if is_exact else [*wanted, graph.outputs[0]]))
-        return is_exact or results[-1], results[: len(carried)], results[len(carried) : len(wanted)]
+    def evaluate(number: Array, carry: list[Array], names: list[str]) -> list[Array]:
+        inputs = {graph.inputs[2 + k]: x for k, x in zip(carried, carry, strict=True)}
+        return _arrays(body.evaluate(analysis.inputs_in(Passes(number, limit)) | inputs, names))
 
-    looped = g.loop(step, _arrays([initial[k] for k in carried]), count, begin)
-    passes = count if is_exact and count is not None else looped.passes
-    rows = [Rows(stack, None if is_exact else passes) for stack in looped.stacks]
-    finals = dict(enumerate(analysis.values_at(passes))) | dict(zip(carried, looped.carry, strict=True))
+    def step(carry: list[Array], numbers: list[Array]) -> tuple[list[Array], list[Array]]:
+        results = evaluate(numbers[0], carry, wanted)
+        return results[: len(carried)], results[len(carried) :]
+
+    def one_pass(number: Array, carry: list[Array]) -> tuple[Array, list[Array], list[Array]]:
+        go_on, *results = evaluate(number, carry, [graph.outputs[0], *wanted])
+        return go_on, results[: len(carried)], results[len(carried) :]
+
+    first = _arrays([initial[k] for k in carried])
+    if is_exact and count is not None and limit is not None:
+        (carry, stacks), passes = _scan(step, first, [g.arange(limit)]), count
+    else:
+        carry, stacks, passes = g.loop(one_pass, first, count, begin)
+    rows = [Rows(stack, None if is_exact else passes) for stack in stacks]
+    finals = dict(enumerate(analysis.values_after(passes))) | dict(zip(carried, carry, strict=True))
     for k, appended in zip(analysis.appended, rows, strict=False):
         finals[k] = [*items(initial[k]), *items(appended)] if items(initial[k]) else appended
     return *finals.values(), *(each.array if is_exact else each for each in rows[len(analysis.appended) :])
@@ -82,7 +96,7 @@ def _unrolled(most: Array | None, begin: Array, initial: Sequence[Value], body: 
     while go_on.constant is not None and len(rows) <= MAX_UNROLLED_PASSES:
         if not go_on.reshape(()).tolist() or (most is not None and len(rows) >= most.reshape(()).tolist()):
             return (*carry, *(g.stack(_arrays(column)) for column in zip(*rows, strict=True))) if rows else None
-        condition, *results = body(g.asarray(len(rows), ts.int64), go_on, *carry)
+        condition, *results = map(as_array, body(g.asarray(len(rows), ts.int64), go_on, *carry))
         go_on, carry = condition, results[: len(carry)]
         rows.append(results[len(carry) :])
     return None
@@ -108,16 +122,28 @@ def Scan(
     if any(x.shape[0] != scanned[0].shape[0] for x in scanned):
         raise ValueError(f"the inputs that it scans have different lengths: {[x.shape[0] for x in scanned]}")
 
-    def step(number: Array, carry: list[Array]) -> tuple[Any, list[Array], list[Array]]:
-        results = _arrays(body(*carry, *(g.take(x, number, 0) for x in scanned)))
-        return True, results[:states], results[states:]
+    def step(carry: list[Array], rows: list[Array]) -> tuple[list[Array], list[Array]]:
+        results = _arrays(body(*carry, *rows))
+        return results[:states], results[states:]
 
-    looped = g.loop(step, inputs[:states], scanned[0].shape[0])
+    finals, ys = _scan(step, inputs[:states], scanned)
     stacks = [
         g.moveaxis(_in_direction(y, scan_output_directions, k), 0, scan_output_axes[k] if scan_output_axes else 0)
-        for k, y in enumerate(looped.stacks)
+        for k, y in enumerate(ys)
     ]
-    return *looped.carry, *stacks
+    return *finals, *stacks
+
+
+def _scan(step: Step, first: Sequence[Array], xs: Sequence[Array]) -> g.Scanned:
+    """A scan computes what does not depend on the carry for all steps at once, and fuses the rest."""
+
+    def checked(carry: list[Array], rows: list[Array]) -> tuple[list[Array], list[Array]]:
+        following, ys = step(carry, rows)
+        if [x.shape for x in following] != [x.shape for x in carry]:
+            raise g.Unsupported("a value that it carries changes its shape")
+        return following, ys
+
+    return g.scan(checked, first, xs)
 
 
 def _in_direction(x: Array, directions: Ints | None, k: int) -> Array:

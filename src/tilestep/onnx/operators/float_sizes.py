@@ -70,7 +70,7 @@ def _exactly(node: Node, inputs: list[Any], first: FloatSizes, operator: Callabl
         truncated = g.where(numerators < 0, -(-numerators // denominator), numerators // denominator)
         return truncated.astype(wanted) if wanted in (ts.int32, ts.int64) else None
     if op in (*_LINEAR, *_COMPARISONS) or (op in ("Mul", "Div") and denominator == 1):
-        scaled = [_times(x, denominator) for x in inputs]
+        scaled = [numerators_over(x, denominator) for x in inputs]
         if any(x is None and given is not None for x, given in zip(scaled, inputs, strict=True)):
             return None
         if op == "Div":
@@ -82,7 +82,7 @@ def _exactly(node: Node, inputs: list[Any], first: FloatSizes, operator: Callabl
     return None
 
 
-def _times(x: Any, denominator: int) -> Any:
+def numerators_over(x: Any, denominator: int) -> Any:
     """The numerators of a constant over this denominator, or None. Integers are indices, and stay as they are."""
     if isinstance(x, FloatSizes):
         return x.numerators if x.denominator == denominator else None

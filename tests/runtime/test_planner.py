@@ -196,6 +196,70 @@ def test_a_planner_keeps_a_bounded_amount(monkeypatch):
     assert sum(template() is not None for template in templates) < 70
 
 
+def test_constants_that_are_made_for_one_size_count_towards_the_bound():
+    masks = []
+
+    def build(inputs):
+        program = twice_scaled(inputs)
+        masks.append(weakref.ref(mask := np.zeros((int(inputs["x"].shape[0]), 1 << 18))))
+        program.launch(scaled, 1, program.constant(mask).view(slice(1), slice(2)), program.inputs[1], *program.outputs)
+        return program
+
+    planner = Planner(build)
+    for size in range(1, 60):
+        planner.plan({"x": Layout.dense(ts.float64, (size, 2)), "gain": Layout.dense(ts.float64, (1,))})
+    gc.collect()
+    assert sum(mask() is not None for mask in masks) == 16
+
+
+THREADS = """
+import gc
+from tilestep.runtime import planner as planning
+planning._TEMPLATE_BYTES = planning._FEWEST_TEMPLATES = 1
+
+def build(inputs, factor):
+    @ts.kernel
+    def times(x, out):
+        for i in ts.range(x.shape[0]):
+            out[i] = x[i] * factor
+    program = ts.Program.taking(inputs)
+    program.launch(times, 1, *program.inputs, program.output("y", inputs["x"].shape, ts.float64))
+    return program
+
+planner, wrong = ts.Planner(build), []
+
+def call(seed, count):
+    rng = np.random.default_rng(seed)
+    for factor in rng.integers(3, size=count).tolist():
+        x = np.ones(rng.integers(1, 40_000))
+        y, = planner.recent[factor](x) or planner.plan({"x": ts.Layout.of(x)}, factor, kind=factor)(x)
+        wrong.extend([factor] * int(y.sum() != factor * x.size))
+    return True
+
+sys.setswitchinterval(1e-5)
+done = []
+callers = [threading.Thread(target=lambda seed=seed: done.append(call(seed, 400))) for seed in range(4)]
+for caller in callers:
+    caller.start()
+for turn in range(12):
+    planner.clear()
+    ts.set_num_threads(1 + turn % 2)
+    gc.collect(1)
+    if turn % 4 == 1 and hasattr(os, "fork"):
+        if not (child := os.fork()):
+            os._exit(not call(9, 20) or len(wrong))
+        wrong += [turn] * os.waitpid(child, 0)[1]
+    time.sleep(0.01)
+for caller in callers:
+    caller.join()
+print(len(done), wrong)
+"""
+
+
+def test_threads_and_children_share_a_planner_whose_code_comes_and_goes(python):
+    assert python(THREADS) == "4 []"
+
+
 STORED = """
 from tilestep.runtime.planner import Planner
 from tilestep.runtime.program import Layout

@@ -41,7 +41,7 @@ class Space:
         rng = np.random.default_rng(0)
         near_powers = [(1 << bits) * times + off for bits in range(8, 32) for times in (2, 3) for off in (-1, 0, 1)]
         ladder = np.array([*range(_RUN), *range(_TYPICAL_SIZE, _TYPICAL_SIZE - _RUN, -1), *near_powers])
-        corners = [
+        corners: list[Any] = [
             [1] * count,
             self.typical,
             *np.minimum(rng.choice([1, 2, _TYPICAL_SIZE], (_CORNERS, count)), self.typical),

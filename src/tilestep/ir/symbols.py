@@ -161,7 +161,8 @@ class Record:
         if type(number) is Symbol:
             assert number.record is self, "a symbol has outlived its record"
             return number.slot
-        return self._slots.get((type(number), number)) or self._add((type(number), number), number)
+        key = isinstance(number, float), number  # 1 equals 1.0
+        return self._slots.get(key) or self._add(key, number)
 
     def _add(self, key: Hashable, value: Number) -> int:
         self._slots[key] = len(self._values)
@@ -179,7 +180,8 @@ def _operator(operation: str, swapped: bool = False, is_guard: bool = False) -> 
             if not isinstance(other, numbers.Integral):
                 return NotImplemented
             other = int(other)
-        return self.record.step(operation, *((other, self) if swapped else (self, other)), is_guard)
+        a, b = (other, self) if swapped else (self, other)
+        return self.record.step(operation, a, b, is_guard)
 
     return method
 

@@ -8,13 +8,18 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import numpy as np
 
 from tilestep.ir.symbols import Record
 from tilestep.ir.types import dense_strides
 from tilestep.runtime import memo, stored
+from tilestep.runtime.arrays import Array
 from tilestep.runtime.encoding import encode
 from tilestep.runtime.plan import Plan
 from tilestep.runtime.program import Layout, Program, is_dense
@@ -34,24 +39,26 @@ def _plan_bytes(planned: tuple[Plan, object]) -> int:
     return 2048 + (0 if planned[0].table is None else planned[0].table.nbytes)
 
 
-def _template_bytes(template: Template) -> int:
-    return 8192 + 64 * template.words.size + 200 * len(template.replay.values)
-
-
 class _Variant(NamedTuple):
-    numbers: list[int]  # that it was built for
-    magnitudes: list[int]
-    symbols: list[int]  # the positions among them of those that may differ
+    """A template, and the call that it was built for."""
+
+    call: _Call
+    symbols: list[int]  # the positions among the call's numbers of those that may differ
     template: Template
     recipe: Filled | None
     program_for: Callable[[Mapping[str, Layout], list[int]], Program]
 
-    def roots(self, numbers: list[int]) -> list[int] | None:
-        """The values of its symbols; None if any other number differs."""
-        expected = self.numbers.copy()
+    def plan(self, call: _Call) -> Plan | None:
+        """None unless it holds for this call."""
+        numbers, expected = call.numbers, self.call.numbers.copy()
+        if call.form != self.call.form:
+            return None
         for position in self.symbols:
             expected[position] = numbers[position]
-        return [numbers[position] for position in self.symbols] if expected == numbers else None
+        roots = [numbers[position] for position in self.symbols]
+        if expected != numbers or (slots := self.template.replay(roots)) is None:
+            return None
+        return Plan.of(self.template.table(slots), partial(self.program_for, call.inputs, roots))
 
 
 @dataclass(eq=False)
@@ -101,7 +108,9 @@ class Planner:
         self.recent.clear()
         self._plans.clear()
         self._families: dict[Hashable, _Family] = {}
-        self._by_age: deque[tuple[Hashable, _Family, _Variant]] = deque()
+        self._by_age: deque[tuple[Hashable, _Family, _Variant, int]] = deque()
+        self._latest: list[_Variant] = []
+        self._counted: WeakValueDictionary[int, Array] = WeakValueDictionary()
         self._bytes = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -109,42 +118,40 @@ class Planner:
         return type(self), (self.build, self.varying, self.hosted, self.symbolic, self.key)
 
     def _new_plan(self, inputs: Mapping[str, Layout], details: tuple[Hashable, ...]) -> tuple[Plan, Filled | None]:
-        call = _Call(inputs)
+        call = _Call(inputs, details)
         if memo.is_interpreting():
             return Plan(self.build(call.layouts({}), *details), self.hosted), None
-        symbolic = call.positions(self.symbolic(inputs, *details)) if self.symbolic else set()
-        free = symbolic | (
-            call.positions(self.varying(inputs, *details), True) if self.varying else {*range(len(call.numbers))}
-        )
-        numbers, key = call.numbers, (details, call.without(free))
-        family = self._families.get(key) or _Family(numbers, symbolic)
-        magnitudes = _magnitudes(numbers)  # a variant that was built for the same is the likeliest to hold
-        for variant in sorted(family.variants, key=lambda variant: variant.magnitudes != magnitudes):
-            if (roots := variant.roots(numbers)) is not None and (slots := variant.template.replay(roots)) is not None:
-                break
-        else:
-            family.changed |= {position for position in free if numbers[position] != family.first[position]}
-            variant = self._new_variant(call, details, sorted(family.changed))
-            self._keep(key, family, variant)
-            roots = [numbers[position] for position in variant.symbols]
-            slots = variant.template.replay(roots)
-        assert slots is not None
-        program_for = variant.program_for
-        return Plan.of(variant.template.table(slots), lambda: program_for(inputs, roots)), variant.recipe
+        for variant in self._candidates(call):
+            if plan := variant.plan(call):
+                self._latest = [variant]
+                return plan, variant.recipe
+        raise AssertionError("a variant holds for the call that it was built for")
 
-    def _new_variant(self, call: _Call, details: tuple[Hashable, ...], symbols: list[int]) -> _Variant:
-        record, build = Record([call.numbers[position] for position in symbols]), self.build
-        inputs = call.layouts(dict(zip(symbols, record.roots, strict=True)))
-        name = self.key and repr((self.key, details, call.without(symbols), self.hosted, _settings()))
-        values = [root.value for root in record.roots]
+    def _candidates(self, call: _Call) -> Iterator[_Variant]:
+        """The likeliest to hold come first, and the last is new."""
+        yield from self._latest
+        numbers, arguments = call.numbers, (call.inputs, *call.details)
+        symbolic = call.positions(self.symbolic(*arguments)) if self.symbolic else set()
+        free = symbolic | (call.positions(self.varying(*arguments), True) if self.varying else {*range(len(numbers))})
+        family = self._families.get(key := call.without(free)) or _Family(numbers, symbolic)
+        yield from sorted(family.variants, key=lambda variant: variant.call.magnitudes != call.magnitudes)
+        family.changed |= {position for position in free if numbers[position] != family.first[position]}
+        variant = self._new_variant(call, sorted(family.changed))
+        self._keep(key, family, variant)
+        yield variant
+
+    def _new_variant(self, call: _Call, symbols: list[int]) -> _Variant:
+        values, build, details = [call.numbers[position] for position in symbols], self.build, call.details
+        name = self.key and repr((self.key, call.without(symbols), self.hosted, _settings()))
 
         def variant(template: Template, program_for: Callable[..., Program]) -> _Variant:
             recipe = None if self.hosted else recipe_for(template, call.roots(symbols))
-            return _Variant(call.numbers, _magnitudes(call.numbers), symbols, template, recipe, program_for)
+            return _Variant(call, symbols, template, recipe, program_for)
 
         if name and (template := stored.load(name, values)):
             return variant(template, lambda inputs, _: build(inputs, *details))
-        program = build(inputs, *details)
+        record = Record(values)
+        program = build(call.layouts(dict(zip(symbols, record.roots, strict=True))), *details)
         template = encode(program, self.hosted, record)
         if name:
             stored.save(name, values, template)
@@ -153,32 +160,47 @@ class Planner:
     def _keep(self, key: Hashable, family: _Family, variant: _Variant) -> None:
         self._families[key] = family
         family.variants.append(variant)
-        self._by_age.append((key, family, variant))
-        self._bytes += _template_bytes(variant.template)
+        nbytes = self._added_bytes(variant.template)
+        self._by_age.append((key, family, variant, nbytes))
+        self._bytes += nbytes
         while self._bytes > _TEMPLATE_BYTES and len(self._by_age) > _FEWEST_TEMPLATES:
-            key, family, oldest = self._by_age.popleft()
-            self._bytes -= _template_bytes(oldest.template)
+            key, family, oldest, nbytes = self._by_age.popleft()
+            self._bytes -= nbytes
             family.variants = [other for other in family.variants if other is not oldest]
             if not family.variants:
                 self._families.pop(key, None)
+            self._plans.clear()  # they would keep it alive
+
+    def _added_bytes(self, template: Template) -> int:
+        """Constants count where they first appear: weights are shared, but not a mask made for one size."""
+        owners = {id(owner): owner for owner in map(_owner, template.constants) if id(owner) not in self._counted}
+        self._counted.update(owners)
+        tables = 8192 + 64 * template.words.size + 200 * len(template.replay.values)
+        return tables + sum(owner.nbytes for owner in owners.values())
 
 
 class _Call:
     """The layouts of a call as one list of numbers: each input's sizes, and then its strides unless it is dense."""
 
-    def __init__(self, inputs: Mapping[str, Layout]) -> None:
-        self.inputs = inputs
+    def __init__(self, inputs: Mapping[str, Layout], details: tuple[Hashable, ...]) -> None:
+        self.inputs, self.details = dict(inputs), details
         self.numbers: list[int] = []
         self.spans: dict[str, range] = {}
-        for name, (_, shape, strides) in inputs.items():
+        self.form: list[Hashable] = [details]  # all else that describes it
+        for name, (dtype, shape, strides) in inputs.items():
             start = len(self.numbers)
             self.numbers += shape if is_dense(shape, strides) else (*shape, *strides)
             self.spans[name] = range(start, len(self.numbers))
+            self.form.append((name, dtype, len(shape), len(self.numbers)))
+
+    @property
+    def magnitudes(self) -> list[int]:
+        return [*map(int.bit_length, self.numbers)]
 
     def positions(self, axes: Mapping[str, int | Collection[int]], with_strides: bool = False) -> set[int]:
         found: set[int] = set()
         for name in axes.keys() & self.spans.keys():
-            span, rank, own = self.spans[name], len(self.inputs[name].shape), axes[name]
+            span, rank, own = self.spans[name], len(self.inputs[name][1]), axes[name]
             own = [own] if isinstance(own, int) else own
             found.update([span[axis % rank] for axis in own if -rank <= axis < rank])
             found.update(span[rank:] if with_strides else ())
@@ -186,8 +208,7 @@ class _Call:
 
     def without(self, positions: Collection[int]) -> Hashable:
         """All that describes the call but the numbers at these positions."""
-        forms = [(name, dtype, len(shape), len(self.spans[name])) for name, (dtype, shape, _) in self.inputs.items()]
-        return *forms, *[None if position in positions else number for position, number in enumerate(self.numbers)]
+        return *self.form, *[None if at in positions else number for at, number in enumerate(self.numbers)]
 
     def roots(self, positions: list[int]) -> list[tuple[int, int, bool, int]]:
         """Where native code finds these numbers."""
@@ -211,5 +232,5 @@ def _settings() -> Hashable:
     return get_num_threads(), caches(), os.environ.get("TILESTEP_CHECKED")
 
 
-def _magnitudes(numbers: list[int]) -> list[int]:
-    return [*map(int.bit_length, numbers)]
+def _owner(array: Array) -> Array:
+    return array.base if isinstance(array.base, np.ndarray) else array

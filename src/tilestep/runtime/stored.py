@@ -28,13 +28,13 @@ _TYPES = {name: dtype for dtype, name in t.NAMES.items()}
 _mapped: weakref.WeakValueDictionary[str, Array] = weakref.WeakValueDictionary()
 
 
-def _find(name: str, roots: Sequence[int]) -> tuple[str, cache.Entry | None]:
-    """The first entry under `name` that holds for these roots and its key, or else a key that is free."""
+def _find(name: str, roots: Sequence[int]) -> tuple[str | None, cache.Entry | None]:
+    """The first entry under `name` that holds for these roots and its key, or else a key that is free, if any is."""
     for ordinal in range(_MOST_UNDER_A_NAME):
         key = cache.key(f"{name} {ordinal}", cache.EVERYTHING)
         if not (entry := cache.read(key)) or _replay(entry)(roots) is not None:
             return key, entry
-    return key, None
+    return None, None
 
 
 def _replay(entry: cache.Entry) -> Replay:
@@ -42,6 +42,8 @@ def _replay(entry: cache.Entry) -> Replay:
 
 
 def save(name: str, roots: Sequence[int], template: Template) -> None:
+    if not (key := _find(name, roots)[0]):
+        return
     tables = {id(failures): failures for failures in template.launches.failures}
     if any("<locals>" in failure.error.__qualname__ for failures in tables.values() for failure in failures):
         return  # another process could not find that class
@@ -73,7 +75,7 @@ def save(name: str, roots: Sequence[int], template: Template) -> None:
         "failures": [[(f"{e.__module__}:{e.__qualname__}", args) for e, args in table] for table in tables.values()],
         "notes": template.notes,
     }
-    cache.write(_find(name, roots)[0], cache.Entry(parts[0], facts))
+    cache.write(key, cache.Entry(parts[0], facts))
 
 
 def load(name: str, roots: Sequence[int]) -> Template | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,31 +62,25 @@ class Template:
     launches: Launches
     notes: list[str]
 
-    @cached_property
-    def linked(self) -> Array:
-        words = self.words.copy()
+    def __post_init__(self) -> None:
+        self._records: list[tuple[int, int, DType, Allocation]] = []  # of each array: where its shape starts, its rank
+        self.linked = linked = self.words.copy()
         kernels = [kernel.address if kernel else RUNTIME.bundle() for kernel in self.kernels]
-        _fill(words, self.kernel_gaps, kernels)
-        _fill(words, self.constant_gaps, [array.ctypes.data for array in self.constants])
-        words[Table.TEAM], words[Table.EXPLAIN] = RUNTIME.team_address, id(self.launches)
-        for at, _, _, dtype, _ in self._records:
-            words[at + layout.Array.DTYPE] = id(dtype)
-        return words
-
-    @cached_property
-    def _records(self) -> list[tuple[int, int, int, DType, Allocation]]:
-        """Of each array: where it starts, where its shape does, its rank, its type and its allocation."""
-        words, at, records = self.words.tolist(), int(Table.SIZE), []
+        _fill(linked, self.kernel_gaps, kernels)
+        _fill(linked, self.constant_gaps, [array.ctypes.data for array in self.constants])
+        linked[Table.TEAM], linked[Table.EXPLAIN] = RUNTIME.team_address, id(self.launches)
+        at = int(Table.SIZE)
         for position, (name, dtype) in enumerate(self.arrays):
-            is_written, rank = bool(words[at + layout.Array.WRITTEN]), words[at + layout.Array.RANK]
-            allocation = Allocation("input" if position < words[Table.INPUTS] else "output", name, is_written)
-            records.append((at, at + layout.Array.SIZE, rank, dtype, allocation))
+            linked[at + layout.Array.DTYPE] = id(dtype)
+            is_written, rank = bool(linked[at + layout.Array.WRITTEN]), int(linked[at + layout.Array.RANK])
+            allocation = Allocation("input" if position < linked[Table.INPUTS] else "output", name, is_written)
+            self._records.append((at + layout.Array.SIZE, rank, dtype, allocation))
             at += layout.Array.SIZE + 2 * rank
-        return records
+        self._size_places = np.array(self.sizes.places, np.intp)
 
     def table(self, slots: Sequence[int]) -> Filled:
         words = self.linked.copy()
-        _fill(words, self.sizes, slots)
+        words[self._size_places] += np.array([slots[source] for source in self.sizes.sources], np.int64)
         table = words.view(Filled)
         table.template = self
         return table
@@ -95,7 +88,7 @@ class Template:
     def buffers(self, table: Array) -> list[Buffer]:
         """The inputs and outputs that a table was made for."""
         words, buffers = table[: table[Table.FIRST_STEP]].tolist(), []
-        for _, at, rank, dtype, allocation in self._records:
+        for at, rank, dtype, allocation in self._records:
             strides = [stride // dtype.itemsize for stride in words[at + rank : at + 2 * rank]]
             buffers.append(Buffer(allocation, dtype, tuple(words[at : at + rank]), tuple(strides)))
         return buffers

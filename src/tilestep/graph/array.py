@@ -19,6 +19,7 @@ from tilestep.ir.symbols import Symbol, as_size
 from tilestep.language.promotion import promote
 from tilestep.ops.dense.nest import identity
 from tilestep.runtime.program import sliced
+from tilestep.runtime.sizes import is_same
 
 Axes = int | Sequence[int] | None
 _PYTHON_TYPES = {bool: t.bool_, int: t.int64, Symbol: t.int64, float: t.float64}
@@ -212,7 +213,8 @@ def _quotient(shape: t.Shape, known: Sequence[int]) -> int:
     """`prod(shape) // prod(known)`. Symbols that stand on both sides cancel, so that a fixed size stays an int."""
     above, below = list(shape), 1
     for size in known:
-        if type(size) is Symbol and (same := [i for i, n in enumerate(above) if type(n) is Symbol and n == size]):
+        same = [axis for axis, n in enumerate(above) if type(n) is type(size) is Symbol and is_same(n, size)]
+        if same:
             del above[same[0]]
         else:
             below *= size

@@ -9,6 +9,7 @@ from typing import Any
 from tilestep.graph.array import Array
 from tilestep.graph.functions import concatenate, contract, pad
 from tilestep.graph.index_map import IndexMap, Step
+from tilestep.runtime.sizes import is_symbol, maximum, recorded
 
 Pads = Sequence[tuple[int, int]]
 _SHORT_AXIS = 8  # with no more outputs than this, many of a filter's taps may fall on padding
@@ -68,7 +69,7 @@ def _grouped(
 ) -> Array:
     """(batch, groups, channels, *positions) by (groups, outputs, channels, *taps)."""
     for place, axis in enumerate(range(3, x.ndim)):
-        rows = x.size // max(1, math.prod(x.shape[1:3]) * x.shape[axis])
+        rows = x.size // maximum(1, math.prod(x.shape[1:3]) * x.shape[axis])
         if runs := _runs(x.shape[axis], w.shape[axis], strides[place], dilations[place], pads[place], rows):
             others = [*pads[:place], (0, 0), *pads[place + 1 :]]
             parts = [
@@ -84,7 +85,8 @@ def _runs(size: int, taps: int, stride: int, gap: int, pads: tuple[int, int], ro
     """The input and the taps for each run of outputs that use the same taps, if skipping the others pays."""
     before, after = pads
     count = _outputs(before + size + after, taps, stride, gap)
-    if min(pads) < 0 or max(pads) == 0 or count > (_SHORT_AXIS if rows >= _ROWS_WORTH_CUTTING else 1):
+    most = _SHORT_AXIS if recorded(rows) >= _ROWS_WORTH_CUTTING else 1
+    if is_symbol(size) or min(pads) < 0 or max(pads) == 0 or count > most:
         return []
     used: dict[range, list[int]] = {}
     for corner in range(-before, int(count) * stride - before, stride):

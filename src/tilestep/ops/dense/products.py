@@ -63,7 +63,7 @@ def cost_in_vectors(
 
 def add_product(program: Program, statement: Statement) -> None:
     edges = [statement]
-    if slides := slides_of(statement):
+    if slides := slides_of(statement, program.is_exported):
         patches, edges = cut(statement, slides)
         add_winograd(program, patches, slides)
     for edge in edges:

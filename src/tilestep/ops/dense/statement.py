@@ -9,7 +9,7 @@ from typing import Any
 
 import tilestep.language as ts
 from tilestep.runtime.program import Buffer
-from tilestep.runtime.sizes import is_zero, recorded
+from tilestep.runtime.sizes import is_same, is_zero, recorded
 
 
 @dataclass(frozen=True)
@@ -204,8 +204,7 @@ def _continues(buffer: Buffer, first: int, second: int, sizes: ts.Shape) -> bool
     outer, inner = buffer.strides[first], buffer.strides[second]
     if is_zero(outer) or is_zero(inner):
         return is_zero(outer) and is_zero(inner)
-    # Leaving two axes apart is always right, so that needs no guard.
-    return recorded(outer) == recorded(inner * sizes[second]) and outer == inner * sizes[second]
+    return is_same(outer, inner * sizes[second])
 
 
 def _renumbered(term: Term, new_axis: Mapping[int, int]) -> Term:

@@ -22,7 +22,7 @@ from tilestep.ops.dense.statement import Position, Statement, dot_of, free_axes
 from tilestep.runtime.arrays import Array
 from tilestep.runtime.kernel import kernel
 from tilestep.runtime.program import Buffer, Program
-from tilestep.runtime.sizes import is_zero, recorded
+from tilestep.runtime.sizes import is_symbol, is_zero, recorded
 
 _TAPS_TO_POINTS = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
 _WIDEST_DILATION = 16
@@ -52,8 +52,8 @@ class Patches:
     lanes: int
 
 
-def slides_of(statement: Statement) -> list[Slide]:
-    """Empty unless this is a convolution that gains."""
+def slides_of(statement: Statement, fixed_only: bool) -> list[Slide]:
+    """Empty unless this is a convolution that gains. Along a free size, each remainder needs a program of its own."""
     dot, sizes = dot_of(statement)[1], statement.sizes
     a, b = statement.buffers[dot.scalars], statement.buffers[dot.vectors]
     rows, columns = free_axes(sizes, a.strides, b.strides), free_axes(sizes, b.strides, a.strides)
@@ -62,6 +62,7 @@ def slides_of(statement: Statement) -> list[Slide]:
     slides: list[Slide] = []
     for taps in [axis for axis in dot.axes if recorded(sizes[axis]) == 3 and not is_dense_along(a, axis)]:
         free = [axis for axis in rows if all(axis != slide.axis for slide in slides)]
+        free = [axis for axis in free if not (fixed_only and is_symbol(sizes[axis]))]
         for gap, axis in itertools.product(range(1, _WIDEST_DILATION + 1), free):
             fits = recorded(a.strides[taps]) == gap * recorded(a.strides[axis]) and recorded(sizes[axis]) >= 4 * gap
             if fits and a.strides[taps] == gap * a.strides[axis]:

@@ -102,3 +102,14 @@ def test_activations_saturate_and_never_overshoot(dtype):
     assert sigmoid.min() == 0
     assert (tanh[abs(x) > 20] == np.sign(x[abs(x) > 20])).all()
     assert (sigmoid[x > 40] == 1).all()
+
+
+@types
+def test_exp_has_the_same_bits_where_subnormals_are_flushed(dtype):
+    limits = np.finfo(dtype)
+    ends = np.log([limits.tiny, limits.max], dtype=float) * 1.02
+    x = np.array([*np.linspace(*ends, 50_000), -np.inf, np.inf, np.nan, limits.min, limits.max], dtype)
+    expected, found = computed("exp", x), np.empty_like(x)
+    ts.kernel(flush_subnormals=True)(mapped.__wrapped__)[ts.cdiv(len(x), 4096)](x, found, name="exp")
+    is_flushed = (expected < 2 * limits.tiny) & (found == 0)
+    np.testing.assert_array_equal(found[~is_flushed], expected[~is_flushed])

@@ -72,6 +72,8 @@ FORWARD = {
     "delta, several queries": attention(heads=(4, 2, 2), decay=None),
     "gated delta, shared keys": attention(heads=(2, 1, 4), decay=(5,)),
     "gated delta, one step": attention(steps=1),
+    "linear, in chunks": attention(1, 16, (2, 1, 1), 64, 64, decay=None, beta=False),
+    "gated delta, in chunks": attention(2, 18, (2, 1, 1), 64, 64),
     "convolution, shorter than its state": convolution(steps=2, dilation=2),
 }
 
@@ -133,11 +135,12 @@ def test_a_carried_state_continues_the_sequence(case):
     torch.testing.assert_close([torch.cat(pieces, time), state], list(defined(name, given, options)))
 
 
-@pytest.mark.parametrize("make", [mamba, attention])
-def test_strong_decay_and_nan_in_another_row(make):
-    name, given, options = make()
-    given["A" if make is mamba else "decay"] *= 1e4
-    given["u" if make is mamba else "k"][1, 3:] = torch.nan
+@pytest.mark.parametrize("case", [mamba(), attention(), FORWARD["gated delta, in chunks"]])
+def test_strong_decay_and_nan_in_the_padding_of_one_row(case):
+    name, given, options = case[0], {key: x.clone() for key, x in case[1].items()}, case[2]
+    given["A" if "A" in given else "decay"] *= 1e4
+    for key in given.keys() & {"u", "q", "k", "v", "decay", "beta"}:
+        given[key][1, 3:] = torch.nan
     (y, state), (exact_y, exact_state) = on_numpy(name, single(given), options), defined(name, given, options)
     assert y[0].isfinite().all() and y[1, :3].isfinite().all()
     torch.testing.assert_close([y, state], [exact_y.float(), exact_state.float()], equal_nan=True)

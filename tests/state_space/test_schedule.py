@@ -1,5 +1,6 @@
 """Scans as one kernel, against the step evaluated in NumPy. The interpreter also looks for races between blocks."""
 
+import numpy as np
 import pytest
 from graph_checks import assert_close, normal
 
@@ -51,7 +52,7 @@ def scanning(step, carried, scanned):
 def with_gradients(function):
     def both(*arrays):
         results, pull = g.vjp(function, *arrays)
-        return [*results, *pull([g.cos(y) for y in results])]
+        return [*results, *[x for x in pull([g.cos(y) for y in results]) if x is not None]]
 
     return both
 
@@ -161,3 +162,38 @@ def test_blocks_follow_sizes_that_are_symbols():
 def test_an_operator_with_kernels_of_its_own_runs_as_a_loop_of_launches():
     notes = check(scanning(lambda h, x: ([g.tanh(g.cumsum(h, 1) + x)], [h]), 1, 1), [normal(2, 5), normal(3, 2, 5)])
     assert not notes
+
+
+def random_step(seed):
+    """Each move keeps the state's shape, and may couple some of its axes."""
+
+    def step(state, total, x, w):
+        rng, values = np.random.default_rng(seed), [state, state * x]
+        for _ in range(rng.integers(2, 6)):
+            a, b = (values[rng.integers(len(values))] for _ in range(2))
+            axis = int(rng.integers(3))
+            moves = [
+                lambda a, b, axis: g.tanh(a) + b,
+                lambda a, b, axis: a - b.mean(axis, keepdims=True),
+                lambda a, b, axis: a * g.sigmoid(b.max(axis, keepdims=True)),
+                lambda a, b, axis: a + b.along(axis, slice(None, None, -1)),
+                lambda a, b, axis: a * g.cos(b.along(axis, slice(1))),
+                lambda a, b, axis: g.concatenate([a.along(axis, slice(1, None)), b.along(axis, slice(1))], axis),
+                lambda a, b, axis: g.matmul(a, w),
+                lambda a, b, axis: g.sin(a.reshape(-1, a.shape[2])).reshape(a.shape) + b,
+                lambda a, b, axis: g.softmax(a.reshape(*a.shape[:2], -1, 2)).reshape(a.shape),
+                lambda a, b, axis: a + g.einsum("abc,abd->abc", a, b) / 9,
+            ]
+            values.append(moves[rng.integers(len(moves))](a, b, axis))
+        return [g.tanh(values[-1]), total - values[-2].sum(1)], [values[1].sum(int(rng.integers(3))), values[-1][0]]
+
+    return scanning(step, 2, 1)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_steps(seed):
+    rng = np.random.default_rng(seed)
+    shape = int(rng.integers(1, 6)), int(rng.integers(2, 8)), 2 * int(rng.integers(1, 12))
+    shapes = [shape, shape[::2], (3, *[size if rng.random() < 0.7 else 1 for size in shape]), (shape[2],) * 2]
+    function = with_gradients(random_step(seed)) if seed % 2 else random_step(seed)
+    check(function, [normal(*each) / 2 for each in shapes], threads=2 + seed % 3, compiled=seed % 6 == 0)

@@ -84,8 +84,21 @@ def exp(x: Tile) -> Tile:
     twice = (biased + form.bias) & 0xFFF
     half = twice >> 1
     first = _power_of_two(half, x, form)
-    grown = fma(_polynomial(r, _exp_tail(5 if form.single else 11)), r * r, r)
-    return fma(grown, first, first) * _power_of_two(twice - half, x, form)
+    return fma(_grown(r, form), first, first) * _power_of_two(twice - half, x, form)
+
+
+def flushed_exp(x: Tile) -> Tile:
+    """The same bits as `exp` in three quarters of the work, but 0 below twice the least normal number."""
+    form = _Format(x)
+    biased, r = _split(clip(x, (1 - form.bias) * _LN2, (form.bias + 1.25) * _LN2), form, offset=-1, exact=True)
+    power = _power_of_two(biased, x, form)
+    half = fma(_grown(r, form), power, power)
+    return half + half
+
+
+def _grown(r: Tile, form: _Format) -> Tile:
+    """e^r - 1."""
+    return fma(_polynomial(r, _exp_tail(5 if form.single else 11)), r * r, r)
 
 
 def _half_angle(r: Tile, form: _Format, rate: float) -> Tile:

@@ -16,7 +16,8 @@ from tilestep.backends.cpu.nest import Cursor, Storage, packed, unpacked
 from tilestep.backends.cpu.splitting import split
 from tilestep.backends.cpu.target import Target
 from tilestep.backends.cpu.tiles import DRIVERS, STATEMENTS, VECTORS, Memo, Tiles, lowers
-from tilestep.backends.expansions import EXPANSIONS
+from tilestep.backends.expansions import EXPANSIONS, as_rewrite
+from tilestep.backends.transcendental import flushed_exp
 from tilestep.ir import types as t
 from tilestep.ir.builder import Builder
 from tilestep.ir.nodes import READS, WRITES, Block, Function, Op, Value
@@ -35,7 +36,8 @@ def _widen_left(builder: Builder, a: Value, *rest: Value, **attrs: Any) -> Value
 def lower(function: Function, target: Target, module: Module, name: str, linkage: str = "") -> int:
     """Adds the kernel to `module`, and returns the bytes of arena that each worker needs."""
     statuses = {op: status for status, op in enumerate(fallible(function), 1)}
-    function = simplify(function, {**EXPANSIONS, "dot": _widen_left})
+    flushed = {"exp": as_rewrite(flushed_exp)} if function.options.flush_subnormals else {}
+    function = simplify(function, {**EXPANSIONS, **flushed, "dot": _widen_left})
     traits = f'"min-legal-vector-width"="{8 * target.vector_bytes}" "prefer-vector-width"="{8 * target.vector_bytes}"'
     traits += f' "target-cpu"="{target.cpu}" "target-features"="{target.features}"'  # a module may hold several
     code = module.function(name, "i32", ["ptr noalias readonly", "ptr"], linkage, traits + " noinline")

@@ -8,9 +8,14 @@ from typing import Any
 
 import tilestep.language as ts
 from tilestep.graph.array import Array, elementwise
-from tilestep.graph.functions import broadcast_to, concatenate, einsum, exp, fma, moveaxis, softplus, zeros
+from tilestep.graph.convolution import windows
+from tilestep.graph.functions import broadcast_to, concatenate, einsum, exp, fma, moveaxis, softplus, stack, zeros
 from tilestep.graph.scan import scan
+from tilestep.graph.state_space.attention import CHUNK, by_chunks, by_steps
+from tilestep.ir.symbols import advice
 from tilestep.ir.types import DType, float32, float64, is_float
+
+_STATE_WORTH_CHUNKS = 64 * 64
 
 
 def _state_type(**arrays: Array | None) -> DType:
@@ -84,8 +89,8 @@ def selective_scan(
         x = {name: each.astype(wide) for name, each in (*fixed.items(), *zip(xs, row, strict=True))}
         delta = x["delta"] + x["bias"] if "bias" in x else x["delta"]
         delta = softplus(delta) if delta_softplus else delta
-        h = exp(delta[..., None] * x["A"]) * carry[0] + (delta * x["u"])[..., None] * x["B"]
-        y = (h * x["C"]).sum(-1)
+        h = fma(exp(delta[..., None] * x["A"]), carry[0], (delta * x["u"])[..., None] * x["B"])
+        y = einsum("...n,...n->...", h, x["C"])
         y = y + x["D"] * x["u"] if "D" in x else y
         return [h], [(y * elementwise(ts.silu, x["z"]) if "z" in x else y).astype(u.dtype)]
 
@@ -122,43 +127,15 @@ def linear_attention(
     _require("beta", beta, "a number for each head of v, or one for all", each_head, (batch, steps, 1))
     _require("state", state, "(batch, heads, key width, value width)", (batch, heads, keys, values))
     xs = {"q": _repeated(q, 2, many).reshape(*each_head, many // heads, keys), "k": _repeated(k, 2, heads), "v": v}
-    if decay is not None:
-        xs["decay"] = exp((decay[..., None] if decay.ndim == 3 else decay).astype(wide))
-    if beta is not None:
-        xs["beta"] = beta
-    scale = 1 / math.sqrt(max(1, keys)) if scale is None else scale
-
-    def step(carry: list[Array], row: list[Array]) -> tuple[list[Array], list[Array]]:
-        state, y = _attend(*carry, **{name: each.astype(wide) for name, each in zip(xs, row, strict=True)})
-        return [state], [(y * scale).astype(q.dtype), *[state] * every_state]
-
+    xs |= {name: x for name, x in (("decay", decay), ("beta", beta)) if x is not None}
     first = zeros((batch, heads, keys, values), wide) if state is None else state.astype(wide)
-    (last,), (y, *states) = scan(step, [first], [moveaxis(x, 1, 0) for x in xs.values()])
-    return moveaxis(y, 0, 1).reshape(batch, steps, many, values), last, *[moveaxis(x, 0, 1) for x in states]
-
-
-def _attend(
-    state: Array, q: Array, k: Array, v: Array, decay: Array | None = None, beta: Array | None = None
-) -> tuple[Array, Array]:
-    """One step. The state is (batch, heads, keys, values), and each head has several rows of `q`."""
-
-    def read(rows: Array, state: Array) -> Array:
-        return einsum("bhrk,bhkv->bhrv", rows, state)
-
-    def written(update: Array) -> Array:
-        return fma(k[..., None], update, state if decay is None else state * decay[..., None])
-
-    key, value = k[:, :, None], v[:, :, None]
-    if beta is None:
-        return (new := written(value)), read(q, new)
-    # One pass over the old state reads it for the key and the queries. The decay goes on a smaller factor.
-    rows = concatenate([key, q], 2)
-    if decay is None or decay.shape[-1] == 1:
-        found = read(rows, state) if decay is None else read(rows, state) * decay[..., None]
+    scale = 1 / math.sqrt(max(1, keys)) if scale is None else scale
+    is_long = advice(lambda steps: bool(steps >= 4 * CHUNK), steps)
+    if is_long and keys * values >= _STATE_WORTH_CHUNKS and not every_state and (decay is None or decay.ndim == 3):
+        y, last, *states = by_chunks(first, scale, **xs)
     else:
-        found = read(rows * decay[:, :, None], state)
-    update = beta[..., None, None] * (value - found[:, :, :1])
-    return written(update), found[:, :, 1:] + (q * key).sum(-1, keepdims=True) * update
+        y, last, *states = by_steps(first, scale, every_state, **xs)
+    return y.reshape(batch, steps, many, values), last, *states
 
 
 def causal_conv(
@@ -187,10 +164,12 @@ def causal_conv(
             f"state holds {past.shape[2]} steps; expected at least (taps - 1) * dilation, which is {reach}"
         )
     joined = concatenate([past, x], 2)
-    y = 0 if bias is None else bias.astype(wide)[:, None]
-    for tap in range(taps):
-        first = past.shape[2] - reach + tap * dilation
-        y = y + weight[:, tap, None].astype(wide) * joined[:, :, first : first + steps].astype(wide)
+    if steps == 0:
+        return x, past
+    seen = windows(joined, [taps], [1], [dilation], [(0, 0)])[:, :, past.shape[2] - reach :]
+    by_tap = stack([weight[:, tap].astype(wide) for tap in range(taps)])  # a copy, whose channels fill vectors
+    y = (seen.astype(wide) * by_tap.T[:, None]).sum(-1)
+    y = y if bias is None else y + bias.astype(wide)[:, None]
     return (elementwise(ts.silu, y) if activation else y).astype(x.dtype), joined[:, :, steps:].astype(past.dtype)
 
 

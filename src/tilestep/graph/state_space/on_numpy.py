@@ -21,16 +21,14 @@ def _build(inputs: Mapping[str, Layout], *details: Any) -> Program:
 _PLANNER = Planner(_build, varying=lambda inputs, name, *_: free_axes(inputs, name))
 
 
-def _run(arrays: Mapping[str, Any], name: str, is_turned: bool, *options: Hashable) -> tuple[Array, Array]:
-    given = {key: x for key, x in arrays.items() if x is not None}
-    kind = name, is_turned, options, *given
-    results = _PLANNER.recent[kind](*given.values())
-    if type(results) is not tuple:
-        given = {key: as_array(x, key) for key, x in given.items()}
-        plan = _PLANNER.plan({key: Layout.of(x) for key, x in given.items()}, name, is_turned, *options, kind=kind)
-        results = run_into(plan, list(given.values()), None)
-    y, state = results
-    return y.transpose(0, 2, 1) if is_turned else y, state
+def _run(details: tuple[Hashable, ...], names: str, *arrays: Any) -> tuple[Array, ...]:
+    """A step of a small model takes as long as a few dicts would, so `names` is split only to plan."""
+    kind, present = (details, *map(type, arrays)), [x for x in arrays if x is not None]
+    if type(results := _PLANNER.recent[kind](*present)) is tuple:
+        return results
+    given = {name: as_array(x, name) for name, x in zip(names.split(), arrays, strict=True) if x is not None}
+    plan = _PLANNER.plan({name: Layout.of(x) for name, x in given.items()}, *details, kind=kind)
+    return run_into(plan, list(given.values()), None)
 
 
 def selective_scan(
@@ -53,9 +51,9 @@ def selective_scan(
     the output are (batch, channels, steps), `A` is (channels, size), and `state` is (batch, channels, size). `B` and
     `C` are (batch, size, steps), (batch, groups, size, steps), or shaped like `A`.
     """
-    arrays = {"u": u, "delta": delta, "A": A, "B": B, "C": C, "D": D, "z": z, "delta_bias": delta_bias, "state": state}
-    y, last = _run(arrays, "selective_scan", True, ("delta_softplus", bool(delta_softplus)))
-    return (y, last) if return_last_state else y
+    details = "selective_scan", True, ("delta_softplus", bool(delta_softplus))
+    y, last = _run(details, "u delta A B C D z delta_bias state", u, delta, A, B, C, D, z, delta_bias, state)
+    return (y.swapaxes(1, 2), last) if return_last_state else y.swapaxes(1, 2)
 
 
 def linear_attention(
@@ -67,8 +65,8 @@ def linear_attention(
     width), and `state` is (batch, heads, key width, value width). `decay` has a number for each head or each key, and
     `beta` one for each head. `scale` is by default one over the square root of the key width.
     """
-    arrays = {"q": q, "k": k, "v": v, "decay": decay, "beta": beta, "state": state}
-    return _run(arrays, "linear_attention", False, ("scale", None if scale is None else float(scale)))
+    details = "linear_attention", False, ("scale", None if scale is None else float(scale))
+    return _run(details, "q k v decay beta state", q, k, v, decay, beta, state)  # type: ignore[return-value]
 
 
 def causal_conv(
@@ -81,5 +79,6 @@ def causal_conv(
     """
     x = as_array(x, "x")
     is_channels_last = x.ndim == 3 and abs(x.strides[1]) < abs(x.strides[2])
-    options = ("activation", activation), ("dilation", operator.index(dilation))
-    return _run({"x": x, "weight": weight, "bias": bias, "state": state}, "causal_conv", is_channels_last, *options)
+    details = "causal_conv", is_channels_last, ("activation", activation), ("dilation", operator.index(dilation))
+    y, last = _run(details, "x weight bias state", x, weight, bias, state)
+    return y.swapaxes(1, 2) if is_channels_last else y, last

@@ -12,7 +12,7 @@ from tilestep.language import cdiv
 from tilestep.runtime.program import Program
 from tilestep.runtime.sizes import is_symbol, recorded
 
-_STATE_BYTES = 16 * 1024  # of a block: half of a small L1, which the step's other values pass through too
+_STATE_BYTES = 8 * 1024  # of a block: a quarter of a small L1, which the step's other values pass through too
 _VECTORS, _VECTORS_IF_SUMMED = 4, 8  # across a block, at least; adding up the lanes costs as much as several more
 _ROWS_FOR_WEIGHTS = 64  # each block reads all of the weights
 _MOST_REPEATED = 0.25  # of the work, which every block does again

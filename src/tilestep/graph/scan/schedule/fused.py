@@ -33,7 +33,7 @@ _INLINED = (Map, Reduce, Product, Gather, View, Reshape, Assemble, Custom)
 _MOST_STATEMENTS = 200  # in one kernel
 _WORK_WORTH_SHARING = 200_000  # elements, in all steps
 _STEPS_WORTH_PACKING = 4
-_MARGIN = 1.15  # by which an estimate must win, to depart from the step as it is written
+_MARGIN = 1.15  # for what the estimates leave out: sums across the lanes, and data that crosses between cores
 
 
 def add_fused(program: Program, body: Body, length: int, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> bool:
@@ -48,11 +48,13 @@ def add_fused(program: Program, body: Body, length: int, inputs: Sequence[Buffer
     cutting = Cutting(program, axes)
     is_long = advice(lambda length: bool(length * cutting.work > _WORK_WORTH_SHARING), length)
     trial = functools.partial(_Schedule, program, cutting, length, inputs, outputs)
-    best = trial(None, cutting.widths(None, program.threads if is_long else 1))
-    others = [trial(lane, cutting.widths(lane, program.threads if is_long else 1)) for lane in cutting.other_lanes()]
+    written, *turned = [
+        trial(lane, cutting.widths(lane, program.threads if is_long else 1)) for lane in (None, *cutting.other_lanes())
+    ]
+    best = min([written, *turned], key=lambda each: each.seconds * (_MARGIN if each is written else 1))
     if program.threads > 1 and best.seconds / recorded(length) > WORTH_SHARING / 2 and best.may_gain_by_sharing:
-        others.append(trial(None, {}, program.threads))
-    best = min([best, *others], key=lambda each: each.seconds * (1 if each is best else _MARGIN))
+        shared = trial(None, {}, program.threads)
+        best = shared if shared.seconds * _MARGIN < best.seconds else best
     if any(len(list(part.outermost.calls)) > _MOST_STATEMENTS for part in best.parts):
         return False
     best.add_to_program()

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from onnx import numpy_helper, parser
+from onnx import helper, numpy_helper, parser
 
 from tilestep.bench import models
 from tilestep.cli import main
@@ -97,6 +97,35 @@ def test_a_squeezed_batch_is_served_and_scales_are_not_weights(link, tmp_path):
     for batch in (1, 3):
         x, y, gain = normal((batch, 3)), normal((batch, 6)), normal((3,), 1)
         assert run(x, y, gain.copy(), steps=batch)[0] == 0 and y.tolist() == (x * gain).repeat(2, 1).tolist()
+
+
+def test_a_state_whose_size_has_its_own_name_is_updated_in_place(link, tmp_path):
+    text = """g (float[rows, 2] x, float[others, 2] state) => (float[?, 2] following) {
+        both = Concat <axis = 1> (x, state) following = Slice (both, one, three, one) }"""
+    model = parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> {text}')
+    model.graph.initializer.extend(numpy_helper.from_array(np.array([n]), k) for k, n in [("one", 1), ("three", 3)])
+    onnx.save(model, tmp_path / "m.onnx")
+    run, x, state = link(to_c(tmp_path / "m.onnx", "model")), normal((5, 2)), normal((5, 2), 1)
+    expected = np.hstack([x, state])[:, 1:3]
+    assert run(x, state, state, steps=(5, 5))[0] == 0 and state.tolist() == expected.tolist()
+    assert run(x, state, x, steps=(5, 4))[0] == 2
+
+
+def test_an_option_for_stacks_does_not_drop_the_rest_of_a_model(tmp_path, capsys):
+    command = ["export", str(encoder(tmp_path)), "-o", str(tmp_path), "--batch", "1"]
+    with pytest.raises(SystemExit):
+        main(command)
+    assert "with --size" in capsys.readouterr().err and not (tmp_path / "model.h").exists()
+    assert main([*command, "--prefix", "GRU"]) == 0
+
+
+def test_names_reach_the_header_only_as_identifiers(link, tmp_path):
+    names = ["int", "*/ x\n#error", "A b", "a_b", "\u65e5", "0"]
+    x = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["n */ ??/"]) for name in [*names, "a b"]]
+    graph = helper.make_graph([helper.make_node("Sum", names, ["a b"])], "g", x[:-1], x[-1:])
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)]), tmp_path / "m.onnx")
+    run, x, y = link(to_c(tmp_path / "m.onnx", "model")), np.ones(3, np.float32), normal((3,))
+    assert run(*[x] * 6, y, steps=3)[0] == 0 and y.tolist() == [6] * 3
 
 
 def test_refusals(tmp_path):

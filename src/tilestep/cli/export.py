@@ -72,13 +72,21 @@ def _load(args: argparse.Namespace) -> Any:
     """A model is exported whole, unless an option that only stacks have asks for a stack out of it."""
     from tilestep.weights.formats import JSON, ONNX, format_of
 
-    if format_of(Path(args.model)) is JSON and not any(getattr(args, option) for option in _FOR_STACKS):
+    path = Path(args.model)
+    kind, given = format_of(path), [option for option in _FOR_STACKS if getattr(args, option)]
+    if kind is JSON and not given:
         from tilestep import audio
 
-        return audio.load(args.model)
-    if format_of(Path(args.model)) is ONNX and not any(getattr(args, option) for option in _FOR_STACKS):
-        return Path(args.model)
-    return load_stack(args, {"precision": args.precision} | dict(args.option))
+        return audio.load(path)
+    if kind is ONNX and not given:
+        return path
+    stack = load_stack(args, {"precision": args.precision} | dict(args.option))
+    if kind in (JSON, ONNX) and stack.left_out and not args.prefix and not args.ascend:
+        raise ValueError(
+            f"--{given[0]} is for a stack, and {path} holds more than that; fix the whole model's sizes with --size "
+            "or --shape, or choose its recurrent layers with --prefix"
+        )
+    return stack
 
 
 def run(args: argparse.Namespace) -> int:

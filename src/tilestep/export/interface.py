@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
 from tilestep.export.variants import Source, Variant
 from tilestep.ir.symbols import Symbol
 from tilestep.ir.types import DType, Shape
@@ -58,12 +60,19 @@ def describe(source: Source, variants: Sequence[Variant]) -> Interface:
 
     names = identifiers(buffer.allocation.name for buffer in buffers)
     arguments = [*map(argument, names, buffers)]
-    outputs = arguments[len(program.inputs) :]
+    outputs = list(zip(buffers, arguments, strict=True))[len(program.inputs) :]
+    points = np.vstack([variant.points for variant in variants])
+
+    def is_alike(a: Buffer, b: Buffer) -> bool:
+        """By value: a state's size may have a name of its own, which the model ties to another."""
+        pairs = zip(a.shape, b.shape, strict=False)
+        same = (np.array_equal(variants[0].at(points, m), variants[0].at(points, n)) for m, n in pairs)
+        return a.dtype == b.dtype and len(a.shape) == len(b.shape) and all(same)
+
     arrays, weights = list[Argument](), list[Argument]()
     for buffer, each in zip(buffers, arguments, strict=True):
-        if not each.is_written and (each.is_optional or source.in_place):
-            alike = [output.name for output in outputs if (output.dtype, output.shape) == (each.dtype, each.shape)]
-            each = each._replace(shares_with=tuple(alike))
+        if not each.is_written and not buffer.allocation.steady and (each.is_optional or source.in_place):
+            each = each._replace(shares_with=tuple([out.name for output, out in outputs if is_alike(buffer, output)]))
         (weights if buffer.allocation.steady else arrays).append(each)
     served = [range(min(v.least[i] for v in variants), max(v.most[i] for v in variants) + 1) for i in range(len(sizes))]
     return Interface(dict(zip(sizes, served, strict=True)), arrays, weights)

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 
 from tilestep.export.variants import MAX_SIZE, Declared, Source, checked_size, declaring
+from tilestep.graph import Graph, Unsupported
 from tilestep.ir import types as t
 from tilestep.runtime.arrays import Array
 from tilestep.runtime.program import Program
 
 if TYPE_CHECKING:
-    from tilestep.graph import Graph
     from tilestep.onnx.model import Model
 
 
@@ -51,9 +51,14 @@ class OnnxModel(NamedTuple):
         return {name: array for name, array in arrays.items() if array.dtype in t.FLOATS and array.ndim and array.size}
 
     def trace(self, inputs: Mapping[str, Any], constants: Mapping[str, Array], precision: str | None) -> Graph:
-        from tilestep.onnx.importer import trace_model
+        from tilestep.onnx.importer import steering_inputs, trace_model
 
-        return trace_model(self.model, inputs, constants, precision)
+        try:
+            return trace_model(self.model, inputs, constants, precision)
+        except Unsupported as error:
+            if steering := [name for name in steering_inputs(self.model) if name not in constants]:
+                raise Unsupported(f"{error}. It may help to make a constant of the input {steering[0]!r}") from None
+            raise
 
 
 def as_model(what: Any) -> WholeModel | None:
@@ -93,7 +98,7 @@ def model_source(
     if weights_at_run_time and precision:
         raise ValueError(f"precision is {precision!r}, but weights that are given at run time are not quantised")
     if weights_at_run_time and not weights:
-        raise ValueError("the model has no weights that could be given at run time")
+        raise ValueError("the model has no weights that could be given at run time, outside its constants and branches")
 
     free = [name for name in names if name not in fixed]
 

@@ -137,6 +137,13 @@ def test_filters_of_three_taps_take_fewer_products_and_are_as_accurate(x, output
     assert abs(plan(x)[0] - shift - exact).max() <= 4 * abs(theirs - exact).max()
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_depthwise_convolution_reads_its_windows_in_place(stride):
+    x, w = normal(1, 19, 21, 40).transpose(0, 3, 1, 2), normal(40, 1, 3, 3)
+    expected = in_torch(functional.conv2d, x, w, stride=stride, groups=40)
+    check(lambda x: g.conv(x, g.asarray(w), [stride] * 2, groups=40), [x], expected, launches=1, interpret=False)
+
+
 def test_convolution_with_filters_given_at_run_time():
     x, w = normal(2, 6, 30), normal(20, 6, 5)
     check(lambda x, w: g.conv(x, w, pads=[(2, 2)]), [x, w], in_torch(functional.conv1d, x, w, padding=2))

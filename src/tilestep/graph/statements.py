@@ -101,7 +101,8 @@ class Draft:
 
         def cost(pair: tuple[Region, Region]) -> tuple[float, list[int]]:
             scalars, vectors = pair
-            return dense.cost_in_vectors(lanes, index.shape, scalars.strides, vectors.strides, vectors.is_constant)
+            strides = scalars.strides, vectors.strides
+            return dense.cost_in_vectors(lanes, index.shape, depth, *strides, vectors.is_constant)
 
         scalars, vectors = min((a, b), (b, a), key=lambda pair: cost(pair)[0])
         _, in_lanes = cost((scalars, vectors))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
 
@@ -43,6 +44,13 @@ def contents(buffer: Buffer, whole: bool = False) -> Array | None:
     array = buffer.allocation.array
     assert array is not None
     return restrided(array, shape, [stride * array.itemsize for stride in buffer.strides], buffer.offset)
+
+
+def regrouped(weights: Array, groups: Sequence[Sequence[int]]) -> Array:
+    """With an axis for each group of axes. The others have one position."""
+    used = [axis for group in groups for axis in group]
+    ordered = weights.transpose(*used, *[axis for axis in range(weights.ndim) if axis not in used])
+    return ordered.reshape([math.prod(weights.shape[axis] for axis in group) for group in groups])
 
 
 def restrided(array: Array, shape: Sequence[int], strides: Sequence[int], offset: int) -> Array:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import tilestep.language as ts
+from tilestep.ops.dense.constants import contents, interned, regrouped
 from tilestep.ops.dense.nest import Arguments, Nest, Place, describe, is_dense_along
 from tilestep.ops.dense.statement import Apply, Gathered, Reduction, Statement, buffers_of, copying, tidied
+from tilestep.runtime.arrays import Array
 from tilestep.runtime.kernel import kernel
 from tilestep.runtime.program import Buffer, Program
 from tilestep.runtime.sizes import is_symbol, is_zero, minimum, recorded
@@ -40,6 +43,7 @@ def add_loops(program: Program, statement: Statement) -> None:
     buffers = [statement.out, *statement.buffers]
     lanes = program.target.vector_bytes // max(4, min(buffer.dtype.itemsize for buffer in buffers))
     choice = min(_Costs(statement, lanes).choices(), key=lambda choice: choice.cost)
+    statement = _with_constants_along(program, statement, choice.lane)
     blocks = _blocks(statement, choice, lanes)
     order = sorted(statement.kept, key=lambda axis: (axis == choice.lane, axis == choice.row))
     outer = [axis for axis in order if statement.rows is None or axis in statement.rows]
@@ -58,6 +62,26 @@ def add_loops(program: Program, statement: Statement) -> None:
         inner=inner,
     )
     program.launch(loops, workers, arguments, constants={"nest": nest}, seconds=seconds, label=statement.label)
+
+
+def _reused_constant(statement: Statement, buffer: Buffer) -> Array | None:
+    """A constant that is read many times, such as a depthwise filter, is laid out to suit the loops."""
+    is_gathered = len(buffer.shape) > len(statement.sizes)
+    is_reused = len(statement.axes_of(buffer)) < len(statement.sizes)
+    return contents(buffer) if is_reused and not is_gathered else None
+
+
+def _with_constants_along(program: Program, statement: Statement, lane: int | None) -> Statement:
+    def suited(buffer: Buffer) -> Buffer:
+        axes, array = statement.axes_of(buffer), _reused_constant(statement, buffer)
+        if array is None or lane not in axes or is_dense_along(buffer, lane):
+            return buffer
+        order = sorted(axes, key=lambda axis: axis == lane)
+        copy = program.constant(interned(regrouped(array, [[axis] for axis in order]).copy()))
+        strides = [copy.strides[order.index(axis)] if axis in order else 0 for axis in range(len(buffer.shape))]
+        return copy._replace(shape=buffer.shape, strides=tuple(strides))
+
+    return replace(statement, buffers=list(map(suited, statement.buffers)))
 
 
 def share(
@@ -138,6 +162,8 @@ class _Costs:
 
     def access(self, buffer: Buffer, row: int | None, lane: int) -> float:
         if is_zero(buffer.strides[lane]) or is_dense_along(buffer, lane):
+            return 1
+        if _reused_constant(self.statement, buffer) is not None:
             return 1
         if row is not None and is_dense_along(buffer, row):
             return _TRANSPOSED * max(1, self.lanes / 4 / self.sizes[row])

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 import tilestep.language as ts
-from tilestep.ops.dense.constants import interned
+from tilestep.ops.dense.constants import interned, regrouped
 from tilestep.ops.dense.loops import share
 from tilestep.ops.dense.nest import Arguments, Nest, Place, describe
 from tilestep.ops.dense.statement import copying
@@ -32,13 +31,6 @@ def panel_width(columns: int, lanes: int, is_packed: bool, least: int = 1) -> in
     if not is_packed:
         return columns
     return vectors * lanes if columns > lanes else max(least, ts.next_power_of_two(columns))
-
-
-def regrouped(weights: Array, groups: Sequence[Sequence[int]]) -> Array:
-    """With an axis for each group of axes. The others have one position."""
-    used = [axis for group in groups for axis in group]
-    ordered = weights.transpose(*used, *[axis for axis in range(weights.ndim) if axis not in used])
-    return ordered.reshape([math.prod(weights.shape[axis] for axis in group) for group in groups])
 
 
 def packed(weights: Array, axes: Sequence[int], lane: int, width: int) -> Array:

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import tilestep.language as ts
-from tilestep.ops.dense.constants import contents
+from tilestep.ops.dense.constants import contents, regrouped
 from tilestep.ops.dense.integers import PACKED_TYPES, in_words
 from tilestep.ops.dense.loops import block_for, share
 from tilestep.ops.dense.nest import Arguments, Nest, Place, describe, is_dense_along
-from tilestep.ops.dense.panels import add_packing, in_panels, packed, panel_width, regrouped
+from tilestep.ops.dense.panels import add_packing, in_panels, packed, panel_width
 from tilestep.ops.dense.statement import Dot, Statement, dot_of, free_axes, tidied
 from tilestep.ops.dense.winograd import add_winograd, cut, slides_of
 from tilestep.runtime.kernel import kernel
@@ -39,9 +39,12 @@ class Depth:
 
 
 def cost_in_vectors(
-    lanes: int, sizes: ts.Shape, scalars: ts.Shape, vectors: ts.Shape, is_constant: bool
+    lanes: int, sizes: ts.Shape, depth: Sequence[int], scalars: ts.Shape, vectors: ts.Shape, is_constant: bool
 ) -> tuple[float, list[int]]:
-    """The time for each multiply-add with this choice of operands, by their strides; and the axes in the lanes."""
+    """The time for each multiply-add with this choice of operands, by their strides; and the axes in the lanes.
+
+    There are none if this is better done as a sum of elementwise products.
+    """
     sizes, vectors = tuple(map(recorded, sizes)), tuple(map(recorded, vectors))
     columns = sorted(free_axes(sizes, vectors, scalars), key=lambda axis: -abs(vectors[axis]))
     if not columns:
@@ -56,6 +59,9 @@ def cost_in_vectors(
         run = sorted(columns, key=lambda axis: sizes[axis])
     width = math.prod(sizes[axis] for axis in run)
     rows = math.prod(sizes[axis] for axis in free_axes(sizes, scalars, vectors))
+    has_inner_products = any(vectors[axis] == 1 and sizes[axis] >= lanes for axis in depth)
+    if copies and rows == 1 and not has_inner_products:
+        return math.inf, []  # the copy would be read once, as that of a depthwise convolution's windows would
     across = ts.cdiv(width, lanes)
     loads = 1 / min(across, 4) + 1 / min(rows, 8)
     return across / width * (max(1, loads) + copies * _COPYING / rows + 0.05 * (not is_constant)), run

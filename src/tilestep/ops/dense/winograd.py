@@ -14,10 +14,10 @@ from typing import NamedTuple
 import numpy as np
 
 import tilestep.language as ts
-from tilestep.ops.dense.constants import contents
+from tilestep.ops.dense.constants import contents, regrouped
 from tilestep.ops.dense.loops import share
 from tilestep.ops.dense.nest import Arguments, Nest, Place, describe, is_dense_along
-from tilestep.ops.dense.panels import packed, panel_width, regrouped
+from tilestep.ops.dense.panels import packed, panel_width
 from tilestep.ops.dense.statement import Position, Statement, dot_of, free_axes
 from tilestep.runtime.arrays import Array
 from tilestep.runtime.kernel import kernel

@@ -10,16 +10,14 @@ from tilestep.onnx.model import RECURRENT, Model, Node
 _SMALL = 4_000_000  # weights. Above this, products set a model's pace, and ONNX Runtime's are as fast as ours
 _WORTH_CROSSING = 50_000  # recurrent weights, for each region
 # In seconds: what tilestep saves, and what it may lose where ONNX Runtime is at its best
-_SAVED_PER_NODE, _SAVED_PER_RECURRENT_PRODUCT = 1e-6, 1e-11
-_LOST_PER_PRODUCT, _LOST_PER_ELEMENT = 1e-12, 3e-11
+_SAVED_PER_NODE, _LOST_PER_PRODUCT, _LOST_PER_ELEMENT = 1e-6, 1e-12, 3e-11
 _WIDE = 384  # hidden units
 _GATES = {"GRU": 3, "RNN": 1}
 
 
 def why_not_whole(model: Model) -> str | None:
     weights = _multiplied_weights(model)
-    has_loop = any(node.op_type in ("Loop", "Scan") for node in model.graph.walk())  # which may be a recurrence
-    if weights > _SMALL and not has_loop and _recurrent_weights(model) < weights / 4:
+    if weights > _SMALL and not _has_loop(model) and _recurrent_weights(model) < weights / 4:
         return f"little of its {weights:,} weights is recurrent, and ONNX Runtime runs large products as fast"
     return None
 
@@ -33,16 +31,21 @@ def why_not_regions(model: Model) -> str | None:
 
 
 def why_slower(model: Model, work: Work, threads: int) -> str | None:
-    """For a call that does this work. tilestep gains on each node and in recurrences, and is not sure to elsewhere."""
+    """For a call that does this work. Without a recurrence, the gain that tilestep is sure of is a cost per node."""
+    is_outnumbered = threads > 1 and any(map(_runs_on_one_thread, model.graph.walk()))
+    # A short recurrence is traced as plain products, so `work` need not show it.
+    if (work.recurrences or _recurrent_weights(model) or _has_loop(model)) and not is_outnumbered:
+        return None
     nodes = max(work.nodes, sum(node.op_type != "Constant" for node in model.graph.live_nodes))
-    products, recurrences = work.products, work.recurrences
-    if threads > 1 and any(map(_runs_on_one_thread, model.graph.walk())):
-        products, recurrences = products + recurrences, 0
-    saved = nodes * _SAVED_PER_NODE + recurrences * _SAVED_PER_RECURRENT_PRODUCT
-    if saved < products * _LOST_PER_PRODUCT + work.elements * _LOST_PER_ELEMENT:
+    products = work.products + work.recurrences
+    if nodes * _SAVED_PER_NODE < products * _LOST_PER_PRODUCT + work.elements * _LOST_PER_ELEMENT:
         amounts = f"{products:,} multiply-adds and {work.elements:,} elements in {nodes:,} node(s)"
         return f"its time goes into large products and arrays, where ONNX Runtime is as fast: {amounts}"
     return None
+
+
+def _has_loop(model: Model) -> bool:
+    return any(node.op_type in ("Loop", "Scan") for node in model.graph.walk())
 
 
 def _runs_on_one_thread(node: Node) -> bool:

@@ -134,7 +134,7 @@ def Scan(
     return *finals, *stacks
 
 
-def _scan(step: Step, first: Sequence[Array], xs: Sequence[Array]) -> g.Scanned:
+def _scan(step: Step, first: Sequence[Array], xs: Sequence[Array]) -> tuple[list[Array], list[Array]]:
     """A scan computes what does not depend on the carry for all steps at once, and fuses the rest."""
 
     def checked(carry: list[Array], rows: list[Array]) -> tuple[list[Array], list[Array]]:

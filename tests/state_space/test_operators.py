@@ -5,7 +5,10 @@ import pytest
 import torch
 
 import tilestep as ts
+import tilestep.graph as g
 import tilestep.torch as tt
+from tilestep.graph import state_space
+from tilestep.graph.scan.operator import Scan
 from tilestep.torch.state_space import reference
 
 
@@ -160,12 +163,26 @@ def test_a_hundred_thousand_steps(make):
     )
 
 
-def test_the_tape_holds_a_state_for_each_chunk_only():
-    name, given, options = TRAINED["gated delta"]
-    saved, leaves = [], {key: x.float().requires_grad_() for key, x in given.items()}
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.nbytes) or x, lambda x: x):
-        run(tt, name, leaves, options)
-    assert sum(saved) - sum(x.nbytes for x in leaves.values()) < 8 * leaves["state"].nbytes
+@pytest.mark.parametrize(
+    "case", [mamba(2, 256, 64, 16), attention(2, 64, (1, 1, 1), 48, 48), attention(2, 64, keys=64, values=64)]
+)
+def test_training_never_keeps_every_state(case):
+    name, given, options = case
+
+    def gradients(arrays):
+        operator = getattr(state_space, name)
+        results, pull = g.vjp(lambda *xs: operator(**dict(zip(arrays, xs, strict=True)), **options), *arrays.values())
+        return dict(enumerate(pull(results)))
+
+    graph = g.trace(gradients, {key: ts.Layout.of(x.numpy()) for key, x in given.items()})
+    largest = max(y.size for node in graph.block.nodes if isinstance(node.operator, Scan) for y in node.outputs)
+    assert largest <= 64 * given["state"].numel() // 8
+
+
+@pytest.mark.parametrize("case", [mamba(0), attention(0, 20, keys=64, values=64), convolution(0)])
+def test_an_empty_batch(case):
+    torch.testing.assert_close(on_numpy(*case), list(defined(*case)))
+    torch.testing.assert_close(with_gradients(lambda *call: run(tt, *call), *case), with_gradients(defined, *case))
 
 
 def test_transforms_and_other_devices_get_the_definition():

@@ -84,6 +84,12 @@ def test_report_and_copies():
     assert ours.state_dict().keys() == original.state_dict().keys()
 
 
+def test_torch_compile_gets_the_library_s_own_code():
+    original, ours = (model.backbone.layers[0].mixer for model in pair("Mamba2Mixer"))
+    x = torch.randn(1, 4, 16)
+    torch.testing.assert_close(torch.compile(ours, backend="eager", fullgraph=True)(x), original(x))
+
+
 def test_packed_sequences_get_the_library_s_own_error():
     _, ours = pair("Mamba2Mixer")
     with pytest.raises(ValueError, match="can't keep packed sequences apart"):

@@ -42,7 +42,7 @@ class Shape:
     def draw(self, seed: int) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """The operator's arrays, and a gradient for its output."""
         rng = np.random.default_rng(seed)
-        normal = partial(rng.standard_normal, dtype=np.float32)
+        normal: Callable[..., np.ndarray] = partial(rng.standard_normal, dtype=np.float32)
         if not self.heads:
             u, delta, z, gradient = normal((4, self.batch, self.width, self.steps))
             (b, c), (d, bias) = normal((2, self.batch, self.size, self.steps)), normal((2, self.width))
@@ -130,7 +130,7 @@ def _contestants(shape: Shape, trains: bool, settings: Settings) -> list[Contest
     if trains or settings.interface == "torch":
         ours = partial(_on_tensors, partial(_ours, "tilestep.torch"), arrays, gradient, threads)
     else:
-        ours = partial(Prepared, partial(_ours, ts.__name__, arrays), list)  # type: ignore[assignment]
+        ours = partial(Prepared, partial(_ours, ts.__name__, arrays), list)
     others = []
     if shape.heads:
         ways = way("transformers", state_space_peers.transformers_attention, "transformers")

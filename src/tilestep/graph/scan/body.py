@@ -18,6 +18,11 @@ _ALWAYS_SMALL = 1024  # elements
 _SMALL_MULTIPLE = 4
 
 
+def is_reused(factor: Value) -> bool:
+    """Whether each of its elements meets several of the other factor. That in `(state * A).sum(-1)` meets one."""
+    return bool(recorded(unviewed(factor)[1].size) < recorded(factor.size))
+
+
 @dataclass(frozen=True, eq=False)
 class Body:
     """Its block captures nothing.
@@ -63,7 +68,8 @@ class Body:
 
     def uses_weights(self, node: Node) -> bool:
         """Whether it is a product with a fixed operand, which for many steps at once is one large product."""
-        return isinstance(node.operator, Product) and not self.changing.issuperset(node.inputs)
+        changing = [value for value in node.inputs if value in self.changing]
+        return isinstance(node.operator, Product) and len(changing) < 2 and all(map(is_reused, changing))
 
     @cached_property
     def _largest_small(self) -> int:

@@ -18,7 +18,7 @@ from tilestep.graph.functions import broadcast_to, zeros
 from tilestep.graph.indexing import Scatter, scatter
 from tilestep.graph.linear import is_zero, summed_product
 from tilestep.graph.nodes import Node, Value, apply, label
-from tilestep.graph.scan.body import Body
+from tilestep.graph.scan.body import Body, is_reused
 from tilestep.graph.scan.layout import orders
 from tilestep.graph.scan.operator import Scan
 from tilestep.graph.scan.over_time import VECTORISED, over_time
@@ -206,6 +206,5 @@ def _is_linear(node: Node) -> bool:
 
 def _is_contraction(node: Node) -> bool:
     """A product, or an outer product."""
-    if node.operator == Map(operator.mul):
-        return all(recorded(unviewed(value)[1].size) < recorded(value.size) for value in node.inputs)
-    return isinstance(node.operator, Product)
+    is_product = isinstance(node.operator, Product) or node.operator == Map(operator.mul)
+    return is_product and all(map(is_reused, node.inputs))

@@ -59,7 +59,7 @@ def by_chunks(
     def chunked(x: Array) -> Array:
         """(chunks, batch, heads, steps, ...). A step of zeros leaves the state alone."""
         x = pad(x, [(0, -steps % CHUNK if axis == 1 else 0) for axis in range(x.ndim)])
-        return x.reshape(batch, -1, CHUNK, *x.shape[2:]).transpose(1, 0, 3, 2, *range(4, x.ndim + 1))
+        return x.reshape(batch, x.shape[1] // CHUNK, CHUNK, *x.shape[2:]).transpose(1, 0, 3, 2, *range(4, x.ndim + 1))
 
     q, k, v = map(chunked, (q, k, v))
     # What is left at step t of the chunk's first state, and then of what each of its steps wrote.
@@ -85,7 +85,7 @@ def by_chunks(
         return [fma(state, left[:, :, -1, :1, None], written)], [moveaxis(y * scale, 2, 0).astype(dtype)]
 
     (last,), (y,) = scan(chunk, [first], xs)
-    return moveaxis(y.reshape(-1, *y.shape[2:])[:steps], 0, 1), last
+    return moveaxis(y.reshape(y.shape[0] * CHUNK, *y.shape[2:])[:steps], 0, 1), last
 
 
 def _solved(errors: Array, beta: Array, overlaps: Array) -> Array:

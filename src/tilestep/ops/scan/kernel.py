@@ -148,7 +148,7 @@ def fused(tensors: Sequence[ts.Tensor], numbers: Sequence[ts.Tile], *, outermost
             constants: Mapping[str, Any] = dict(item.constants)
             return item.kernel.definition.body(arguments, **constants)
         done = ts.var(False)
-        for number in ts.range(given(*item.counts), until=done if item.stop else None):
+        for number in ts.range(given(item.counts[0]), until=done if item.stop else None):
             run_all(item.items, [*indices, number], meets)
             if item.stop:
                 done.set(given(item.stop, [*indices, number])[()])

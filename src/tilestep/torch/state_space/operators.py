@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tilestep.graph.state_space.functions import call, free_axes
 from tilestep.torch.differentiable import Differentiable
-from tilestep.torch.routes import DIRECT, route_of
+from tilestep.torch.routes import DIRECT, needs_gradient, route_of
 from tilestep.torch.state_space import reference
 
 
@@ -25,12 +25,15 @@ _FUSED = Differentiable(call, _plain, varying=lambda inputs, threads, wanted, na
 
 def _run(tensors: Mapping[str, Any], name: str, is_turned: bool, *options: Hashable) -> tuple[Tensor, Tensor]:
     if torch.compiler.is_compiling() and not torch.compiler.is_exporting():  # which would unroll the plain loop
-        return torch.compiler.disable(_run)(tensors, name, is_turned, *options)  # type: ignore[no-any-return]
+        return torch.compiler.disable(_run)(tensors, name, is_turned, *options)
     given = {key: x for key, x in tensors.items() if x is not None}
     for key, x in given.items():
         if not isinstance(x, Tensor):
             raise TypeError(f"{key} has type {type(x).__name__}; expected a tensor")
-    y, state = (_FUSED if runs_natively(*given.values()) else _plain)(given, name, is_turned, *options)
+    present = [*given.values()]
+    # To the graph an empty result is a constant, which could not be differentiated.
+    is_native = runs_natively(*present) and (present[0].numel() or not needs_gradient(present))
+    y, state = (_FUSED if is_native else _plain)(given, name, is_turned, *options)
     return y.mT if is_turned else y, state
 
 

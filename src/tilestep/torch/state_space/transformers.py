@@ -81,7 +81,8 @@ def _stands_in(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]
             is_ours = runs_natively(*tensors) and all(keywords.get(name) is None for name in _PACKED)
             if is_ours and (result := function(*args, **keywords)) is not NotImplemented:
                 return result
-            return type(wrapper).forward(wrapper, *args, **keywords)
+            # Under torch.compile, the wrapper is the library's own, which would dispatch here again.
+            return type(wrapper).forward(None, *args, **keywords)
 
         _STAND_INS.update(dict.fromkeys(names, forward))
         return forward

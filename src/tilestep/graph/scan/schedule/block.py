@@ -63,10 +63,10 @@ class Blocked:
         )
 
     def shape(self, shape: Shape, axes: Sequence[Axis | None]) -> Shape:
-        def cut(size: int, axis: Axis) -> int:
-            return self.runs[axis].width * multiple(size, axis)
+        def cut(size: int, axis: Axis | None) -> int:
+            return self.runs[axis].width * multiple(size, axis) if axis and axis in self.runs else size
 
-        return tuple([cut(n, axis) if axis in self.runs else n for n, axis in zip(shape, axes, strict=True)])
+        return tuple([cut(size, axis) for size, axis in zip(shape, axes, strict=True)])
 
     def order(self, axes: Sequence[Axis | None]) -> list[int]:
         return sorted(range(len(axes)), key=lambda place: self.lane is not None and axes[place] is self.lane)

@@ -246,7 +246,7 @@ def _add_total(program: Program, spread: _Spread) -> None:
     count, rank = len(spread.summed), len(spread.output.shape)
     parts = parts.transpose(*range(count, count + rank), *range(count))
     wide = arithmetic_type(parts.dtype)
-    total = [
+    total: list[terms.Term] = [
         terms.Load(0),
         terms.Apply(Tile.astype, (wide,), (0,)),
         terms.Reduction("add", wide, tuple(range(rank, rank + count)), (1,)),

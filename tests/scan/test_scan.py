@@ -321,6 +321,14 @@ def test_saved_tensor_hooks_and_checkpointing():
     assert_all_close(*[torch.autograd.grad(each.sum(), model.parameters()) for each in (y, model(loop, x))])
 
 
+def test_a_weight_that_is_replaced_before_the_backward_pass_raises():
+    model = Elman()
+    y = model(tt.scan, torch.randn(5, 3, 4))
+    model.linear.weight.data = torch.zeros(1, 10)
+    with pytest.raises(RuntimeError, match=r"was torch.float32\[6, 10\] in the forward pass"):
+        y.sum().backward()
+
+
 def test_autocast_and_inference_mode():
     model, x = Elman(), torch.randn(5, 3, 4)
     with torch.autocast("cpu"):

@@ -67,7 +67,7 @@ class Differentiable(Runner):
         if not wanted:
             return TensorPlan(plan, names)
         options = {SIZES: sizes} if sizes else {}
-        passes = _Passes(plan, names, lambda *own: self._plain(dict(zip(names, own, strict=True)), *details, **options))
+        passes = _Passes(plan, given, lambda *own: self._plain(dict(zip(names, own, strict=True)), *details, **options))
         return lambda tensors: _Fused.apply(passes, *tensors)
 
 
@@ -88,9 +88,11 @@ def _build(
 class _Passes:
     """Runs either side of a program that `add_training` made."""
 
-    def __init__(self, plan: Plan, names: tuple[str, ...], plain: Callable[..., Sequence[Tensor]]) -> None:
-        self.plan, self.names, self.plain = plan, names, plain
-        _, tape, *buffers = plan.buffers[len(names) :]
+    def __init__(self, plan: Plan, given: Mapping[str, Tensor], plain: Callable[..., Sequence[Tensor]]) -> None:
+        self.plan, self.names, self.plain = plan, tuple(given), plain
+        self.inputs = [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in given.values()]
+        self._extents = [buffer.bounds()[1] for buffer in plan.buffers[: len(given)]]  # in bytes
+        _, tape, *buffers = plan.buffers[len(given) :]
         self.tape_bytes = tape.size
         kinds: dict[str, dict[str, Any]] = {"seed": {}, "result": {}, "gradient": {}}
         for buffer in buffers:
@@ -118,13 +120,19 @@ class _Passes:
         return dict(zip(self.gradients, gradients, strict=True))
 
     def _run(self, tensors: Sequence[Tensor], others: Sequence[Tensor]) -> None:
-        refuse_freed(dict(zip(self.names, tensors, strict=True)))
+        for tensor, extent in zip(tensors, self._extents, strict=True):
+            if tensor.storage_offset() * tensor.itemsize + extent > tensor.untyped_storage().nbytes():
+                refuse_freed(dict(zip(self.names, tensors, strict=True)))
         argument = (lambda tensor: view_of(tensor, "a tensor")) if self.plan.table is None else Tensor.data_ptr
         self.plan.finish(self.plan.entry(*map(argument, tensors), *map(argument, others)))
 
     def relaid(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Hooks on saved tensors may give them back with other strides."""
-        return [_with_strides(t, buffer.strides) for t, buffer in zip(tensors, self.plan.buffers, strict=False)]
+        for tensor, (shape, _, dtype) in zip(tensors, self.inputs, strict=True):
+            if (tensor.shape, tensor.dtype) != (shape, dtype):
+                before, now = f"{dtype}{list(shape)}", f"{tensor.dtype}{list(tensor.shape)}"
+                raise RuntimeError(f"a tensor that was {before} in the forward pass is {now} in the backward one")
+        return [_with_strides(tensor, strides) for tensor, (_, strides, _) in zip(tensors, self.inputs, strict=True)]
 
 
 def _with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
@@ -145,7 +153,7 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, passes: _Passes, *tensors: Tensor) -> tuple[Tensor, ...]:
         results, tape = passes.forward(tensors)
-        ctx.passes, ctx.strides = passes, [*map(Tensor.stride, tensors)]
+        ctx.passes = passes
         ctx.save_for_backward(*tensors, tape)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*[results[n] for n in passes.constants])
@@ -157,7 +165,7 @@ class _Fused(torch.autograd.Function):
         present = [seed for seed in seeds if seed is not None]
         if torch.is_grad_enabled() or route_of([tape, *present], backward=True) != DIRECT:
             return None, *pulled_back(passes.plain, tensors, seeds)
-        if [*map(Tensor.stride, tensors)] != ctx.strides:
+        if [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors] != passes.inputs:
             tensors = passes.relaid(tensors)
         return None, *map(passes.backward(tensors, tape, seeds).get, passes.names)
 

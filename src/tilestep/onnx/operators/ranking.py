@@ -8,5 +8,6 @@ from tilestep.onnx.operators.signature import Number
 
 
 def TopK(x: Array, k: Number, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Array, Array]:
-    """Without `sorted` any order will do, so the results are always sorted."""
+    if not sorted and k > 1:
+        raise g.Unsupported("without sorted, the order of its results is ONNX Runtime's own")
     return g.top_k(x, k, axis, bool(largest))

@@ -11,8 +11,6 @@ from tilestep.graph import Array
 from tilestep.ir.types import is_float
 from tilestep.onnx.operators.signature import Ints, Number, along_axis, widened
 
-MAX_SORTED = 256  # TopK's work grows with the square of this
-
 
 def _reduction(formula: Callable[[Array, Ints], Array]) -> Callable[..., Array]:
     """`formula` keeps the axes that it reduces."""
@@ -53,27 +51,6 @@ def ArgMax(x: Array, *, axis: int = 0, keepdims: int = 1, select_last_index: int
 
 def ArgMin(x: Array, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Array:
     return g.argmin(x, axis, bool(keepdims), bool(select_last_index))
-
-
-def TopK(x: Array, k: Number, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Array, Array]:
-    """Exporters use it to sort a batch by length. Each element's rank is the number of those that come before it."""
-    rows = g.moveaxis(x, axis, -1)
-    if not 0 <= k <= (size := rows.shape[-1]):
-        raise ValueError(f"k is {k}, for an axis of size {size}")
-    if not sorted and k > 1:
-        raise g.Unsupported("the order of its results is ONNX Runtime's to choose")
-    if k == 1:
-        indices = (g.argmax if largest else g.argmin)(rows, -1, keepdims=True)
-    elif size > MAX_SORTED:
-        raise g.Unsupported(f"it sorts {size:,} elements; the limit is {MAX_SORTED}")
-    else:
-        positions = g.arange(size)
-        own, other = rows[..., None], rows[..., None, :]
-        high, low = (other, own) if largest else (own, other)
-        ties = (own == other) | (g.isnan(own) & g.isnan(other))  # NaN counts as greatest
-        precedes = g.where(ties, positions < positions[:, None], (high > low) | g.isnan(high))
-        indices = g.argmax(precedes.astype(ts.int32).sum(-1)[..., None, :] == g.arange(k)[:, None], -1)
-    return g.moveaxis(g.gather(rows, g.indices_along(indices, -1)), -1, axis), g.moveaxis(indices, -1, axis)
 
 
 def CumSum(x: Array, axis: Number, *, exclusive: int = 0, reverse: int = 0) -> Array:

@@ -108,3 +108,10 @@ def test_options_that_keep_changing_keep_a_bounded_number_of_variants():
     variants = [weakref.ref(ts.cells.lstm.with_options(forget_bias=i / 7)) for i in range(200)]
     gc.collect()
     assert 0 < sum(variant() is not None for variant in variants) < 50
+
+
+@pytest.mark.parametrize(("name", "slopes"), [("elu", [0, 1, 1]), ("softplus", [0, 0.5, 1])])
+def test_slopes_of_activations_at_zero_and_far_from_it(name, slopes):
+    x, one = np.array([[[-100], [0], [100]]], np.float32), np.ones((1, 1), np.float32)
+    result, pullback = ts.cells.elman.with_options(nonlinearity=name).vjp(x, one, one)
+    np.testing.assert_allclose(pullback(np.ones_like(result.y), wrt="x").x.ravel(), slopes, atol=1e-7)

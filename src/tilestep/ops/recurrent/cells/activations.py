@@ -27,6 +27,11 @@ def clamped(x: Tile, low: float, high: float) -> Tile:
     return ts.where(x < low, low, ts.where(x > high, high, x))
 
 
+def _elu(x: Tile, alpha: float) -> Tile:
+    """The exponential never sees a large x: it would overflow, and make the gradient NaN."""
+    return ts.where(x < 0, alpha * ts.expm1(ts.minimum(x, 0)), x)
+
+
 def _hard_sigmoid(x: Tile, alpha: float, beta: float) -> Tile:
     return clamped(alpha * x + beta, 0, 1)
 
@@ -35,9 +40,9 @@ ACTIVATIONS = {
     "tanh": Function(ts.tanh),
     "sigmoid": Function(ts.sigmoid),
     "relu": Function(relu),
-    "elu": Function(lambda x, alpha: ts.where(x < 0, alpha * (ts.exp(x) - 1), x), (1.0,)),
+    "elu": Function(_elu, (1.0,)),
     "softsign": Function(lambda x: x / (1 + abs(x))),
-    "softplus": Function(lambda x: relu(x) + ts.log(1 + ts.exp(-abs(x)))),
+    "softplus": Function(ts.softplus),
     # Keras's own names.
     "linear": Function(lambda x: x),
     "hard_sigmoid": Function(_hard_sigmoid, (1 / 6, 0.5)),

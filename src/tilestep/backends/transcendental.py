@@ -113,8 +113,9 @@ def tanh(x: Tile) -> Tile:
     limit = 10.0 if form.single else 20.0  # where the quotient has rounded to 1
     biased, r = _split(minimum(abs(x), limit), form, rate=2, offset=-1)
     q = _half_angle(r, form, 2)
-    above = fma(_power_of_two(biased, x, form) - 0.5, q + r, r)  # (e^2x - 1) (q - r) / 2, with nothing cancelling
-    return _with_sign_of(above / (above + (q - r)), x)
+    less_half = _power_of_two(biased, x, form) - 0.5
+    above = fma(less_half, q + r, r)  # (e^2x - 1) (q - r) / 2, with nothing cancelling
+    return _with_sign_of(above, x) / fma(less_half, q + r, q)  # over (e^2x + 1) (q - r) / 2
 
 
 def sigmoid(x: Tile) -> Tile:

@@ -15,6 +15,8 @@ from tilestep.ir.nodes import READS, Access, Op
 from tilestep.ir.types import dense_strides
 from tilestep.language import next_power_of_two
 
+_SMALL = 32  # vectors
+
 
 def _has_masks(tiles: Tiles, vector: Reg) -> bool:
     return vector.lanes > 1 and tiles.target.isa.has_masks(vector.bits)
@@ -149,10 +151,39 @@ def _cover(count: int, stride: int) -> tuple[list[int], int]:
     return [low + min(start, span - size) for start in range(0, span, size)], size
 
 
+def _from_aligned_vectors(tiles: Tiles, op: Op, cursor: Cursor, room: Int | None) -> Reg | None:
+    """For a known place in a small scratch. A load that straddles two recent stores would wait for both to retire."""
+    code, access, unit = tiles.code, Access.of(op), tiles.nests.unit
+    tensor, starts = access.tensor, [index.constant for index in access.index]
+    if op.name != "load" or not tensor.made_by("scratch") or tensor.size % unit or isinstance(room, Reg):
+        return None
+    if None in starts or cursor.lanes == 1 or access.steps[-1] != len(access.shape) - 1 or tensor.size > _SMALL * unit:
+        return None
+    storage = tiles.storage[tensor]
+    moves = [0 if step is None else cursor.index[step].at for step in access.steps]
+    if not all(isinstance(move, int) for move in moves):
+        return None
+    first = sum(
+        (int(start) + move) * stride for start, move, stride in zip(starts, moves, storage.strides, strict=True)
+    )
+    count = cursor.lanes if room is None else min(room, cursor.lanes)
+    if count <= 0 or not 0 <= first <= tensor.size - count:
+        return None
+    element, lowest = STORED[tensor.dtype], first // unit * unit
+    parts = [
+        code.load(code.offset(storage.pointer, at, element), element, unit) for at in range(lowest, first + count, unit)
+    ]
+    whole = code.concatenate(parts + parts[-1:] * (next_power_of_two(len(parts)) - len(parts)))
+    picks = [first - lowest + lane if lane < count else whole.lanes for lane in range(cursor.lanes)]
+    return code.shuffle(whole, whole.like(0), picks)
+
+
 @lowers(VECTORS, *READS)
 def _read(tiles: Tiles, op: Op, cursor: Cursor, memo: Memo) -> Reg:
     code, element, lanes = tiles.code, STORED[op.result.dtype], cursor.lanes
     address, room = _locate(tiles, op, cursor, memo)
+    if (vector := _from_aligned_vectors(tiles, op, cursor, room)) is not None:
+        return unpacked(vector, op.result.dtype)
     if address.lanes == 1:
         return unpacked(load_some(tiles, address, element, lanes, room), op.result.dtype)
     zeros, stride = code.constant(0, element, lanes), _small_stride(tiles, op, cursor)

@@ -26,6 +26,7 @@ from tilestep.language import next_power_of_two
 _LATENCY = 4  # cycles of a multiply-add: each pipe needs as many independent sums
 _MAX_HEIGHT = 8  # each row's address may take a register
 _MAX_HEIGHT_OF_NARROW = {1: 16, 2: 12}  # by vectors across: these need more rows to hide latency and loads
+_MOST_IN_ONE_ROW = 12  # vectors
 _ROWS_WORTH_PACKING = 24
 _ROWS_AHEAD, _LINE_BYTES = 8, 64
 
@@ -42,6 +43,9 @@ def blocking(target: Target, rows: int, vectors: int, pieces: int) -> Blocking:
         operands = across * pieces + 2 * pieces if pieces else across + target.isa.spare_registers
         room = max(1, (target.registers - operands) // across)
         return min(rows, _MAX_HEIGHT_OF_NARROW.get(across, _MAX_HEIGHT), room)
+
+    if rows == 1 and vectors <= min(_MOST_IN_ONE_ROW, target.registers // max(1, pieces) - 4):
+        return Blocking(1, vectors)  # nothing is used twice, so only the sums take registers
 
     def cycles(across: int) -> float:
         blocks = -(-rows // height(across))
@@ -173,9 +177,10 @@ class _Product:
 
     def block(self, rows: list[Index], columns: list[Index], right: Callable[[Index, int], Reg]) -> None:
         code, lanes, depth = self.code, self.lanes, self.nests.least(self.depth)
-        chains = max(
-            1, min(power_of_two_below(max(1, self.chains // (len(rows) * len(columns)))), static_part(self.depth) // 4)
-        )
+        count = len(rows) * len(columns)
+        doubles = count < self.chains and 2 * count <= self.tiles.target.registers // 2
+        chains = power_of_two_below(max(1 + doubles, self.chains // count))
+        chains = max(1, min(chains, static_part(self.depth) // 4))
         totals = [[[self.zeros(lanes) for _ in columns] for _ in rows] for _ in range(chains)]
 
         def step(k: Int, chain: list[list[Local]]) -> None:

@@ -36,7 +36,7 @@ def gru(
     r = activate(recurrent_activation, x[0] + u[0], clip)
     z = activate(recurrent_activation, x[1] + u[1], clip)
     n = activate(activation, ts.fma(r, u[2], x[2]), clip)
-    return ts.fma(z, h, (1 - z) * n), {"r": r, "z": z, "n": n, "n_h": u[2]}
+    return ts.fma(1 - z, n, z * h), {"r": r, "z": z, "n": n, "n_h": u[2]}
 
 
 @cell(gates=3, hidden_gates=2, params={"weight_hn": ("H", "H")})
@@ -54,7 +54,7 @@ def reset_before_gru(
     r = activate(recurrent_activation, x[0] + u[0], clip)
     z = activate(recurrent_activation, x[1] + u[1], clip)
     n = activate(activation, x[2] + (r * h) @ weight_hn.T, clip)
-    return ts.fma(z, h, (1 - z) * n)
+    return ts.fma(1 - z, n, z * h)
 
 
 @cell(gates=2, hidden_gates=0)
@@ -91,7 +91,7 @@ def lstm(
 
     i, g = gate("i", c), activate(activation, total["g"], clip)
     f = 1 - i if input_forget else gate("f", c)
-    c = ts.fma(f, c, i * g)
+    c = ts.fma(i, g, f * c)
     if cell_clip is not None:
         c = clamped(c, -cell_clip, cell_clip)
     o, tanh_c = gate("o", c), activate(output_activation or activation, c)
@@ -147,7 +147,7 @@ def layer_norm_lstm(
 def slstm(x: Gates, u: Gates, h: Tile, c: Tile, n: Tile, m: Tile) -> tuple[Tile, ...]:
     """Exponential input gate, with a normaliser n and a stabiliser m. Where n is 0, the sequence is just starting."""
     i, f, z, o = _summed(x, u)
-    decayed = m + ts.where(f < 0, f, 0) - ts.log(1 + ts.exp(ts.where(f < 0, f, -f)))  # m + log(sigmoid(f))
+    decayed = m - ts.softplus(-f)  # m + log(sigmoid(f))
     m = ts.where(n == 0, i, ts.maximum(decayed, i))
     admit, retain = ts.exp(i - m), ts.exp(ts.where(decayed > m, 0, decayed - m))
     c, n = retain * c + admit * ts.tanh(z), retain * n + admit

@@ -173,7 +173,7 @@ def _chunk_rows(problem: Problem, machine: Machine) -> int:
     """For one sequence. Fewer rows take less scratch."""
     cell = problem.cell
     size = cell.gates * cell.hidden * problem.inputs * problem.weight_bytes + problem.hidden_bytes
-    is_short = problem.steps <= _SHORT_CHUNK or size <= machine.caches.l1
+    is_short = problem.steps < 2 * _SHORT_CHUNK or size <= machine.caches.l1
     return 1 if problem.steps == 1 else _SHORT_CHUNK if is_short else CHUNK_ROWS
 
 

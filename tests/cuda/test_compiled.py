@@ -48,7 +48,7 @@ def test_schedules(target, regime, cell, dtype, hidden, batch, phase):
         assert re.search(r"sync\.release(bar\w*\.sync)*(\.acquire(bar\w*\.sync)+)+", order)
         assert "ld.global.nc" not in code.ptx  # which could see another block's stores late
     spills = code.count(SPILL, in_loops=True)
-    if spills and cell is ts.cells.layer_norm_lstm and phase == "backward":
+    if spills and (regime, phase) == ("in waves", "backward"):
         pytest.xfail("whole rows of a cell's gradients take more registers than a block has")
     assert not spills
 

@@ -105,6 +105,8 @@ class Choice:
             if small and (rows <= _MOST_ROWS_ON_CHIP or not on_chip):
                 widest = rows if on_chip else self._widest_streamed(rows, units)
                 most = min(256 if self.tensor_cores else 32, _SLICE_BYTES // widest // self.itemsize)
+                if self.backward and self.coupled:  # whole rows of the cell's gradients leave few registers
+                    most = min(most, 128)
                 depth = tile_size(self.depth, most)
                 shares = cdiv(self.width, units)
                 tilings.append(Tiling(rows, units, shares, depth, on_chip, True, joined, self.coupled))

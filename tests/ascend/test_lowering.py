@@ -50,7 +50,7 @@ def test_generated_programs_agree_with_the_interpreter(first):
 def test_every_row_has_a_lowering_and_a_case():
     assert set(OPS) - set(MARKS) == LOWERED
     below = {"exp", "log", "tanh", "sigmoid", "bitcast", "worker", "workers", "barrier", "check", "scatter_add"}
-    below |= {"equal", "not_equal", "less", "less_equal", "left_shift", "right_shift"}
+    below |= {"equal", "not_equal", "less", "less_equal", "left_shift", "right_shift", "prefetch"}
     below |= {"expm1", "log1p", "erf", "arctan2", "sin", "cos", "power", "concatenate", "batched_dot", *MARKS}
     assert set(OPS) - below - set().union(*map(rows_checked_by, SEEDS)) == set()
 

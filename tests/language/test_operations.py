@@ -220,6 +220,34 @@ def test_long_sums_keep_their_accuracy():
     np.testing.assert_allclose(total, b.sum(0, float), 1e-6)
 
 
+def test_a_prefetch_touches_nothing(backend):
+    @ts.kernel
+    def square(a, out):
+        a.prefetch((ts.span(-(1 << 30), 64, 64), slice(None)))
+        out.prefetch((ts.span(0, 1000, 1000), slice(None)))
+        out[:, :] = a[:, :].T @ a[:, :]
+
+    a, out = np.arange(48 * 64, dtype=np.float32).reshape(48, 64) % 7, np.empty((64, 64), np.float32)
+    square(a, out)
+    assert_same(out, a.T @ a)
+
+
+def test_small_scratch_is_read_from_any_place():
+    @ts.kernel
+    def windows(x, out):
+        kept = ts.scratch((2, 48), x.dtype)
+        kept[:, :] = x[:, :]
+        for row, (start, size) in enumerate(places):
+            out[row, :size] = kept[row % 2, start : start + size]
+
+    places = [(0, 48), (1, 47), (20, 20), (45, 3), (15, 2), (7, 33)]
+    for dtype in (np.float32, np.int8):
+        x, out = np.arange(96, dtype=dtype).reshape(2, 48), np.zeros((6, 48), dtype)
+        windows(x, out)
+        for row, (start, size) in enumerate(places):
+            assert_same(out[row], np.pad(x[row % 2, start : start + size], (0, 48 - size)))
+
+
 def test_static_kernels_take_only_symbols_at_run_time():
     @ts.kernel(static=True)
     def double(x, out):

@@ -29,6 +29,7 @@ TESTED_ELSEWHERE = {
     **dict.fromkeys(["concatenate", "batched_dot"], "language/test_operations.py::test_joins_and_batched_products"),
     **dict.fromkeys(MARKS, "language/test_gradients.py::test_gradients_can_be_stopped_and_replaced"),
     "check": "language/test_hazards.py::test_a_failed_check_raises_the_chosen_error",
+    "prefetch": "language/test_operations.py::test_a_prefetch_touches_nothing",
     "bitcast": "language/test_operations.py::test_views_keep_every_bit",
 }
 check = functools.cache(programs.check)

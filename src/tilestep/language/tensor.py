@@ -121,6 +121,15 @@ class Tensor:
             raise KernelError(f"add_at is not defined for {self.dtype}")
         self._write("scatter_add", self.reach(key), value)
 
+    def prefetch(self, key: Any) -> None:
+        """A hint that these elements are needed after the next products, during which a CPU then fetches them.
+
+        It is ignored unless they lie together in memory. Nothing is read, so they may be out of bounds.
+        """
+        reach = self.reach(key)
+        if not reach.scattered:
+            self._access("prefetch", reach, reach.extents)
+
     def _write(self, name: str, reach: _Reach, value: Any) -> None:
         tile = fitted(value, self.dtype, reach.shape)
         self._access(name, reach, tuple(map(narrowest, reach.extents, tile.extents)), tile.value)

@@ -161,6 +161,7 @@ LOWERINGS: dict[str, Callable[..., Any]] = {
     "dot": product.lower_dot,
     "worker": lambda e, op: e.position[op.attrs["axis"]],
     "barrier": _barrier,
+    "prefetch": lambda *_: None,
     "check": lambda e, op: e.check(e.values[op.operands[0]]),
     "for": _for,
     "if": _if,

@@ -118,9 +118,12 @@ def _locate(tiles: Tiles, op: Op, cursor: Cursor, memo: Memo) -> tuple[Reg, Int 
 
 def prefetch(tiles: Tiles, load: Op, cursor: Cursor) -> None:
     """Starts fetching what a load would read at the cursor, which may lie outside the tensor."""
-    address, _ = _locate(tiles, load, cursor, {})
-    read, nearest_cache, data = (tiles.code.constant(n, "i32") for n in (0, 3, 1))
-    tiles.code.call("llvm.prefetch.p0", "void", address, read, nearest_cache, data)
+    prefetch_line(tiles.code, _locate(tiles, load, cursor, {})[0])
+
+
+def prefetch_line(code: Code, address: Reg, to_write: bool = False) -> None:
+    intent, nearest_cache, data = (code.constant(n, "i32") for n in (int(to_write), 3, 1))
+    code.call("llvm.prefetch.p0", "void", address, intent, nearest_cache, data)
 
 
 def _mask(code: Code, room: Int | None, lanes: int) -> Reg:

@@ -18,6 +18,7 @@ from tilestep.backends.cpu.nest import (
     static_part,
 )
 from tilestep.backends.cpu.packed_product import multiply_add, pieces
+from tilestep.backends.cpu.prefetching import paced
 from tilestep.backends.cpu.target import Target
 from tilestep.backends.cpu.tiles import DRIVERS, Sink, Tiles, lowers
 from tilestep.ir.nodes import Op
@@ -28,6 +29,7 @@ _MAX_HEIGHT = 8  # each row's address may take a register
 _MAX_HEIGHT_OF_NARROW = {1: 16, 2: 12}  # by vectors across: these need more rows to hide latency and loads
 _MOST_IN_ONE_ROW = 12  # vectors
 _ROWS_WORTH_PACKING = 24
+_SUMS_WORTH_PREFETCHING = 10  # a smaller block has no slot to spare
 _ROWS_AHEAD, _LINE_BYTES = 8, 64
 
 
@@ -64,9 +66,18 @@ class _Product:
         rows, self.depth, columns = tiles.limited((*self.a.shape, self.b.shape[1]), op.operands[2:])
         self.rows, self.columns = rows | region[0], columns | region[1]
         self.b_load = self.b.made_by("load") if self.b in tiles.fusion.deferred else None
+        self.columns_load = self.transposed_argument()
         self.dtype = op.result.dtype
         self.chains = _LATENCY * tiles.target.isa.multiply_add_pipes
         self.lanes = min(tiles.target.vector_bytes // self.dtype.itemsize, tiles.nests.unit)
+
+    def transposed_argument(self) -> Op | None:
+        """The load, if `a` is an argument's tile that is read by columns where it lies."""
+        deferred, transpose = self.tiles.fusion.deferred, self.a.made_by("transpose")
+        if not transpose or not deferred >= {self.a, transpose.operands[0]}:
+            return None
+        load = transpose.operands[0].made_by("load")
+        return load if load and load.operands[0].op is None else None
 
     def zeros(self, lanes: int) -> Local:
         return Local(self.code, self.code.constant(0, ELEMENT[self.dtype], lanes))
@@ -178,14 +189,21 @@ class _Product:
     def block(self, rows: list[Index], columns: list[Index], right: Callable[[Index, int], Reg]) -> None:
         code, lanes, depth = self.code, self.lanes, self.nests.least(self.depth)
         count = len(rows) * len(columns)
-        doubles = count < self.chains and 2 * count <= self.tiles.target.registers // 2
+        doubles = count < self.chains and 4 * count <= self.tiles.target.registers  # or the pipes would wait
         chains = power_of_two_below(max(1 + doubles, self.chains // count))
         chains = max(1, min(chains, static_part(self.depth) // 4))
         totals = [[[self.zeros(lanes) for _ in columns] for _ in rows] for _ in range(chains)]
 
+        fetch = paced(self.tiles, depth, static_part(self.depth)) if count >= _SUMS_WORTH_PREFETCHING else None
+
         def step(k: Int, chain: list[list[Local]]) -> None:
             at = Index(k, self.depth)
             vectors = [right(at, i) for i in range(len(columns))]
+            if fetch:
+                fetch(k)
+            if fetch and self.columns_load:  # each step reads another line, which the CPU does not foresee
+                ahead = Index(rows[-1].at + _LINE_BYTES // self.a.dtype.itemsize)
+                prefetch(self.tiles, self.columns_load, Cursor((Index(k), ahead), 1))
             for row, sums in zip(rows, chain, strict=True):
                 scalar = code.splat(self.tiles.evaluate(self.a, Cursor((row, at), 1), {}), lanes)
                 for total, vector in zip(sums, vectors, strict=True):

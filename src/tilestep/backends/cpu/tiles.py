@@ -55,6 +55,7 @@ class Tiles:
         self.statuses: dict[Op, int] = {}  # what the kernel returns when each fallible operation fails
         self.status = Local(code, code.constant(0, "i32"))
         self.budget = Local(code, 0)  # of work, until the next look for Ctrl-C
+        self.prefetches = {op: (Local(code, 0), Local(code, 0)) for op in function.ops("prefetch")}  # address, bytes
         self.exit = code.label()
         self.parts: list[range] = []  # lines that become functions of their own
         self.arena_bytes = 0

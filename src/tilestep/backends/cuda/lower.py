@@ -142,6 +142,7 @@ LOWERINGS: dict[str, Lowering] = {
     "worker": _worker,
     "workers": lambda e, op: _workers(e, op.attrs["axis"]),
     "barrier": _barrier,
+    "prefetch": lambda *_: None,
     "check": lambda e, op, holds: e.fail_unless(holds, op),
     "for": _for,
     "if": _if,

@@ -141,6 +141,7 @@ EFFECTS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(READS + WRITES, _Worker.access),
     "scratch": _Worker.scratch,
     "check": _Worker.check,
+    "prefetch": lambda *_: None,
     "extent": lambda worker, op, array: array.shape[op.attrs["axis"]],
     "worker": lambda worker, op: worker.positions[worker.number][op.attrs["axis"]],
     "workers": lambda worker, op: worker.grid[op.attrs["axis"]],

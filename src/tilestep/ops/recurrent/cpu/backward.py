@@ -53,6 +53,9 @@ def reverse_recurrence(
                     worker.gates[rows, worker.of_gate(gate, place.columns(cell.hidden))] = tile
                 for state, part, value in zip(worker.states, parts, d_old, strict=True):
                     state[rows, part] = value
+        following = ts.maximum(iteration - 1, worker.first)
+        worker.prefetch(worker.step_at(following), live, seeds, None if recomputed_tape else tape)
+        worker.prefetch_gradients(following, live)
         if w_hh is not None and exchange is not None:
             worker.pull_through_product(w_hh, iteration, live, worker.half_of(exchange, iteration))
             ts.barrier(axis=0)
@@ -89,6 +92,12 @@ class _Backward(Worker):
 
     def add_to_sequence_input(self, name: str, place: Place, gradient: ts.Tile) -> None:
         self.totals[name][place.own_rows, place.columns(self.cell.sequence_inputs[name])] += gradient
+
+    def prefetch_gradients(self, iteration: ts.Tile, live: Count) -> None:
+        """Other cores read their place in the last segment's products, and must give those cache lines back."""
+        for gates in filter(None, (self.out.x, self.out.u)) if self.prefetches else ():
+            rows = self.in_segment(iteration, ts.span(0, self.tiling.capacity, live))
+            gates[0].prefetch((*rows, self.direction, whole(len(gates) * self.cell.hidden)))
 
     def receive(self, iteration: ts.Tile, live: Count) -> None:
         """The other shares' gradients of the hidden gates."""

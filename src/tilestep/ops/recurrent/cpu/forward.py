@@ -57,6 +57,7 @@ def recurrence(
             shared = exchange.from_hidden
             from_hidden = worker.from_hidden if shared is None else worker.half_of(shared, iteration)
             worker.reset_states(step, live)
+            worker.prefetch(step, live, results, tape if common.starts is None else None)
             worker.multiply_hidden(iteration, step, live, from_hidden)
             if worker.replicated:
                 ts.barrier(axis=0)

@@ -8,8 +8,9 @@ from typing import Generic, NamedTuple
 
 import tilestep.language as ts
 from tilestep.ops.recurrent.core.definition import SizedCell
-from tilestep.ops.recurrent.core.layer import A, Batch, Extras, N
+from tilestep.ops.recurrent.core.layer import A, Batch, Extras, N, Results
 from tilestep.ops.recurrent.core.step import Index, Place, Step, after_reset
+from tilestep.ops.recurrent.core.tape import Tape, tape_width
 from tilestep.ops.recurrent.cpu.rows import Group
 from tilestep.ops.recurrent.cpu.schedule import Tiling
 
@@ -97,6 +98,21 @@ class Worker(Step):
         """An index into a tensor that has only this launch's live rows."""
         assert self.starts is not None
         return 0, self.group.ranks(rows, self.starts[self.direction, iteration - self.first])
+
+    @property
+    def prefetches(self) -> bool:
+        """Whether the worker's rows of a step lie together, and are enough to be worth it."""
+        return not self.tiling.shared and self.tiling.capacity > 1 and self.batch.lengths is None
+
+    def prefetch(self, step: ts.Tile, live: Count, results: Results[ts.Tensor], tape: Tape[ts.Tensor] | None) -> None:
+        """A long call's tape and y are in no cache. They arrive during the product, and the cell need not wait."""
+        if not self.prefetches:
+            return
+        rows = *self.group.at(step, ts.span(0, self.tiling.capacity, live)), self.direction
+        if tape is not None:
+            tape.x[0].prefetch((*rows, whole(tape_width(self.cell, tape.fed is not None))))
+        if results.y is not None:
+            results.y.prefetch((*rows, whole(self.cell.output)))
 
     def each_row(self, start: Count, stop: Count, size: int = 1) -> Iterator[ts.Span]:
         """Of the worker's scratch, up to `size` at a time."""

@@ -15,7 +15,8 @@ from tilestep.graph.graph import trace
 from tilestep.graph.indexing import take
 from tilestep.graph.nodes import NDArray, Operator, Value
 from tilestep.graph.scan.body import Body
-from tilestep.graph.scan.schedule import add_block, add_fused
+from tilestep.graph.scan.schedule import add_fused
+from tilestep.graph.training import add_block
 from tilestep.ir.types import TileType, int64
 from tilestep.runtime.program import Buffer, Program
 

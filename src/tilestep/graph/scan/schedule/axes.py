@@ -15,7 +15,7 @@ from tilestep.graph.linear import is_zero
 from tilestep.graph.nodes import Node, Value
 from tilestep.graph.scan.body import Body
 from tilestep.graph.views import Assemble, Reshape, View, unviewed
-from tilestep.ir.types import is_float
+from tilestep.ir.types import Shape, is_float
 from tilestep.language import Tile
 from tilestep.runtime.sizes import is_symbol, recorded
 
@@ -30,6 +30,15 @@ def bodies_in(body: Body) -> Iterator[Body]:
     yield body
     for inner in filter(None, map(body_of, body.block.nodes)):
         yield from bodies_in(inner)
+
+
+def moving(value: Value) -> list[bool]:
+    """False for each axis that it is broadcast along."""
+    return list(map(bool, unviewed(value)[1].steps if value.constant is None else value.constant.strides))
+
+
+def distinct_shape(value: Value) -> Shape:
+    return tuple([size if moves else 1 for size, moves in zip(value.shape, moving(value), strict=True)])
 
 
 @dataclass(eq=False)

@@ -16,7 +16,7 @@ from tilestep.graph.gradients import Custom
 from tilestep.graph.index_map import IndexMap
 from tilestep.graph.nodes import Node, Value, apply
 from tilestep.graph.scan.body import Body
-from tilestep.graph.scan.schedule.axes import Axes, Axis, Use, body_of, inputs_of, results_of
+from tilestep.graph.scan.schedule.axes import Axes, Axis, Use, body_of, distinct_shape, inputs_of, moving, results_of
 from tilestep.graph.views import unviewed
 from tilestep.ir.types import Shape, TileType
 
@@ -57,7 +57,7 @@ class Blocked:
 
     def _read(self, use: Use) -> Read:
         value, cut = use.value, {*self.runs, self.lane}
-        moves = unviewed(value)[1].steps if value.constant is None else value.constant.strides
+        moves = moving(value)
         return Read(
             value, tuple([a if m and a in cut else None for a, m in zip(self.axes.of(use), moves, strict=True)])
         )
@@ -143,9 +143,3 @@ class Blocked:
 def multiple(size: int, axis: Axis) -> int:
     """The positions in each unit."""
     return 1 if size == axis.units else size // axis.units
-
-
-def distinct_shape(value: Value) -> Shape:
-    """With one position along each axis that it is broadcast along."""
-    moves = unviewed(value)[1].steps if value.constant is None else value.constant.strides
-    return tuple([size if moving else 1 for size, moving in zip(value.shape, moves, strict=True)])

@@ -6,8 +6,8 @@ import math
 from collections.abc import Mapping
 
 from tilestep.graph.nodes import Value
-from tilestep.graph.scan.schedule.axes import Axes, Axis, bodies_in, body_of, inputs_of
-from tilestep.graph.views import Reshape, View, unviewed
+from tilestep.graph.scan.schedule.axes import Axes, Axis, bodies_in, body_of, distinct_shape, inputs_of, moving
+from tilestep.graph.views import Reshape, View
 from tilestep.language import cdiv
 from tilestep.runtime.program import Program
 from tilestep.runtime.sizes import is_symbol, recorded
@@ -32,13 +32,18 @@ class Cutting:
             for axis, partial in ({} if axes.body.stops else axes.independent()).items()
             if sum(size for size, own in work if axis not in own) <= _MOST_REPEATED * self.work
         }
-        self.sharing_weights = {
-            axis
+        weights = [
+            use
             for body in bodies_in(axes.body)
             for node in filter(body.uses_weights, body.block.nodes)
             for use in inputs_of(node)
-            for axis, moves in zip(axes.of(use), _moves(use.value), strict=True)
-            if use.value not in body.changing and not moves
+            if use.value not in body.changing
+        ]
+        self.weight_bytes = sum(
+            recorded(math.prod(distinct_shape(use.value))) * use.value.dtype.itemsize for use in weights
+        )
+        self.sharing_weights = {
+            axis for use in weights for axis, moves in zip(axes.of(use), moving(use.value), strict=True) if not moves
         }
 
     def _is_summed(self, axis: Axis) -> bool:
@@ -98,10 +103,6 @@ class Cutting:
             return float(recorded(value.size) * value.dtype.itemsize * math.prod(shares))
 
         return math.ceil(sum(map(cut, self.carry)))
-
-
-def _moves(value: Value) -> list[bool]:
-    return list(map(bool, unviewed(value)[1].steps if value.constant is None else value.constant.strides))
 
 
 def _dividing(units: int, width: int, grain: int, threads: int) -> int:

@@ -12,13 +12,12 @@ import numpy as np
 
 from tilestep.graph.arithmetic import Gather, Map, Product, Reduce
 from tilestep.graph.gradients import Custom
-from tilestep.graph.lowering import Lowering
-from tilestep.graph.nodes import Block, Value, pinned
+from tilestep.graph.nodes import Value, pinned
 from tilestep.graph.scan.body import Body
-from tilestep.graph.scan.schedule.axes import Axes, Axis, bodies_in, body_of, results_of
-from tilestep.graph.scan.schedule.block import Blocked, Read, Run, distinct_shape, multiple
+from tilestep.graph.scan.schedule.axes import Axes, Axis, bodies_in, body_of, distinct_shape, results_of
+from tilestep.graph.scan.schedule.block import Blocked, Read, Run, multiple
 from tilestep.graph.scan.schedule.cutting import Cutting
-from tilestep.graph.storage import Storage
+from tilestep.graph.training import add_block
 from tilestep.graph.views import Assemble, Reshape, View, unviewed
 from tilestep.ir.symbols import advice
 from tilestep.language import Tile, arithmetic_type
@@ -28,6 +27,7 @@ from tilestep.ops.dense.loops import WORTH_SHARING
 from tilestep.ops.scan import Inlined, Repeat, add_inlined
 from tilestep.runtime.program import Buffer, Program
 from tilestep.runtime.sizes import is_zero, recorded
+from tilestep.runtime.system import caches
 
 _INLINED = (Map, Reduce, Product, Gather, View, Reshape, Assemble, Custom)
 _MOST_STATEMENTS = 200  # in one kernel
@@ -84,14 +84,6 @@ def _add_loop(program: Inlined, body: Body, length: int, inputs: Sequence[Buffer
         dense.add_copy(program, source, target)
 
 
-def add_block(program: Program, block: Block, arguments: Sequence[Buffer], results: Sequence[Buffer]) -> None:
-    lowering = Lowering(program)
-    for value, buffer in zip(block.arguments, arguments, strict=True):
-        lowering.regions[value] = Storage.of(buffer).whole
-    lowering.add_block(block, [Storage.of(buffer).whole for buffer in results])
-    lowering.finish()
-
-
 @dataclass(eq=False)
 class _Spread:
     """An output that every block makes: all of it alike, or along the axes in `summed` each its part of a sum."""
@@ -127,7 +119,10 @@ class _Schedule:
 
     @property
     def may_gain_by_sharing(self) -> bool:
-        return self.blocks < 4 * self.program.threads or not self.cutting.sharing_weights.isdisjoint(self.widths)
+        """If threads would stand idle, or each would stream more weights than its own cache holds."""
+        is_uneven = self.blocks % self.program.threads and self.blocks < 4 * self.program.threads
+        streams = self.cutting.weight_bytes > caches().l2 * 3 // 4
+        return bool(is_uneven) or (streams and not self.cutting.sharing_weights.isdisjoint(self.widths))
 
     def _part(self, runs: Mapping[Axis, Run]) -> Inlined:
         blocked, body = Blocked(self.axes, runs, self.lane), self.body

@@ -111,3 +111,12 @@ class Stateful(nn.Module):
 def test_what_cannot_be_frozen_is_refused_at_once(how, message):
     with pytest.raises(ValueError, match=message):
         tt.freeze(Stateful(how), torch.ones(3))
+
+
+def test_an_embedding_refuses_what_pytorchs_does():
+    model, words = nn.Embedding(5, 4, padding_idx=0), torch.tensor([[0, 4, 2]])
+    frozen = tt.freeze(model, words)
+    assert torch.equal(frozen(words), model(words))
+    for wrong in (words - 1, words + 1):
+        with pytest.raises(IndexError):
+            frozen(wrong)

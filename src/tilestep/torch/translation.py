@@ -163,7 +163,14 @@ def _repeated(x: Tensor, counts: Tensor | None, axis: int, size: int | None, sum
     return torch.repeat_interleave(x, repeats, axis, output_size=size)  # type: ignore[arg-type]
 
 
+def _embedded(table: Tensor, indices: Tensor, *_: Any, **options: Any) -> Tensor:
+    """A negative index is an error, where ONNX would count it from the end."""
+    checked = torch.where(indices < 0, len(table), indices)
+    return table.index_select(0, checked.flatten()).reshape(*indices.shape, table.shape[1])
+
+
 _REPLACEMENTS: Any = {
+    torch.ops.aten.embedding.default: _embedded,
     torch.ops.tilestep.recurrence.default: _as_node,
     torch.ops.tilestep.repeat_rows.default: _repeated,
     torch.ops.tilestep.scan.default: _scan_as_node,

@@ -26,6 +26,7 @@ def place(gpu, monkeypatch):
         monkeypatch.setattr(emulated_gpu, "Pretended", torch.Tensor)
         monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda tensor: tensor.dtype == torch.float32))
         monkeypatch.setattr(torch.Tensor, "__dlpack_device__", lambda tensor: (1 + tensor.is_cuda, 0))
+        monkeypatch.setattr("tilestep.torch.repeat.small_repeat", lambda *_: None)  # which goes by `is_cpu`
     monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "ieee")
     torch.manual_seed(0)
     yield gpu.device.place

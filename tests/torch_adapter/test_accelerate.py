@@ -1,5 +1,6 @@
 import abc
 import copy
+import inspect
 import io
 import os
 import pickle
@@ -202,3 +203,52 @@ def test_small_calls_between_pytorchs_own_start_no_threads():
         assert set.union(*seen) == seen[0], len(set.union(*seen) - seen[0])
     """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_other_patches_of_torch_nn_are_kept():
+    script = """if True:
+        import functools, torch, tilestep.torch as tt
+        from unittest import mock
+        from torch import nn
+
+        seen, own, x = [], nn.GRU.forward, torch.ones(2, 1, 4, device="meta")
+        theirs = functools.partialmethod(lambda *arguments: seen.append(1) or own(*arguments))
+        with mock.patch.object(nn.GRU, "forward", theirs):
+            module = tt.accelerate(nn.GRU(4, 8, device="meta"))
+            tt.install(), module(x), tt.uninstall()
+            assert seen == [1] and "another package" in tt.report(module)[0].reason
+        assert tt.report(tt.accelerate(module))[0].taken and nn.GRU.forward is not own
+        nn.GRU.forward = own  # as one that had kept it would, to undo its patch
+        assert not tt.report(module)[0].taken and tt.report(tt.accelerate(module))[0].taken
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_modules_that_were_not_asked_for_are_unharmed(launches):
+    class Borrower(nn.RNNCellBase):
+        forward = type(tt.GRUCell(4, 8)).forward
+
+    plain, x = nn.GRUCell(4, 8), torch.randn(3, 4)
+    borrower = Borrower(4, 8, True, num_chunks=3)
+    borrower.load_state_dict(plain.state_dict())
+    assert torch.equal(borrower(x), plain(input=x, hx=None)) and not launches
+    assert inspect.getfullargspec(plain.forward).args == ["self", "input", "hx"]
+    with pytest.raises(TypeError, match="unexpected keyword argument 'reset'"):
+        plain(x, reset=torch.ones(3))
+
+
+def test_no_reset_may_be_spelt_out_where_pytorch_runs_the_call():
+    module, x = tt.LSTM(4, 8, device="meta"), torch.ones(5, 3, 4, device="meta")
+    assert module(x, reset=None)[0].shape == (5, 3, 8)
+    with pytest.raises(TypeError, match="expected two tensors"):
+        module(x, x, reset=x[..., 0])
+
+
+def test_a_parametrisation_with_a_state_advances_as_in_pytorch():
+    def build():
+        torch.manual_seed(0)
+        return parametrizations.spectral_norm(nn.GRU(4, 8), "weight_hh_l0")
+
+    theirs, ours = build(), tt.accelerate(build())
+    assert_same(theirs, ours, torch.randn(5, 3, 4))
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)

@@ -87,3 +87,11 @@ def test_a_refusal_leaves_the_model_as_it_was():
         with pytest.raises(ValueError, match=message):
             tt.accelerate(model, **options)
     assert model[0].training and not any(entry.taken for entry in tt.report(model))
+
+
+def test_a_model_that_was_made_in_inference_mode_is_packed_again(x):
+    with torch.inference_mode():
+        frozen, other = tt.accelerate(Decoder(), frozen=True), Decoder()
+        frozen(x), frozen.load_state_dict(other.state_dict())
+        torch.testing.assert_close(frozen(x), other(x))
+    assert b"tilestep.torch." not in pickle.dumps(frozen)

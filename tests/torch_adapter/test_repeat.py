@@ -4,6 +4,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilestep.torch as tt
+from tilestep.torch import repeat
+
+
+@pytest.fixture(autouse=True, params=["by size", "planned"], scope="module")
+def way(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "planned":
+            patch.setattr(repeat, "small_repeat", lambda *_: None)
+        yield request.param
 
 
 @settings(max_examples=20)
@@ -23,10 +32,30 @@ def test_matches_pytorch(random):
         torch.testing.assert_close(*(torch.autograd.grad(y, x, seed) for y in (found, expected)))
 
 
-def test_indices(launches):
+def test_indices(launches, way):
     counts = torch.tensor([2, 0, 3], dtype=torch.int32)
     torch.testing.assert_close(tt.repeat_interleave(counts), torch.repeat_interleave(counts))
-    assert launches
+    assert bool(launches) == (way == "planned")
+
+
+def test_only_large_or_frequent_calls_are_planned(launches, way):
+    x, counts = torch.randn(50_000), torch.randint(3, (50_000,))
+    for rows, repeats, planned in [(50_000, counts, 1), (7, counts[:7] << 16, 1), (7, counts[:7], 0), (7, 2, 0)]:
+        launches.clear()
+        assert torch.equal(tt.repeat_interleave(x[:rows], repeats), x[:rows].repeat_interleave(repeats))
+        assert len(launches) == (planned or way == "planned")
+    assert all(torch.equal(tt.repeat_interleave(x[:7], 2), x[:7].repeat_interleave(2)) for _ in range(20))
+    assert len(launches) > 10
+
+
+@pytest.mark.parametrize("size", [0, 16])
+def test_a_storage_that_has_shrunk(size):
+    x, counts = torch.ones(100, 3), torch.ones(50, dtype=torch.int64)
+    rows, columns, whole = x[50:], x[50:].T, counts.clone()
+    x.untyped_storage().resize_(size), counts.untyped_storage().resize_(size)
+    for arguments in [(rows, 2, 0), (rows, 2), (columns, 2), (rows, whole, 0), (whole, counts), (counts,)]:
+        with pytest.raises(RuntimeError, match="storage"):
+            tt.repeat_interleave(*arguments)
 
 
 def test_every_kind_of_derivative():
@@ -50,6 +79,8 @@ def test_compile_with_a_size_that_depends_on_the_counts():
     ("counts", "size", "message"),
     [
         ([-1, -1, 2], 0, "-1"),
+        ([9, -9, 0], 0, "-9"),
+        ([2**63 - 1, 2**63 - 1, 2], None, "no array can hold|must not be negative"),
         ([2**62, 2**62, 0], None, "no array can hold"),
         ([2, 3, 5], 9, "output_size is 9; expected 10"),
         ([2, 3, 5], 2**50, "expected 10"),

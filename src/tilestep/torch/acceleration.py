@@ -38,12 +38,31 @@ class Acceleration:
     def __reduce__(self) -> tuple[Any, ...]:
         return Acceleration, () if self.packed_weights is None else (True, self.packed_weights.precision)
 
+    @staticmethod
+    def after_loading(module: Any, _: object) -> None:
+        """PyTorch keeps no count of the writes to parameters that were made in inference mode."""
+        if module._acceleration.packed_weights is not None:
+            module._acceleration.packed_weights.forget()
+
+
+Acceleration.after_loading.__module__ = Acceleration.__module__
+
 
 def _divert() -> None:
+    """Another package's patch is left in place, as it could not be honoured. Removing it may remove ours too."""
     for kind in _KINDS:
-        if kind not in _diverted:
+        if "_acceleration" not in vars(kind):
             kind._acceleration = None
+        if _is_untouched(kind):
             kind.forward = _diverted[kind] = internals.diverted(kind.forward, forwards.OF_CLASS[kind])
+
+
+def _is_untouched(kind: Any) -> bool:
+    return internals.is_pytorchs_own(kind.forward) and kind.forward is not _diverted.get(kind)
+
+
+def _original_of(module: nn.Module) -> Any:
+    return next(kind for kind in _KINDS if isinstance(module, kind))
 
 
 def accelerate(model: Model, frozen: bool = False, precision: str | None = None) -> Model:
@@ -66,6 +85,7 @@ def accelerate(model: Model, frozen: bool = False, precision: str | None = None)
         vars(module)["_acceleration"] = acceleration
         if frozen:
             module.eval()
+            internals.after_loading(module, Acceleration.after_loading)
     transformers.take_layers(model)
     return model
 
@@ -102,10 +122,9 @@ def install() -> None:
 def uninstall() -> None:
     """Undoes `install`. Modules that were given to `accelerate` stay as they are."""
     for kind in _KINDS:
-        if kind in _diverted:
-            kind._acceleration = None
-            if not Acceleration.is_in_use and kind.forward is _diverted[kind]:
-                kind.forward = _diverted.pop(kind).__wrapped__
+        kind._acceleration = None
+        if not Acceleration.is_in_use and kind.forward is _diverted.get(kind):
+            kind.forward = _diverted.pop(kind).__wrapped__
 
 
 def is_accelerated(module: object) -> bool:
@@ -127,6 +146,8 @@ def report(model: nn.Module) -> list[ModuleReport]:
     entries = []
     for name, module in _recurrent_modules(model):
         obstacle = _obstacle(module) or (None if is_accelerated(module) else "accelerate was not called on it")
+        if not obstacle and _is_untouched(_original_of(module)):
+            obstacle = "another package has put PyTorch's own forward back; accelerate it again"
         entries.append(ModuleReport(name, _kind(module), not obstacle, obstacle or _manner(module)))
     return entries + [ModuleReport(*entry) for entry in transformers.report(model)]
 
@@ -155,6 +176,8 @@ def _obstacle(module: nn.Module) -> str | None:
         return f"{type(module).__module__}.{type(module).__name__} is not derived from a class that tilestep replaces"
     if "forward" in vars(module):
         return "its forward was replaced on the instance; accelerate it before that is done"
+    if (kind := _original_of(module)) not in _diverted and not _is_untouched(kind):
+        return f"another package has replaced torch.nn.{kind.__name__}.forward; accelerate it before that is done"
     return None
 
 

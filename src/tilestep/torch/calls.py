@@ -17,6 +17,7 @@ from tilestep.torch import gpu, internals, tapes
 from tilestep.torch.cells import CellRunner
 from tilestep.torch.layers import layer_by_layer, with_indices
 from tilestep.torch.loop import loop_gradients, run_loop
+from tilestep.torch.packed_weights import untrainable
 from tilestep.torch.plans import Run, resolved, shortcut_key
 from tilestep.torch.routes import DIRECT, OPERATOR, Route, in_memory, needs_gradient, route_of
 
@@ -37,10 +38,8 @@ class Call(NamedTuple):
         return list(given.values()), " ".join(given), self.runner.name, directions, *options
 
 
-def run(
-    route: Route, call: Call, given: Mapping[str, Tensor], dropout: float = 0.0, key: Hashable = None
-) -> Sequence[Tensor]:
-    """`dropout` acts between layers. With a `key`, `call.runner.run_again` can repeat the call."""
+def run(route: Route, call: Call, given: Mapping[str, Tensor], dropout: float = 0.0) -> Sequence[Tensor]:
+    """`dropout` acts between layers."""
     if dropout and call.recurrence.layers > 1:
 
         def run_layer(layer: Recurrence, own: dict[str, Tensor]) -> Sequence[Tensor]:
@@ -53,18 +52,20 @@ def run(
     if route != DIRECT:
         return run_loop(call.recurrence, given)
     call, given = call.on(given), resolved(given)
-    if key is None:
-        key = shortcut_key(call.recurrence, given["x"].shape)
-        if results := call.runner.run_again(key, given):
-            return results
-    if needs_gradient([*given.values()]):
-        function: Run = partial(_train, prepare(call, "forward", given), Backward(call, given))
-    else:
-        function = prepare(call, "inference", given)
+    key = shortcut_key(call.recurrence, given["x"].shape)
     try:
-        return call.runner.run_and_remember(key, given, function)
+        return call.runner.run_again(key, given) or call.runner.run_and_remember(key, given, direct(call, given))
     except UnsupportedOnGpu:
         return run_loop(call.recurrence, given)
+
+
+def direct(call: Call, given: Mapping[str, Tensor]) -> Run:
+    """A differentiable function from tensors like these to the results."""
+    if call.runner.frozen_parameters is not None:
+        return untrainable(prepare(call, "inference", given), call.runner.frozen_parameters)
+    if needs_gradient([*given.values()]):
+        return partial(_train, prepare(call, "forward", given), Backward(call, given))
+    return prepare(call, "inference", given)
 
 
 def prepare(

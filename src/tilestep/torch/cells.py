@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from weakref import WeakValueDictionary
+
+from torch import Tensor
 
 from tilestep.migration import renamed_cell
 from tilestep.ops.recurrent import CellDefinition, FrozenWeights, Recurrence, cells
@@ -19,6 +21,8 @@ _namesakes: Counter[str] = Counter()
 
 class CellRunner(Runner):
     """A plan's details are a `Recurrence`, a phase ("inference", "forward" or "backward"), and the gradients wanted."""
+
+    frozen_parameters: Sequence[Tensor] | None = None  # those of the module whose weights are `frozen`
 
     def __init__(self, cell: CellDefinition, name: str = "", frozen: FrozenWeights | None = None) -> None:
         super().__init__(partial(_build, frozen), lambda inputs, _, recurrence, *rest: recurrence.step_axes(inputs))

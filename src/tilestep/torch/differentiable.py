@@ -65,7 +65,7 @@ class Differentiable(Runner):
             layouts[SIZES] = Layout.dense(uint8, (0, *sizes))
         plan = self._planner.plan(layouts, min(torch.get_num_threads(), get_num_threads()), wanted, *details)
         if not wanted:
-            return TensorPlan(plan, names)
+            return TensorPlan(plan, given)
         options = {SIZES: sizes} if sizes else {}
         passes = _Passes(plan, given, lambda *own: self._plain(dict(zip(names, own, strict=True)), *details, **options))
         return lambda tensors: _Fused.apply(passes, *tensors)

@@ -5,7 +5,7 @@ What is not a call that tilestep can run, a wrong one included, gives None and g
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from tilestep.ops.recurrent import MAX_FEATURES, TORCH_NAMES, Recurrence, cells
+from tilestep.runtime.memo import is_interpreting
 from tilestep.torch import calls, gpu, internals, operators  # noqa: F401 (registers the operators)
 from tilestep.torch.calls import Call
-from tilestep.torch.cells import CellRunner, runner_of
-from tilestep.torch.plans import shortcut_key
+from tilestep.torch.cells import runner_of
+from tilestep.torch.plans import Run, Shortcuts, TensorPlan, resolved, shortcut_key
 from tilestep.torch.routes import DIRECT, FLOATS, FOREIGN, autocast_type, cast, promoted, route_of
 from tilestep.torch.sequences import reordered, repacked, rows_of, sequences_in
 
@@ -27,9 +28,9 @@ RUNNERS = {
     "RNN_TANH": runner_of(cells.elman),
     "RNN_RELU": runner_of(cells.elman.with_options(nonlinearity="relu")),
 }
+_SHORTCUTS = Shortcuts(1024)
 _FEW_ROWS = 64
 _STATES = ("h0", "c0")
-_STEP_WEIGHTS = tuple(TORCH_NAMES.values())
 
 
 def mode_of(module: Any) -> str:
@@ -41,122 +42,172 @@ def mode_of(module: Any) -> str:
 
 
 def weights_of(module: Any) -> dict[str, Any]:
-    """As they are now, under the names that a `Recurrence` has for them."""
-    if isinstance(module, nn.RNNBase):
-        return internals.flat_weights(module)
-    w_ih, w_hh, b_ih, b_hh = internals.current_weights(module, _STEP_WEIGHTS)
-    weights = {"w_ih": w_ih, "w_hh": w_hh, "b_ih": b_ih, "b_hh": b_hh}
-    return {name: w for name, w in weights.items() if w is not None} if b_ih is None or b_hh is None else weights
+    return _named(
+        module, (internals.flat_weights if isinstance(module, nn.RNNBase) else internals.step_weights)(module)
+    )
 
 
-def _arguments(x: Any, hx: Any, mode: str, reset: Any) -> dict[str, Any] | None:
-    if not isinstance(x, Tensor) or mode not in RUNNERS or (reset is None and gpu.is_left_to_pytorch(x)):
-        return None
-    if hx is None:
-        return {"x": x}
-    if not mode.endswith("LSTM"):
-        return {"x": x, "h0": hx} if isinstance(hx, Tensor) else None
-    is_pair = isinstance(hx, (tuple, list)) and len(hx) == 2 and isinstance(hx[0], Tensor) and isinstance(hx[1], Tensor)
-    return {"x": x, "h0": hx[0], "c0": hx[1]} if is_pair else None
+def _named(module: Any, weights: Sequence[Any]) -> dict[str, Any]:
+    """Under the names that a `Recurrence` has for them."""
+    names = internals.flat_weight_names(module) if isinstance(module, nn.RNNBase) else TORCH_NAMES
+    return dict(zip(names, weights, strict=False))
 
 
-def run_sequence(module: Any, input: Any, hx: Any = None, *, reset: Any = None) -> Any:
-    mode, packed = mode_of(module), input if isinstance(input, PackedSequence) else None
-    if (given := _arguments(input if packed is None else packed.data, hx, mode, reset)) is None:
-        return None
-    if reset is not None:
-        given["reset"] = rows_of("reset", reset, input)
-    # PyTorch's output has the steps outermost in memory, and a seeded dropout after it draws in that order.
-    transposed = module.batch_first and given["x"].dim() == 3
-    if transposed:
-        if reset is not None and reset.shape != input.shape[:2]:
-            raise ValueError(f"reset has shape {tuple(reset.shape)}; expected {tuple(input.shape[:2])}")
-        given |= {name: given[name].transpose(0, 1) for name in ("x", "reset") if name in given}
-    batch = None
-    if packed is not None:
-        if reset is None and torch.jit.is_tracing():  # which would warn of the sizes that are read here
-            return None
-        batch, given["batch_sizes"] = sequences_in(packed, given.get("h0")), packed.batch_sizes
-        if hx is not None:
-            if not _states_fit(module, given, (module.num_layers * (1 + module.bidirectional), batch)):
-                module.check_forward_args(packed.data, hx, packed.batch_sizes)  # PyTorch's LSTM would not look
-            given |= {name: reordered(given[name], packed.sorted_indices) for name in _STATES if name in given}
-    if (results := _run(module, mode, given, batch)) is None:
-        return None
-    y, *final = results
-    if packed is not None:
-        final = [reordered(state, packed.unsorted_indices) for state in final]
-    output = y.transpose(0, 1) if transposed else y if packed is None else repacked(y, packed)
-    return output, final[0] if len(final) == 1 else tuple(final)
-
-
-def run_step(module: Any, input: Any, hx: Any = None, *, reset: Any = None) -> Any:
-    mode = mode_of(module)
-    if (given := _arguments(input, hx, mode, reset)) is None:
-        return None
-    if reset is not None:
-        given["reset"] = rows_of("reset", reset, input)
-    final = _run(module, mode, given, None)
-    return None if final is None else final[0] if len(final) == 1 else tuple(final)
-
-
-def _run(module: Any, mode: str, given: dict[str, Tensor], packed_batch: int | None) -> Sequence[Tensor] | None:
-    runner, packed_weights, x = RUNNERS[mode], module._acceleration.packed_weights, given["x"]
-    narrow, is_stack = autocast_type(x), isinstance(module, nn.RNNBase)
-    dropout = module.dropout if is_stack and module.training and module.num_layers > 1 else 0.0
-    key = None if dropout else shortcut_key(packed_batch, narrow, x.shape, module.input_size, module.hidden_size)
-    if packed_weights is not None and (results := packed_weights.run_again(module, key, given)) is not None:
-        return results
-    weights = weights_of(module)
-    if narrow is not None:
-        dtype = _autocast_type(narrow, mode, is_stack and packed_batch is None, given)
-        # Over a few rows, narrowing the weights would take longer than the call.
-        is_brief = key is not None and x.is_cpu and x.numel() < _FEW_ROWS * module.input_size
-        is_brief = is_brief and next(iter(weights.values())).dtype == torch.float32
-        given, weights = [cast(each, torch.float32 if is_brief else dtype) for each in (given, weights)]
-    results = runner.run_again(key, given | weights) if packed_weights is None else None
+def run_sequence(module: Any, input: Any, hx: Any, reset: Any) -> Any:
+    more = None if reset is None else {"reset": rows_of("reset", reset, input)}
+    if type(input) is not Tensor and isinstance(input, PackedSequence):
+        results = _run_packed(module, input, hx, more or {})
+    else:
+        settings = module.mode, module.num_layers, module.bidirectional, module.dropout, module.batch_first
+        results = _run(module, settings, input, hx, more, internals.flat_weights)
     if results is None:
-        results = _checked_run(module, runner, given, weights, packed_batch, dropout, key)
-    if results is None or narrow is None:
-        return results
+        return None
+    return results[0], results[1] if len(results) == 2 else (results[1], results[2])
+
+
+def _run_packed(module: Any, packed: PackedSequence, hx: Any, more: dict[str, Tensor]) -> Sequence[Any] | None:
+    if not more and (torch.jit.is_tracing() or gpu.is_left_to_pytorch(packed.data)):  # before any size is read
+        return None
+    if (states := _states_in(module, hx, more)) is None:
+        return None
+    batch = sequences_in(packed, states.get("h0"))
+    if states:
+        if not _states_fit(module, states, (module.num_layers * (1 + module.bidirectional), batch)):
+            module.check_forward_args(packed.data, hx, packed.batch_sizes)  # PyTorch's LSTM would not look
+        ordered = [reordered(state, packed.sorted_indices) for state in states.values()]
+        hx = ordered if len(ordered) == 2 else ordered[0]
+    settings = module.mode, module.num_layers, module.bidirectional, module.dropout, batch
+    more = more | {"batch_sizes": packed.batch_sizes}
+    if (results := _run(module, settings, packed.data, hx, more, internals.flat_weights)) is None:
+        return None
+    return [repacked(results[0], packed), *[reordered(state, packed.unsorted_indices) for state in results[1:]]]
+
+
+def run_step(module: Any, input: Any, hx: Any, reset: Any) -> Any:
+    more = None if reset is None else {"reset": rows_of("reset", reset, input)}
+    settings = module.nonlinearity if issubclass(type(module), nn.RNNCell) else type(module)
+    final = _run(module, settings, input, hx, more, internals.step_weights)
+    return None if final is None else final[0] if len(final) == 1 else (final[0], final[1])
+
+
+def _run(
+    module: Any,
+    settings: object,
+    x: Any,
+    hx: Any,
+    more: dict[str, Tensor] | None,
+    get_weights: Callable[[Any], Sequence[Any]],
+) -> Sequence[Tensor] | None:
+    """A stream pays for each line here at every step, so the checks wait until no shortcut is found.
+
+    `settings` is for the shortcut's key. `more` holds any `reset` and `batch_sizes`.
+    """
+    if not isinstance(x, Tensor) or (x.is_cuda and not more and gpu.is_left_to_pytorch(x)):
+        return None
+    tensors = [x] if hx is None else [x, *hx] if isinstance(hx, (tuple, list)) else [x, hx]
+    if more:
+        settings, tensors = (settings, *more), [*tensors, *more.values()]
+    key = shortcut_key(settings, module.input_size, module.hidden_size, module.training, type(hx), x.shape)
+    packed = module._acceleration.packed_weights
+    if packed and key and (frozen := packed.current(module)) and (found := frozen.shortcuts.run_again(key, tensors)):
+        return found
+    tensors.extend(get_weights(module))
+    if internals.is_autocast_on() and (narrow := autocast_type(x)):
+        return _run_under_autocast(module, hx, more or (), tensors, key, narrow)
+    return (not packed and _SHORTCUTS.run_again(key, tensors)) or _checked_run(module, hx, more or (), tensors, key)
+
+
+def _states_in(module: Any, hx: Any, more: Collection[str]) -> dict[str, Tensor] | None:
+    is_lstm = mode_of(module).endswith("LSTM")
+    states = () if hx is None else hx if is_lstm and isinstance(hx, (tuple, list)) else (hx,)
+    if hx is None or (len(states) == 1 + is_lstm and all([isinstance(state, Tensor) for state in states])):
+        return dict(zip(_STATES, states, strict=False))
+    if "reset" in more:  # which PyTorch's own code would blame
+        raise TypeError(f"hx is a {type(hx).__name__}; expected {'two tensors' if is_lstm else 'a tensor'}")
+    return None
+
+
+def _run_under_autocast(
+    module: Any, hx: Any, more: Collection[str], tensors: Sequence[Any], key: Hashable, narrow: torch.dtype
+) -> Sequence[Tensor] | None:
+    if (states := _states_in(module, hx, more)) is None or not all([isinstance(each, Tensor) for each in tensors]):
+        return None
+    x, mode, is_stack = tensors[0], mode_of(module), isinstance(module, nn.RNNBase)
+    # Where PyTorch blends the new state with the old one, it keeps the type of that. Its fused kernels do not.
+    is_fused = x.is_cuda or mode.startswith("RNN") or (mode == "LSTM" and is_stack and "batch_sizes" not in more)
+    dtype = narrow if is_fused else promoted(narrow, [tensors[len(states)]])
+    # Over a few rows, narrowing the weights would take longer than the call.
+    is_brief = key is not None and x.is_cpu and x.numel() < _FEW_ROWS * module.input_size
+    is_brief = is_brief and tensors[-1].dtype == torch.float32
+    tensors = [*cast(dict(enumerate(tensors)), torch.float32 if is_brief else dtype).values()]
+    results = module._acceleration.packed_weights is None and _SHORTCUTS.run_again(key, tensors)
+    if not (results := results or _checked_run(module, hx, more, tensors, key)):
+        return None
     *products, last = results  # a projected LSTM's y and h come out of a product
     return [*[result.to(narrow if mode == "projected LSTM" else dtype) for result in products], last.to(dtype)]
 
 
-def _autocast_type(narrow: torch.dtype, mode: str, is_padded: bool, given: dict[str, Tensor]) -> torch.dtype:
-    """Where PyTorch blends the new state with the old one, it keeps the type of that. Its fused kernels do not."""
-    x = given["x"]
-    if x.is_cuda or mode.startswith("RNN") or (mode == "LSTM" and is_padded):
-        return narrow
-    return promoted(narrow, [given.get("c0", given.get("h0", x))])
-
-
 def _checked_run(
-    module: Any,
-    runner: CellRunner,
-    given: dict[str, Tensor],
-    weights: dict[str, Tensor],
-    packed_batch: int | None,
-    dropout: float,
-    key: Hashable,
+    module: Any, hx: Any, more: Collection[str], tensors: Sequence[Any], key: Hashable
 ) -> Sequence[Tensor] | None:
-    tensors, has_reset = given | weights, "reset" in given  # PyTorch's own code takes no `reset`
-    route = route_of([*tensors.values()])
-    if not has_reset and (route == FOREIGN or not _is_ours(module, given, weights, packed_batch)):
+    """`tensors` are x, the states, those that `more` names, and the weights."""
+    if (runner := RUNNERS.get(mode_of(module))) is None or (states := _states_in(module, hx, more)) is None:
         return None
-    if isinstance(module, nn.RNNBase):
+    given = dict(zip(("x", *states, *more), tensors, strict=False))
+    x, weights, is_stack = given["x"], _named(module, tensors[len(given) :]), isinstance(module, nn.RNNBase)
+    # PyTorch's output has the steps outermost in memory, and a seeded dropout after it draws in that order.
+    swapped = [name for name in ("x", "reset") if name in given and is_stack and module.batch_first and x.dim() == 3]
+    if "reset" in swapped and given["reset"].shape != x.shape[:2]:
+        raise ValueError(f"reset has shape {tuple(given['reset'].shape)}; expected {tuple(x.shape[:2])}")
+    given = _steps_first(given, swapped)
+    if is_stack:
         recurrence = Recurrence(runner.cell, "stack", module.num_layers, 1 + module.bidirectional)
     else:
         recurrence = Recurrence(runner.cell, "step")
-    call = Call(runner, recurrence)
-    if route == DIRECT and not has_reset and gpu.refuses(recurrence, tensors, call.tf32_switch):
-        return None
-    if (packed_weights := module._acceleration.packed_weights) is not None:
-        return packed_weights.run(module, route, call, given, weights, dropout, key)
-    return calls.run(route, call, tensors, dropout, key)
+    route = route_of(tensors)
+    if "reset" not in given:  # which PyTorch's own code does not take
+        if route == FOREIGN or not _is_ours(module, given, weights):
+            return None
+        if route == DIRECT and gpu.refuses(recurrence, given | weights, "cudnn"):
+            return None
+    dropout = module.dropout if is_stack and module.training and module.num_layers > 1 else 0.0
+    packed = module._acceleration.packed_weights
+    frozen = packed and packed.runner_for(module, route, runner.cell, x, weights, dropout > 0)
+    call, given = Call(frozen or runner, recurrence), given if frozen else given | weights
+    names, tensors = tuple(given), tensors[: len(given)]
+
+    if route == DIRECT and not x.is_cuda and not dropout and resolved(given) is given:
+        run = calls.direct(call.on(given), given)
+    else:
+
+        def run(own: Sequence[Tensor]) -> Sequence[Tensor]:
+            return calls.run(route, call, dict(zip(names, own, strict=True)), dropout)
+
+    run = _batch_first(run, names, swapped) if swapped else run
+    if route != DIRECT or (packed and not frozen):
+        return run(tensors)
+    return (frozen.shortcuts if frozen else _SHORTCUTS).run_and_remember(key, tensors, run)
 
 
-def _is_ours(module: Any, given: dict[str, Tensor], weights: dict[str, Tensor], packed_batch: int | None) -> bool:
+def _steps_first(given: dict[str, Tensor], swapped: Sequence[str]) -> dict[str, Tensor]:
+    return given | {name: given[name].transpose(0, 1) for name in swapped}
+
+
+def _batch_first(run: Run, names: Sequence[str], swapped: Sequence[str]) -> Run:
+    """From a function whose y and `swapped` arguments have the steps first."""
+    if isinstance(run, TensorPlan) and not is_interpreting():  # it goes by addresses, so needs no views
+        (steps, batch, width), (per_step, per_row, _), dtype = run.outputs[0]
+        run.outputs[0] = (batch, steps, width), (per_row, per_step, 1), dtype
+        return run
+
+    def transposing(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        y, *final = run([*_steps_first(dict(zip(names, tensors, strict=True)), swapped).values()])
+        return [y.transpose(0, 1), *final]
+
+    return transposing
+
+
+def _is_ours(module: Any, given: dict[str, Tensor], weights: dict[str, Tensor]) -> bool:
     """Whether the call is right, and within tilestep's limits."""
     x, is_stack = given["x"], isinstance(module, nn.RNNBase)
     floats = [*[given[name] for name in _STATES if name in given], *weights.values()]
@@ -168,7 +219,7 @@ def _is_ours(module: Any, given: dict[str, Tensor], weights: dict[str, Tensor], 
         return False
     if not is_stack:
         return len(shape) <= 2 and _states_fit(module, given, shape[:-1])
-    if packed_batch is not None:
+    if "batch_sizes" in given:
         return len(shape) == 2 and shape[0] != 0
     leading = module.num_layers * directions, *shape[1:-1]
     return len(shape) in (2, 3) and shape[0] != 0 and _states_fit(module, given, leading)

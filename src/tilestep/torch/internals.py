@@ -22,6 +22,7 @@ from torch._C._functorch import (
 )
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves
 
@@ -78,21 +79,40 @@ def current_weights(module: nn.Module, names: Iterable[str]) -> list[Any]:
     return [parameters[name] if name in parameters else getattr(module, name) for name in names]
 
 
-def flat_weights(module: nn.RNNBase) -> dict[str, Any]:
+def step_weights(module: nn.RNNCellBase) -> Sequence[Any]:
+    own = module._parameters
+    try:
+        weights = own["weight_ih"], own["weight_hh"], own["bias_ih"], own["bias_hh"]
+    except KeyError:
+        weights = module.weight_ih, module.weight_hh, module.bias_ih, module.bias_hh  # type: ignore[assignment]
+    return weights[:2] if weights[2] is None and weights[3] is None else weights
+
+
+def flat_weights(module: nn.RNNBase) -> Sequence[Any]:
     """Those that PyTorch's `forward` would use. It prefers its own list, which some code fills directly."""
-    names, listed, parameters = module._flat_weights_names, module._flat_weights, module._parameters
-    if not torch.compiler.is_compiling() and [*parameters] == names:
-        if all(map(operator.is_, parameters.values(), listed)):
-            return parameters
-        if not module._weights_have_changed():
-            return dict(zip(names, listed, strict=True))
-    return dict(zip(names, current_weights(module, names), strict=True))
+    if not is_dynamo_compiling():
+        listed, parameters = module._flat_weights, module._parameters
+        if len(listed) == len(parameters) and all(map(operator.is_, parameters.values(), listed)):
+            return listed
+    if torch.compiler.is_compiling():
+        return current_weights(module, module._flat_weights_names)
+    module._update_flat_weights()
+    return module._flat_weights
+
+
+def flat_weight_names(module: nn.RNNBase) -> list[str]:
+    return module._flat_weights_names
 
 
 def revision_of(module: nn.Module, parameters: Sequence[Tensor]) -> list[Any]:
     """Differs once the module has other parameters, or PyTorch has written to these or converted them."""
     states = [(None if p.is_inference() else p._version, p.data_ptr()) for p in parameters]
     return [*map(id, module._parameters.values()), *states]
+
+
+def after_loading(module: nn.Module, hook: Callable[..., None]) -> None:
+    if hook not in module._load_state_dict_post_hooks.values():
+        module.register_load_state_dict_post_hook(hook)
 
 
 def guards_of(program: Any) -> Callable[[tuple[Any, ...]], None]:
@@ -117,6 +137,10 @@ def constant_to_dynamo(function: Function) -> Function:
 # The patch of torch.nn
 
 
+def is_pytorchs_own(forward: Any) -> bool:
+    return getattr(forward, "__globals__", None) is vars(nn.modules.rnn)
+
+
 def diverted(original: Any, ours: Callable[..., Any]) -> Callable[..., Any]:
     """A `forward` that offers the calls of accelerated modules to `ours`, which gives None to decline.
 
@@ -124,13 +148,18 @@ def diverted(original: Any, ours: Callable[..., Any]) -> Callable[..., Any]:
     by file, treats the two alike.
     """
 
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        results = None if self._acceleration is None else ours(self, *args, **kwargs)
-        return original(self, *args, **kwargs) if results is None else results
+    def forward(self: Any, input: Any, hx: Any = None, *, reset: Any = None) -> Any:
+        # Another class may have borrowed the method.
+        results = None if getattr(self, "_acceleration", None) is None else ours(self, input, hx, reset)
+        if results is not None:
+            return results
+        return original(self, input, hx) if reset is None else original(self, input, hx, reset=reset)
 
     place = {name: getattr(original.__code__, name) for name in ("co_filename", "co_firstlineno")}
     code = forward.__code__.replace(**place)
-    return functools.wraps(original)(FunctionType(code, original.__globals__, closure=forward.__closure__))
+    moved = FunctionType(code, original.__globals__, None, forward.__defaults__, forward.__closure__)
+    moved.__kwdefaults__ = forward.__kwdefaults__
+    return functools.wraps(original)(moved)
 
 
 # The patch of Dynamo. It refuses nn.RNN, nn.GRU and nn.LSTM unless `allow_rnn` is set. That setting holds for one

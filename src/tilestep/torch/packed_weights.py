@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,10 +11,9 @@ from torch import Tensor, nn
 
 from tilestep.ops.recurrent import TORCH_NAMES, CellDefinition, FrozenWeights, torch_name
 from tilestep.runtime.arrays import as_array
-from tilestep.torch import calls, internals
-from tilestep.torch.calls import Call
+from tilestep.torch import internals
 from tilestep.torch.cells import CellRunner
-from tilestep.torch.plans import Run, refuse_freed, resolved
+from tilestep.torch.plans import Run, refuse_freed
 from tilestep.torch.routes import DIRECT, Route, autocast_type
 
 _REFUSAL = "a frozen module cannot be trained"
@@ -26,7 +25,6 @@ class PackedWeights:
     def __init__(self, precision: str | None) -> None:
         self.precision = precision
         self._runner: CellRunner | None = None
-        self._parameters: list[Tensor] = []
         self._revision: list[Any] = []
 
     def pack(self, module: nn.Module, cell: CellDefinition, weights: Mapping[str, Tensor]) -> CellRunner:
@@ -36,36 +34,33 @@ class PackedWeights:
             for name, weight in weights.items()
         }
         runner = CellRunner(cell, frozen=FrozenWeights(cell, arrays, self.precision))
-        self._runner, self._parameters = runner, list(module.parameters())
-        self._revision = internals.revision_of(module, self._parameters)
+        runner.frozen_parameters = list(module.parameters())
+        self._runner, self._revision = runner, internals.revision_of(module, runner.frozen_parameters)
         return runner
 
-    def _current(self, module: nn.Module) -> CellRunner | None:
-        return self._runner if self._revision == internals.revision_of(module, self._parameters) else None
+    def forget(self) -> None:
+        self._runner = None
 
-    def run_again(self, module: nn.Module, key: Hashable, given: Mapping[str, Tensor]) -> Sequence[Tensor] | None:
-        if key is None or module.training or (runner := self._current(module)) is None:
-            return None
-        return runner.run_again(key, given)
+    def current(self, module: nn.Module) -> CellRunner | None:
+        runner = self._runner
+        is_current = runner and self._revision == internals.revision_of(module, runner.frozen_parameters or ())
+        return runner if is_current else None
 
-    def run(
+    def runner_for(
         self,
         module: nn.Module,
         route: Route,
-        call: Call,
-        given: Mapping[str, Tensor],
+        cell: CellDefinition,
+        x: Tensor,
         weights: Mapping[str, Tensor],
-        dropout: float,
-        key: Hashable = None,
-    ) -> Sequence[Tensor]:
-        """As `calls.run`. What needs the weights as tensors, such as a compiler or autocast, gets the module's own."""
-        if module.training and (torch.is_grad_enabled() or dropout or "keep" in given):
+        drops: bool,
+    ) -> CellRunner | None:
+        """None for what needs the module's own weights as tensors, such as a compiler or autocast."""
+        if module.training and (torch.is_grad_enabled() or drops):
             raise RuntimeError(f"{_REFUSAL}; call eval() on it, or accelerate it again without frozen=True")
-        if route != DIRECT or given["x"].is_cuda or autocast_type(given["x"]):
-            return calls.run(route, call, {**given, **weights})
-        runner, given = self._current(module) or self.pack(module, call.runner.cell, weights), resolved(given)
-        plan = runner.plan(given, call.on(given).recurrence, "inference")
-        return runner.run_and_remember(key, given, untrainable(plan, self._parameters))
+        if route != DIRECT or x.is_cuda or autocast_type(x):
+            return None
+        return self.current(module) or self.pack(module, cell, weights)
 
 
 def untrainable(run: Run, parameters: Sequence[Tensor]) -> Run:

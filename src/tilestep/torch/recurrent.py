@@ -174,11 +174,11 @@ class Recurrent(nn.Module):
             given, weights = cast(given, dtype), cast(weights, dtype)
         options: dict[str, Any] = {"batch_first": self.batch_first, "save": save, "recompute": self.recompute}
         recurrence = Recurrence(self.cell, "stack", self.num_layers, self._directions, **options)
-        call = Call(self._runner, recurrence, "matmul" if narrow is None else "autocast")
         route, dropout = route_of([*given.values(), *weights.values()]), self.dropout if self.training else 0.0
-        if self._acceleration is not None and self._acceleration.packed_weights is not None:
-            return self._acceleration.packed_weights.run(self, route, call, given, weights, dropout)
-        return calls.run(route, call, given | weights, dropout)
+        packed = self._acceleration and self._acceleration.packed_weights
+        frozen = packed and packed.runner_for(self, route, self.cell, given["x"], weights, dropout or "keep" in given)
+        call = Call(frozen or self._runner, recurrence, "matmul" if narrow is None else "autocast")
+        return calls.run(route, call, given if frozen else given | weights, dropout)
 
     def _state_shape(self, input: Any, number: int, state: Tensor | None = None) -> tuple[int, ...]:
         width = self.hidden_size if number else self.proj_size or self.hidden_size

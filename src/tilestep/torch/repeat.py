@@ -15,8 +15,9 @@ from tilestep.ops.repeat_interleave.schedule import add_repeat
 from tilestep.ops.repeat_interleave.shapes import repeated_shape, row_strides
 from tilestep.runtime.program import Layout, Program
 from tilestep.torch import gpu, internals
-from tilestep.torch.plans import OUR_TYPES, Runner, shortcut_key
+from tilestep.torch.plans import OUR_TYPES, Runner, refuse_freed, shortcut_key
 from tilestep.torch.routes import DIRECT, FOREIGN, OPERATOR, Route, in_memory, needs_gradient, route_of
+from tilestep.torch.small_repeats import small_repeat
 
 
 class RepeatError(RuntimeError, ValueError):
@@ -27,10 +28,13 @@ def repeat_interleave(
     input: Tensor, repeats: Tensor | int | None = None, dim: int | None = None, *, output_size: int | None = None
 ) -> Tensor:
     """As `torch.repeat_interleave`. Without `repeats`, `input` holds the counts of the indices 0, 1, ..."""
-    plain = type(repeats) is int and type(input) is Tensor and output_size is None and (dim is None or type(dim) is int)
-    shortcut = shortcut_key(repeats, dim, input.shape) if plain else None
-    if results := _RUNNER.run_again(shortcut, {"x": input}):
-        return results[0]
+    shortcut = None
+    if type(repeats) is int and type(input) is Tensor and output_size is None and (dim is None or type(dim) is int):
+        shortcut = shortcut_key(repeats, dim, input.shape)
+        if results := _RUNNER.shortcuts.run_again(shortcut, (input,)):
+            return results[0]
+    if (result := small_repeat(input, repeats, dim, output_size, shortcut)) is not None:
+        return result
     if not isinstance(input, Tensor):
         raise TypeError(f"input has type {type(input).__name__}; expected a tensor")
     if repeats is None:
@@ -41,6 +45,8 @@ def repeat_interleave(
     route = FOREIGN if gpu.is_left_to_pytorch(input) else route_of([input] if counts is None else [input, counts])
     if (route != DIRECT and route != OPERATOR) or not (input.dtype in OUR_TYPES or input.is_complex()):
         return torch.repeat_interleave(input, repeats, dim, output_size=output_size)
+    if route == DIRECT:
+        refuse_freed({"input": input} if counts is None else {"input": input, "repeats": counts})  # before any copy
     original = input
     if dim is None:
         input, dim = input if input.dim() == 1 else input.reshape(-1), 0
@@ -59,8 +65,10 @@ def repeat_interleave(
     if input.is_complex():
         return torch.view_as_complex(_apply(route, torch.view_as_real(input.resolve_conj()), counts, axis, size, False))
     repeatable = shortcut and route == DIRECT and input is original and not input.is_cuda
-    if repeatable and input.is_contiguous() and not needs_gradient([input]):
-        return _RUNNER.run({"x": input}, axis, repeats, False, key=shortcut)[0]
+    if repeatable and input.is_contiguous() and not input.is_neg() and not needs_gradient([input]):
+        return _RUNNER.shortcuts.run_and_remember(shortcut, (input,), _RUNNER.plan({"x": input}, axis, repeats, False))[
+            0
+        ]
     return _apply(route, input, counts, axis, size, False)
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor
 
 from tilestep.torch import internals
 
+Name = TypeVar("Name")
 Route = Literal["direct", "operator", "transformed", "foreign"]
 DIRECT: Route = "direct"  # straight to a plan: the dispatcher takes longer than a short call does
 OPERATOR: Route = "operator"  # through torch.library, for compilers and exporters to see
@@ -17,7 +18,7 @@ TRANSFORMED: Route = "transformed"  # as ordinary PyTorch operations, which vmap
 FOREIGN: Route = "foreign"  # the same, as there is no back end, or whatever looks on knows nothing of tilestep
 
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-_PLAIN = frozenset([Tensor, torch.nn.Parameter])
+PLAIN = frozenset([Tensor, torch.nn.Parameter])
 
 
 def route_of(tensors: Sequence[Tensor], backward: bool = False) -> Route:
@@ -28,7 +29,7 @@ def route_of(tensors: Sequence[Tensor], backward: bool = False) -> Route:
         return TRANSFORMED
     if compiling or internals.count_dispatch_modes():
         return FOREIGN if torch.onnx.is_in_onnx_export() or (not compiling and internals.is_watched()) else OPERATOR
-    if internals.is_tracing() or first.layout is not torch.strided or not _PLAIN.issuperset(map(type, tensors)):
+    if internals.is_tracing() or first.layout is not torch.strided or not PLAIN.issuperset(map(type, tensors)):
         return FOREIGN
     if any(map(internals.is_from_transform, tensors)) or (
         backward and any(map(internals.is_batched_gradient, tensors))
@@ -61,7 +62,7 @@ def promoted(narrow: torch.dtype, tensors: Sequence[Tensor]) -> torch.dtype:
     return torch.float32 if is_wider else narrow
 
 
-def cast(tensors: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+def cast(tensors: Mapping[Name, Tensor], dtype: torch.dtype) -> dict[Name, Tensor]:
     """As autocast does it, leaving float64 alone."""
     kept = dtype, torch.float64
     return {name: t.to(dtype) if t.dtype not in kept and t.is_floating_point() else t for name, t in tensors.items()}

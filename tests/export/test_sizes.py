@@ -108,3 +108,11 @@ def test_a_pinned_size_is_named_at_once_and_a_shortcut_costs_no_case():
         variants(source_of(lambda _, a, b: built.append(a) or len(range(b // 2)), *[range(1, 999)] * 2), host())
     assert len(built) == 1
     assert len(variants(source_of(lambda _, a: int(is_same(a, 64)), range(1, 999)), host())) == 1
+
+
+def test_where_outputs_follow_two_formulas_the_largest_sizes_are_served():
+    def clipped(program, a):
+        program.output("y", [min(a, 100)], ts.int8)
+        return int(a == 1) + int(a == 2)
+
+    assert Driver("model", source_of(clipped, range(1, 999)), [host()]).interface.sizes["a"] == range(101, 999)

@@ -81,6 +81,32 @@ except KeyboardInterrupt:
     assert python(script) == "stopped"
 
 
+def test_ctrl_c_ends_a_row_of_launches_that_are_each_too_short_to_look_for_it(python):
+    script = """
+@ts.kernel
+def busy(done, x, passes):
+    for _ in ts.range(passes):
+        x[0] = ts.sqrt(x[0] + 1)
+    done[0] += 1
+
+def interrupt():
+    while not done[0]:
+        time.sleep(0.001)
+    signal.raise_signal(signal.SIGINT)
+
+program, done = ts.Program(), np.zeros(1)
+for _ in range(250):
+    program.launch(busy, 1, *program.inputs or [program.input(name, [1], ts.float64) for name in "ab"], 1 << 20)
+plan = ts.Plan(program)
+threading.Thread(target=interrupt).start()
+try:
+    plan(done, np.zeros(1))
+except KeyboardInterrupt:
+    print(done[0] < 250)
+"""
+    assert python(script) == "True"
+
+
 def test_each_launch_is_timed():
     timings = ts.Plan(collatz()).profile(np.array([64]), seconds=0.002)
     assert [timing.label for timing in timings if timing.kernel == "halve"] == ["the even case"]

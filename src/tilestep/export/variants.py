@@ -133,9 +133,9 @@ def variants(source: Source, target: Target) -> list[Variant]:
             found.append(Variant(record, conditions, program, grids, own, most))
     if not found:
         raise errors[0] if errors else ValueError("the arrays are too large")
-    # The header has one formula for each output's shape. Sizes for which the most general is wrong must be refused.
+    # The header has one formula for each output's shape. It must suit the typical sizes; those it fails are refused.
     agreeing = [[first, *(v for v in found if v is not first and _has_sizes_of(first, v))] for first in found]
-    return max(agreeing, key=len)
+    return max(agreeing, key=lambda group: (found[0] in group, len(group)))
 
 
 def _refuse_pins(source: Source, record: Record, points: Array) -> None:

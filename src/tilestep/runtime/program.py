@@ -212,12 +212,12 @@ class Program:
     aliased: bool = False  # inputs may share memory with what is written
     target: Target = field(default_factory=host)  # these two steer the choice of schedules
     threads: int = field(default_factory=get_num_threads)
-    is_exported: bool = False  # each way that a guard can go then costs a copy of the code
     inputs: list[Buffer] = field(default_factory=list)
     outputs: list[Buffer] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)
     jumps: list[Jump] = field(default_factory=list)  # what branches and loops are made of
     notes: list[str] = field(default_factory=list)  # the schedules chosen, and why
+    is_exported: bool = False  # each way that a guard can go then costs a copy of the code
     _is_group_empty: bool = field(default=True, repr=False)  # a launch of no workers starts a group too
     _last_branch: tuple[int, int] = field(default=(0, -1), repr=False)  # the jump of the latest `when`, and its end
 

@@ -42,7 +42,7 @@ class Shape:
     def draw(self, seed: int) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """The operator's arrays, and a gradient for its output."""
         rng = np.random.default_rng(seed)
-        normal: Callable[..., np.ndarray] = partial(rng.standard_normal, dtype=np.float32)
+        normal: Callable[..., Any] = partial(rng.standard_normal, dtype=np.float32)
         if not self.heads:
             u, delta, z, gradient = normal((4, self.batch, self.width, self.steps))
             (b, c), (d, bias) = normal((2, self.batch, self.size, self.steps)), normal((2, self.width))

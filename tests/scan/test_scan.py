@@ -88,6 +88,10 @@ def test_short_sequences(steps):
     assert ys.shape == (steps, 3)
 
 
+def test_an_empty_batch_has_gradients():
+    assert_like_loop(Elman(), torch.zeros(5, 0, 4))
+
+
 @pytest.mark.parametrize("first", [0.0, torch.zeros(1), torch.zeros(3, dtype=torch.int64)])
 @pytest.mark.parametrize("reverse", [False, True])
 def test_a_carry_may_take_its_form_at_the_first_step(first, reverse):

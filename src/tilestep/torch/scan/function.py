@@ -94,7 +94,7 @@ def _run(loop: Loop, known: _Known, settling: int = _SETTLING_STEPS) -> Results:
         for fits, run in known.shortcuts.get(shortcut, list):
             if fits(*tensors):
                 return run(tensors)
-    if not given or loop.length < 2 or (route := _route(given)) is None:
+    if not given or loop.length < 2 or any([0 in x.shape for x in given]) or (route := _route(given)) is None:
         return loop.finish()
 
     remembered = [] if route == OPERATOR else known.probes.get(_key(loop, structure, given, state), list)

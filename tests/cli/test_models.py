@@ -59,6 +59,15 @@ def test_a_number_is_an_input(tilestep):
     assert np.load("out.npy").tolist() == [[8000, 8000]]
 
 
+def test_one_number_fills_an_input_with_a_free_size(tilestep):
+    proto = model([make_node("Neg", ["x"], ["y"])], {"x": np.ones((2, 5, 3), np.float32)}, ["y"])
+    for dim, size in zip(proto.graph.input[0].type.tensor_type.shape.dim, [2, "batch", 3], strict=True):
+        setattr(dim, "dim_value" if type(size) is int else "dim_param", size)
+    Path("free.onnx").write_bytes(proto.SerializeToString())
+    tilestep("run free.onnx x=1 -o out.npy")
+    assert np.load("out.npy").tolist() == [[[-1] * 3]] * 2
+
+
 def test_the_rest_of_a_file_of_weights_is_named(capsys):
     np.savez("more.npz", **PROBLEM.weights, head=np.ones(3))
     assert main(["run", "more.npz", "own.npy"]) == 0

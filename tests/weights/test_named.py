@@ -73,17 +73,33 @@ def test_dictionaries_that_share_a_child(tmp_path):
     assert_holds(ts.GRU.load(tmp_path / "model.pt", "best"), weights)
 
 
+@pytest.mark.parametrize("hidden", [8_000, 70_000])
 @pytest.mark.parametrize("options", [{}, {"dtype": np.float64}, {"reset_after": False}])
-def test_a_small_file_that_declares_huge_weights_is_refused_at_once(tmp_path, options):
-    shapes = {"weight_ih_l0": (210_000, 100), "weight_hh_l0": (210_000, 70_000)}
+def test_a_small_file_that_declares_huge_weights_is_refused_at_once(tmp_path, options, hidden):
+    shapes = {"weight_ih_l0": (3 * hidden, 100), "weight_hh_l0": (3 * hidden, hidden)}
     torch.save({name: torch.zeros(1).expand(shape) for name, shape in shapes.items()}, tmp_path / "model.pt")
     tracemalloc.start()
     try:
-        with pytest.raises(ValueError, match="65,536"):
+        with pytest.raises(ValueError, match="only 4 bytes of it are stored"):
             ts.GRU.load(tmp_path / "model.pt", **options)
-        assert tracemalloc.get_traced_memory()[1] < 210_000 * 100 * 4  # a copy of even the smaller weight
+        assert tracemalloc.get_traced_memory()[1] < 3 * hidden * 100 * 4  # a copy of even the smaller weight
     finally:
         tracemalloc.stop()
+
+
+def test_a_file_that_is_nested_too_deeply_is_not_called_damaged(tmp_path):
+    weights = weights_of("GRU", 3, 4)
+    for _ in range(70):
+        weights = {"inner": weights}
+    torch.save(weights, tmp_path / "model.pt")
+    with pytest.raises(ValueError, match=r"^the weights are nested more than 64 deep"):
+        ts.GRU.load(tmp_path / "model.pt")
+
+
+@pytest.mark.parametrize("name", ["batch_first", "reset_after"])
+def test_a_word_is_not_taken_for_true(name):
+    with pytest.raises(TypeError, match=f"{name} is 'no'; expected True or False"):
+        ts.GRU.from_weights(weights_of("GRU", 3, 4), **{name: "no"})
 
 
 def test_choice_among_candidates():

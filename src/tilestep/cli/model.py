@@ -244,14 +244,14 @@ def feed_for(inputs: dict[str, Input], args: argparse.Namespace, invent: bool) -
 
 
 def _numbers(name: str, text: str, wanted: Input) -> Array:
-    """One number fills an input of a fixed shape. Several lie along the last axis."""
+    """One number fills the input, whose free sizes are then 1. Several lie along the last axis."""
     dtype, parts = np.dtype(wanted.dtype), text.split(",")
     try:
         values = np.array([float(part) if dtype.kind in "fV" else int(part) for part in parts], dtype)
     except (ValueError, OverflowError):
         raise ValueError(f"the input {name!r} holds {dtype}, which {text} is not") from None
-    if len(parts) == 1 and wanted.example is not None:
-        return np.full(wanted.example, values[0])
+    if len(parts) == 1 and (wanted.example is not None or wanted.shape):
+        return np.full(wanted.example or [size if type(size) is int else 1 for size in wanted.shape], values[0])
     return values.reshape(*[1] * (len(wanted.shape) - 1), -1)
 
 

@@ -16,6 +16,10 @@ KINDS = {1: "RNN", 3: "GRU", 4: "LSTM"}  # by the number of gates
 NUMBERED = re.compile(r"(.+)_l(0|[1-9]\d*)(_reverse)?")
 
 
+class Refused(ValueError):
+    """Says why a file that may be whole was not loaded."""
+
+
 @dataclass
 class Candidate:
     """One or more recurrent layers that could become a stack."""

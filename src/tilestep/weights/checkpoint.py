@@ -12,14 +12,13 @@ from collections import OrderedDict, deque
 from pathlib import Path
 from typing import Any
 
+from numpy.lib.array_utils import byte_bounds
+
 from tilestep.weights import named
-from tilestep.weights.candidates import Contents
+from tilestep.weights.candidates import Contents, Refused
 
+_MOST_UNSTORED = 1 << 20  # bytes. An expanded tensor is saved as such, so a small file can declare any size
 _LOCK = threading.Lock()  # PyTorch has one list of allowed names for the whole process
-
-
-class Refused(ValueError):
-    """Says why a file that may be whole was not loaded."""
 
 
 class PickledObject:
@@ -70,6 +69,11 @@ def read(path: Path) -> Contents:
     if skipped and not contents.candidates:
         listed = ", ".join(skipped[:5]) + " and more" * (len(skipped) > 5)
         raise _refusal(path, f"it has no recurrent weights that can be read without running {listed}")
+    for candidate in contents.candidates:
+        for name, weight in candidate.weights.items():
+            low, high = byte_bounds(weight)
+            if weight.nbytes > high - low + _MOST_UNSTORED:
+                candidate.refusal = f"{name} has shape {weight.shape}, but only {high - low:,} bytes of it are stored"
     return contents
 
 

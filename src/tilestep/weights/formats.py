@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilestep.weights import checkpoint, named
-from tilestep.weights.candidates import Contents
+from tilestep.weights.candidates import Contents, Refused
 
 _ZIP, _HDF5, _PICKLE = b"PK", b"\x89HDF", b"\x80"
 _SAVED_MODEL = "is a TensorFlow SavedModel; save the model as a .keras or .h5 file, or convert it with tf2onnx"
@@ -39,7 +39,7 @@ def read(path: Path) -> Contents:
     except ModuleNotFoundError as error:
         message = f"{path} is {description}, which takes {error.name} to read: install tilestep's {extra!r} extra"
         raise ModuleNotFoundError(message, name=error.name) from error
-    except (MemoryError, checkpoint.Refused):
+    except (MemoryError, Refused):
         raise
     except Exception as error:  # the libraries raise all sorts on a damaged file
         cause = str(error) or type(error).__name__
@@ -111,9 +111,7 @@ def _onnx(path: Path) -> Contents:
 
 
 def _json(path: Path) -> Contents:
-    raise checkpoint.Refused(
-        f"{path} is JSON; tilestep.audio.load opens the models of NAM, RTNeural and GuitarML, whole"
-    )
+    raise Refused(f"{path} is JSON; tilestep.audio.load opens the models of NAM, RTNeural and GuitarML, whole")
 
 
 JSON = Format("JSON", None, _json)

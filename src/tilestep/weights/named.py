@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from tilestep.ops.recurrent import TORCH_NAMES
 from tilestep.runtime.arrays import Array, as_array
-from tilestep.weights.candidates import KINDS, NUMBERED, Candidate, Contents
+from tilestep.weights.candidates import KINDS, NUMBERED, Candidate, Contents, Refused
 
 MAX_NESTING = 64
 MAX_ALIASES = 16  # of one dictionary. Following all of them could take time exponential in the file's size
@@ -32,7 +32,7 @@ def _flattened(
     tree: object, path: str, parents: tuple[int, ...], visits: defaultdict[int, list[object]]
 ) -> Iterator[tuple[str, object]]:
     if len(parents) > MAX_NESTING:
-        raise ValueError(f"the weights are nested more than {MAX_NESTING} deep")
+        raise Refused(f"the weights are nested more than {MAX_NESTING} deep")
     if id(tree) in parents or len(visits.get(id(tree), ())) == MAX_ALIASES:
         return
     if isinstance(tree, Mapping):

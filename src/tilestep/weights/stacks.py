@@ -8,9 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-import numpy as np
-
-from tilestep.ir.types import FLOATS, DType
+from tilestep.ir.types import FLOATS
 from tilestep.ops.recurrent import (
     TORCH_NAMES,
     CellDefinition,
@@ -30,6 +28,7 @@ from tilestep.weights.gates import reset_before
 
 Arrays = dict[str, Array]
 _STACK_OPTIONS = ("batch_first", "precision", "mask_value", "zero_output_for_mask")
+_FLAGS = ("batch_first", "zero_output_for_mask", "reset_after", "input_forget")
 _ACTIVATION_OPTIONS = ("activation", "recurrent_activation", "clip")
 
 
@@ -87,6 +86,8 @@ class Stack(PlainStack):
         for name, reason in candidate.unrecorded.items():
             if name not in options:
                 raise ValueError(f"{source} {reason}; pass {name}")
+        if wrong := [name for name in _FLAGS if options.get(name) not in (True, False, None)]:  # "no" would be true
+            raise TypeError(f"{wrong[0]} is {options[wrong[0]]!r}; expected True or False")
         if dtype is not None and dtype not in FLOATS:
             raise TypeError(f"dtype is {dtype!r}; expected float16, bfloat16, float32 or float64")
         chosen = cls if cls.kind or "cell" in options else _CLASSES.get(candidate.kind)
@@ -97,7 +98,7 @@ class Stack(PlainStack):
         if unknown := [name for name in options if name not in chosen._cell_options]:
             takes = ", ".join(["dtype", *_STACK_OPTIONS, *chosen._cell_options])
             raise TypeError(f"{chosen.__name__} has no option {unknown[0]!r}; it takes {takes}")
-        weights = {name: a if dtype is None else _converted(a, dtype) for name, a in candidate.weights.items()}
+        weights = {name: a if dtype is None else a.astype(dtype, copy=False) for name, a in candidate.weights.items()}
         stack = chosen(*chosen._cell(weights, **options), **own)
         stack.left_out = tuple(part for part in contents.parts if part not in candidate.parts)
         return stack
@@ -125,12 +126,6 @@ class Stack(PlainStack):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.mask_value, self.zero_output_for_mask = state.pop("masking", (None, True))
         super().__setstate__(state)
-
-
-def _converted(array: Array, dtype: DType) -> Array:
-    """A broadcast array stays one, so that a small file takes no memory before its shapes have been checked."""
-    stored = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
-    return np.broadcast_to(stored.astype(dtype, copy=False), array.shape)
 
 
 class LSTM(Stack):

@@ -1,16 +1,20 @@
 """The benchmark's suite, on small shapes."""
 
+from importlib.util import find_spec
+
 import pytest
 
 from tilestep.bench import state_space
 from tilestep.bench.rows import Settings
 from tilestep.bench.state_space import Shape
 
+OPTIONAL = [way for way, module in (("mambapy", "mambapy"), ("scan", "jax")) if find_spec(module)]
+
 
 @pytest.mark.parametrize(
     ("shape", "group", "ways"),
     [
-        (Shape("a", 5, 2, 6, 3), "selective-train", {"transformers", "mambapy", "scan"}),
+        (Shape("a", 5, 2, 6, 3), "selective-train", {"transformers", *OPTIONAL}),
         (Shape("a", 34, 1, 4, 5, 2), "attention", {"transformers", "own", "own bound", "standard", "standard bound"}),
     ],
 )

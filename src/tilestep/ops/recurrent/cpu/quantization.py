@@ -85,7 +85,8 @@ def encode_row(coding: Coding, source: ts.Tensor, depth: int, words: ts.Tensor, 
         factors[0], factors[1] = step, -zero * step
         parts = [ts.fma(source[span], 1 / step, zero) for span in spans]
     else:
-        shrink = 1 / ts.maximum(abs(row).max() * 2**-4, _TINY)  # so that squaring neither overflows nor vanishes
+        largest = abs(row).view(ts.int32).max().view(ts.float32)  # the bits sort likewise, with NaN on top
+        shrink = 1 / ts.maximum(largest * 2**-4, _TINY)  # so that squaring neither overflows nor vanishes
         grow = _ACTIVATION_LENGTH / ts.sqrt(ts.maximum(((row * shrink) ** 2).sum(), 1))
         factors[0] = 1 / grow / shrink
         parts = [source[span] * shrink * grow for span in spans]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import reduce
 
 from tilestep.backends.cpu.block_copy import copied_as_block
@@ -15,7 +15,7 @@ from tilestep.ir.nodes import READS, Access, Op
 from tilestep.ir.types import dense_strides
 from tilestep.language import next_power_of_two
 
-_SMALL = 32  # vectors
+_SMALL_SCRATCH = 32  # vectors
 
 
 def _has_masks(tiles: Tiles, vector: Reg) -> bool:
@@ -154,31 +154,37 @@ def _cover(count: int, stride: int) -> tuple[list[int], int]:
     return [low + min(start, span - size) for start in range(0, span, size)], size
 
 
+def _known_offset(op: Op, cursor: Cursor) -> int | None:
+    """Of the first lane, for a load of adjacent elements from a place in scratch that is known now."""
+    access = Access.of(op)
+    if op.name != "load" or not access.tensor.made_by("scratch") or access.steps[-1] != len(access.shape) - 1:
+        return None
+    offset = 0
+    for index, step, stride in zip(access.index, access.steps, dense_strides(access.tensor.shape), strict=True):
+        move = 0 if step is None else cursor.index[step].at
+        if index.constant is None or not isinstance(move, int):
+            return None
+        offset += (int(index.constant) + move) * stride
+    return offset
+
+
 def _from_aligned_vectors(tiles: Tiles, op: Op, cursor: Cursor, room: Int | None) -> Reg | None:
-    """For a known place in a small scratch. A load that straddles two recent stores would wait for both to retire."""
-    code, access, unit = tiles.code, Access.of(op), tiles.nests.unit
-    tensor, starts = access.tensor, [index.constant for index in access.index]
-    if op.name != "load" or not tensor.made_by("scratch") or tensor.size % unit or isinstance(room, Reg):
+    """For a small scratch. A load that straddles two recent stores would wait for both to retire."""
+    code, tensor, unit = tiles.code, op.operands[0], tiles.nests.unit
+    if cursor.lanes == 1 or isinstance(room, Reg) or (first := _known_offset(op, cursor)) is None:
         return None
-    if None in starts or cursor.lanes == 1 or access.steps[-1] != len(access.shape) - 1 or tensor.size > _SMALL * unit:
-        return None
-    storage = tiles.storage[tensor]
-    moves = [0 if step is None else cursor.index[step].at for step in access.steps]
-    if not all(isinstance(move, int) for move in moves):
-        return None
-    first = sum(
-        (int(start) + move) * stride for start, move, stride in zip(starts, moves, storage.strides, strict=True)
-    )
     count = cursor.lanes if room is None else min(room, cursor.lanes)
-    if count <= 0 or not 0 <= first <= tensor.size - count:
+    if tensor.size % unit or not 0 <= first < first + count <= tensor.size <= _SMALL_SCRATCH * unit:
         return None
-    element, lowest = STORED[tensor.dtype], first // unit * unit
-    parts = [
-        code.load(code.offset(storage.pointer, at, element), element, unit) for at in range(lowest, first + count, unit)
-    ]
+    element, pointer, lowest = STORED[tensor.dtype], tiles.storage[tensor].pointer, first // unit * unit
+    parts = [code.load(code.offset(pointer, at, element), element, unit) for at in range(lowest, first + count, unit)]
+    return _picked(code, parts, range(first - lowest, first - lowest + count), cursor.lanes)
+
+
+def _picked(code: Code, parts: list[Reg], picks: Sequence[int], lanes: int) -> Reg:
+    """These lanes of `parts` side by side, and then zeros."""
     whole = code.concatenate(parts + parts[-1:] * (next_power_of_two(len(parts)) - len(parts)))
-    picks = [first - lowest + lane if lane < count else whole.lanes for lane in range(cursor.lanes)]
-    return code.shuffle(whole, whole.like(0), picks)
+    return code.shuffle(whole, whole.like(0), [*picks, *[whole.lanes] * (lanes - len(picks))])
 
 
 @lowers(VECTORS, *READS)
@@ -199,10 +205,8 @@ def _read(tiles: Tiles, op: Op, cursor: Cursor, memo: Memo) -> Reg:
         first, _ = _locate(tiles, op, cursor._replace(lanes=1), memo)
         starts, size = _cover(count, stride)
         parts = [code.load(code.offset(first, start, element), element, size) for start in starts]
-        whole = code.concatenate(parts + parts[-1:] * (next_power_of_two(len(parts)) - len(parts)))
         offsets = [start + at for start in starts for at in range(size)]
-        picks = [offsets.index(lane * stride) if lane < count else whole.lanes for lane in range(lanes)]
-        result.set(code.shuffle(whole, whole.like(0), picks))
+        result.set(_picked(code, parts, [offsets.index(lane * stride) for lane in range(count)], lanes))
     return unpacked(result.get(), op.result.dtype)
 
 

@@ -74,6 +74,16 @@ def test_a_whole_stack_trains(cell, recompute, only):
     assert_close(gradients, torch.autograd.grad(expected, [tensors[name] for name in wanted], expected))
 
 
+@pytest.mark.parametrize("length", [5, 3])
+def test_one_worker_takes_both_directions_of_a_small_sequence(length):
+    recurrence = Recurrence(ts.cells.gru, "stack", 1, 2, save=("h",))
+    arrays, options = stack_of(recurrence.cell, 1, batch=1, hidden=2)
+    arrays |= options | {"lengths": np.array([length])}
+    program = recurrence.add_phase(ts.Program.taking({k: Layout.of(v) for k, v in arrays.items()}), "inference")
+    assert program.launches[-1].grid == (1, 1, 1)
+    assert_close(ts.Plan(program)(*arrays.values()), recurrence.reference(arrays))
+
+
 @pytest.mark.parametrize("shape", [(3,), (2, 3)])
 def test_one_step_is_lstm_cell_with_frozen_weights_too(shape):
     module, x = torch.nn.LSTMCell(3, 4).double(), torch.randn(shape).double()

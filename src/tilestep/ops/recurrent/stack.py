@@ -66,9 +66,10 @@ class Stack:
         """`inputs` may be `batch_sizes`, `mask`, `reset`, `keep` and the cell's own. `out` is y, or (y, state)."""
         result: Any = None
         states = () if state is None else (state,) if self._single_state else state
+        kind = (state is None) + 2 * (lengths is None)
         if not inputs and type(states) is tuple and (state is None or len(states) == len(self.cell.states)):
             # A stream repeats its shapes, and the recent plans check them in far less time than Python can.
-            entry = self._planner.recent[(state is None) + 2 * (lengths is None)]
+            entry = self._planner.recent[kind]
             given = (x, *states) if lengths is None else (x, *states, lengths)
             if out is None:
                 result = entry(*given)
@@ -78,10 +79,8 @@ class Stack:
                     result = delivered(fresh, targets)
         if type(result) is not tuple:
             arrays = self._arrays(x, state, lengths, inputs)
-            is_usual = not inputs and len(arrays) == 1 + (lengths is not None) + (state is not None) * len(
-                self.cell.states
-            )
-            plan = self._plan(arrays, (state is None) + 2 * (lengths is None) if is_usual else None)
+            usual = 1 + (lengths is not None) + (state is not None) * len(self.cell.states)
+            plan = self._plan(arrays, kind if not inputs and len(arrays) == usual else None)
             result = run_into(plan, list(arrays.values()), out if out is None else _flat(out))
         return result if self._single_state else (result[0], result[1:])
 

@@ -36,7 +36,7 @@ def reverse_recurrence(
     """
     if w_hh is not None:  # each new static size restarts the trace, so ask early
         w_hh.static_size(2), w_hh.static_size(3)
-    worker = _Backward(cell, tiling, common, out.x[0].dtype)
+    worker = _Backward(cell, tiling, common, out.x[0].dtype, ts.worker(2))
     worker.begin(seeds, out)
     for iteration in ts.range(worker.end - 1, worker.first - 1, -1):
         step = worker.step_at(iteration)

@@ -42,49 +42,23 @@ def recurrence(
     for tensor in ts.leaves((w_ih, w_hh)):  # each new static size restarts the trace, so ask early
         tensor.static_size(-1), tensor.static_size(-2)
     x.static_size(2)
-    worker = _Forward(cell, tiling, common, ts.arithmetic_type(x.dtype))
-    worker.begin(x, w_ih, w_hh, initial, results)
-    chunk = tiling.chunk_rows // worker.group.count
-    for number in ts.range(ts.cdiv(worker.end - worker.first, chunk)):
-        first = worker.first + number * chunk
-        end = ts.minimum(first + chunk, worker.end)
-        from_input = worker.from_input if exchange.from_input is None else worker.half_of(exchange.from_input, number)
-        worker.multiply_inputs(first, end, from_input)
-        done = ts.var(0)
+    directions = [0, 1] if tiling.paired else [ts.worker(2)]
+    workers = [_Forward(cell, tiling, common, ts.arithmetic_type(x.dtype), direction) for direction in directions]
+    for worker in workers:
+        worker.begin(x, w_ih, w_hh, initial, results)
+    start, stop, chunk = workers[0].first, workers[0].end, tiling.chunk_rows // workers[0].group.count
+    for number in ts.range(ts.cdiv(stop - start, chunk)):
+        first = start + number * chunk
+        end = ts.minimum(first + chunk, stop)
+        from_inputs = [worker.multiply_inputs(number, first, end, exchange) for worker in workers]
+        counts = [ts.var(0) for _ in workers]
         for iteration in ts.range(first, end):
-            step = worker.step_at(iteration)
-            live = worker.group.live(step)
-            shared = exchange.from_hidden
-            from_hidden = worker.from_hidden if shared is None else worker.half_of(shared, iteration)
-            worker.reset_states(step, live)
-            worker.prefetch(step, live, results, tape if common.starts is None else None)
-            worker.multiply_hidden(iteration, step, live, from_hidden)
-            if worker.replicated:
-                ts.barrier(axis=0)
-            outgoing = None if exchange.state is None else worker.half_of(exchange.state, iteration)
-            for rows in worker.each_row(0, live, tiling.tile_rows):
-                for units in worker.own_units():
-                    place = worker.place(step, rows, units)
-                    own, in_chunk = place.columns(cell.hidden), ts.span(done + rows.start, rows.size, rows.valid)
-                    x_gates = worker.input.gates(from_input, in_chunk, own)
-                    u_gates = worker.hidden.gates(from_hidden, rows, own) if worker.hidden else []
-                    parts = [place.columns(width) for width in worker.widths]
-                    old = [state[rows, part] for state, part in zip(worker.states, parts, strict=True)]
-                    on_tape = None if common.starts is None else worker.in_segment(iteration, rows)
-                    new = worker.forward(place, x_gates, u_gates, old, worker.operands(place), results, tape, on_tape)
-                    for state, part, value in zip(worker.states, parts, new, strict=True):
-                        state[rows, part] = value
-                    if outgoing is not None:
-                        outgoing[rows, parts[0]] = new[0]
-            worker.clear_padding(step, live)
-            done += live
-            if outgoing is not None:
-                with ts.when(iteration + 1 < worker.end):
-                    ts.barrier(axis=0)
-                    worker.receive(outgoing, live)
-    with worker.once():
-        for state, final, width in zip(worker.states, results.states, worker.widths, strict=True):
-            worker.store_rows(state, final, width)
+            for worker, from_input, done in zip(workers, from_inputs, counts, strict=True):
+                done += worker.take_step(iteration, from_input, done.get(), tape, exchange)
+    for worker in workers:
+        with worker.once():
+            for state, final, width in zip(worker.states, results.states, worker.widths, strict=True):
+                worker.store_rows(state, final, width)
 
 
 class _Forward(Worker):
@@ -114,7 +88,9 @@ class _Forward(Worker):
             for rows, gates in ((tiling.chunk_rows, cell.gates), (tiling.capacity, cell.hidden_gates))
         )
 
-    def multiply_inputs(self, first: ts.Tile, end: ts.Tile, out: ts.Tensor) -> None:
+    def multiply_inputs(
+        self, number: ts.Tile, first: ts.Tile, end: ts.Tile, exchange: Exchange[ts.Tensor]
+    ) -> ts.Tensor:
         """Gathers the live rows of these iterations, so that padding is never read, and multiplies them all at once."""
         count = ts.var(0)
         for iteration in ts.range(first, end):
@@ -122,7 +98,49 @@ class _Forward(Worker):
             for rows in self.each_row(0, self.group.live(step)):
                 self.inputs[ts.span(count, 1, 1), : self.depth] = self.x[self.group.at(step, rows)]
                 count += 1
+        out = self.from_input if exchange.from_input is None else self.half_of(exchange.from_input, number)
         self.input.compute(count, self.own_blocks, out)
+        return out
+
+    def take_step(
+        self,
+        iteration: ts.Tile,
+        from_input: ts.Tensor,
+        done: ts.Tile,
+        tape: Tape[ts.Tensor] | None,
+        exchange: Exchange[ts.Tensor],
+    ) -> Count:
+        """Gives the number of live rows. Their input gates follow the first `done` rows of `from_input`."""
+        step = self.step_at(iteration)
+        live = self.group.live(step)
+        shared = exchange.from_hidden
+        from_hidden = self.from_hidden if shared is None else self.half_of(shared, iteration)
+        self.reset_states(step, live)
+        self.prefetch(step, live, self.results, tape if self.starts is None else None)
+        self.multiply_hidden(iteration, step, live, from_hidden)
+        if self.replicated:
+            ts.barrier(axis=0)
+        outgoing = None if exchange.state is None else self.half_of(exchange.state, iteration)
+        for rows in self.each_row(0, live, self.tiling.tile_rows):
+            for units in self.own_units():
+                place = self.place(step, rows, units)
+                own, in_chunk = place.columns(self.cell.hidden), ts.span(done + rows.start, rows.size, rows.valid)
+                x_gates = self.input.gates(from_input, in_chunk, own)
+                u_gates = self.hidden.gates(from_hidden, rows, own) if self.hidden else []
+                parts = [place.columns(width) for width in self.widths]
+                old = [state[rows, part] for state, part in zip(self.states, parts, strict=True)]
+                on_tape = None if self.starts is None else self.in_segment(iteration, rows)
+                new = self.forward(place, x_gates, u_gates, old, self.operands(place), self.results, tape, on_tape)
+                for state, part, value in zip(self.states, parts, new, strict=True):
+                    state[rows, part] = value
+                if outgoing is not None:
+                    outgoing[rows, parts[0]] = new[0]
+        self.clear_padding(step, live)
+        if outgoing is not None:
+            with ts.when(iteration + 1 < self.end):
+                ts.barrier(axis=0)
+                self.receive(outgoing, live)
+        return live
 
     def multiply_hidden(self, iteration: ts.Tile, step: ts.Tile, live: Count, out: ts.Tensor) -> None:
         if self.hidden is None:

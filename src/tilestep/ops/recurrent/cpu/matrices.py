@@ -152,7 +152,7 @@ class Product:
     def __init__(
         self,
         matrix: Matrices[ts.Tensor],
-        direction: ts.Tile,
+        direction: int | ts.Tile,
         rows: ts.Tensor,
         depth: int,
         units: int,

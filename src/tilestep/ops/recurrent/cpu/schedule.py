@@ -27,6 +27,7 @@ _L2_VECTORS_PER_CYCLE, _L3_BYTES_PER_CYCLE, _MEMORY_BYTES_PER_CYCLE = 0.8, 22, 8
 _STEP_LATENCY = 150
 _BARRIER, _BARRIER_PER_WORKER, _CYCLES_PER_SHARED_BYTE = 1100, 40, 0.15
 _TEAM_LAUNCH = 4000
+_TOO_SHORT_TO_SHARE = 5 * _TEAM_LAUNCH
 
 # In the time that a packed matrix takes over one more row.
 _PACKING, _PACKING_IN_CACHE, _ROWS_PER_READ = 55, 25, 2.5
@@ -98,6 +99,7 @@ class Tiling(NamedTuple):
     brief: bool  # matrices among the cell's parameters are used where they lie
     strips: tuple[int, int]  # see `Product`: of the input's weights, and the hidden ones
     codings: tuple[Coding | None, Coding | None]
+    paired: bool  # one worker takes both directions: a small step is a chain of waits, and two chains overlap
 
 
 class Schedule(NamedTuple):
@@ -112,7 +114,11 @@ class Schedule(NamedTuple):
     def grid(self, batch: int) -> tuple[int, int, int]:
         """For any `batch`, and not only the one that the schedule was chosen for."""
         capacity = self.tiling.capacity
-        return self.shares, maximum(cdiv(batch, capacity), minimum(batch, self.groups)), self.directions
+        return (
+            self.shares,
+            maximum(cdiv(batch, capacity), minimum(batch, self.groups)),
+            self.directions - self.tiling.paired,
+        )
 
 
 def product_seconds(target: Target, multiplications: int) -> float:
@@ -143,6 +149,8 @@ def choose(problem: Problem, machine: Machine) -> Schedule:
     hidden_bytes = problem.hidden_bytes // shares
     alternate = hidden_bytes > machine.caches.l1 * 3 // 4
     first_strip, second_strip = (_strip_for(rows, vector) for rows in _rows_at_once(problem, groups))
+    waits = capacity == shares == 1 and hidden <= vector and not cell.has_product and not problem.backward
+    paired = problem.directions == 2 and waits and (groups >= threads or alone < _TOO_SHORT_TO_SHARE)
     tiling = Tiling(
         units,
         tile,
@@ -154,8 +162,9 @@ def choose(problem: Problem, machine: Machine) -> Schedule:
         problem.brief and cell.has_product,
         (first_strip * problem.plain[0], second_strip * problem.plain[1]),
         problem.codings,
+        paired,
     )
-    parts = {"directions": problem.directions, "batch": groups, "hidden": shares}
+    parts = {"directions": problem.directions - paired, "batch": groups, "hidden": shares}
     name = "+".join(f"split-{axis}" for axis, count in parts.items() if count > 1) or "serial"
     why = (
         f"{name}: {problem.directions} direction(s) x {groups} group(s) of up to {cdiv(batch, groups)} row(s) "

@@ -34,12 +34,14 @@ class Worker(Step):
     If the cell couples its units, only the products are shared: the cell is *replicated* in every share.
     """
 
-    def __init__(self, cell: SizedCell, tiling: Tiling, common: Common[ts.Tensor, ts.Tile], dtype: ts.DType) -> None:
+    def __init__(
+        self, cell: SizedCell, tiling: Tiling, common: Common[ts.Tensor, ts.Tile], dtype: ts.DType, direction: Count
+    ) -> None:
         for name, shape in cell.params.items():  # so that a product knows how far apart its rows are
             if len(shape) == 2:
                 common.params[name].static_size(-1)
         super().__init__(cell, common.params, common.extras, dtype)
-        self.tiling, self.batch, self.starts, self.direction = tiling, common.batch, common.starts, ts.worker(2)
+        self.tiling, self.batch, self.starts, self.direction = tiling, common.batch, common.starts, direction
         segment: tuple[Count, Count] = self.batch.segment or (0, self.batch.steps)
         self.first, self.end = segment
         self.backwards = common.reverse | (self.direction == 1)

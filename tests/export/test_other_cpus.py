@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tilestep as ts
-from tilestep.backends.cpu import machine
+from tilestep.backends.cpu import binding, machine
 from tilestep.backends.cpu.target import Target
 from tilestep.ops.recurrent import Recurrence
 from tilestep.runtime.compiled import llvm_text
@@ -22,7 +22,7 @@ MULTIPLY_ADD = {"avx2": r"vfmadd\w+ps.*%ymm", "avx512": r"vfmadd\w+ps.*%zmm", "n
 
 def commented_assembly(function, target):
     """LLVM's comments tell a spill from an array that lives on the stack."""
-    with machine.LOCK:
+    with binding.LOCK:
         compiler = machine._new_machine(target, for_this_process=False)
         compiler.set_asm_verbosity(True)
         return compiler.emit_assembly(machine._optimised(llvm_text(function, target, "kernel")[0], target, compiler))

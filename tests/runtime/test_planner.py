@@ -213,7 +213,7 @@ def test_constants_that_are_made_for_one_size_count_towards_the_bound():
 
 
 THREADS = """
-import gc
+import gc, numpy.random  # a child cannot finish an import that another thread began
 from tilestep.runtime import planner as planning
 planning._TEMPLATE_BYTES = planning._FEWEST_TEMPLATES = 1
 
@@ -247,8 +247,9 @@ for turn in range(12):
     gc.collect(1)
     if turn % 4 == 1 and hasattr(os, "fork"):
         if not (child := os.fork()):
+            signal.alarm(60)
             os._exit(not call(9, 20) or len(wrong))
-        wrong += [turn] * os.waitpid(child, 0)[1]
+        wrong += [turn] * bool(os.waitpid(child, 0)[1])
     time.sleep(0.01)
 for caller in callers:
     caller.join()
@@ -314,3 +315,8 @@ def test_a_replayed_plan_keeps_its_schedule_and_not_its_stack(threads):
     assert gone() is None
     threads(1)
     assert "pipeline" in str(plan)
+
+
+def test_a_session_that_is_left_to_onnx_runtime_need_not_load_llvm(python):
+    script = "import tilestep.onnx\nts.runtime.cache.key('a model')\nprint('llvmlite.binding' in sys.modules)"
+    assert python(script) == "False"

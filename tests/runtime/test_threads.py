@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tilestep as ts
-from tilestep.backends.cpu import machine
+from tilestep.backends.cpu import binding, machine
 from tilestep.backends.cpu.emit import Module
 from tilestep.backends.cpu.target import host
 from tilestep.runtime.compiled import Library
@@ -237,7 +237,7 @@ def test_the_thread_count_is_checked(threads):
 def test_arms_counter_gives_nanoseconds_at_any_rate(rate):
     code = (module := Module()).function("convert", "i64", ["i64", "i64"])
     code.give(nanoseconds(*code.params))
-    with machine.LOCK:
+    with binding.LOCK:
         library = Library([machine.object_code(str(module), host())])
     convert = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(library.address("convert"))
     year = 365 * 86_400

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from tilestep import weights
-from tilestep.backends.cpu import machine
+from tilestep.backends.cpu import binding, machine
 from tilestep.backends.cpu.emit import Module
 from tilestep.backends.cpu.target import host
 from tilestep.bench.problem import Problem
@@ -55,5 +55,5 @@ def _caller(count: int) -> bytes:
     code.give(
         code.call("model_run", "i32", *(code.load(code.offset(code.address_of("words"), i)) for i in range(count)))
     )
-    with machine.LOCK:
+    with binding.LOCK:
         return machine.object_code(str(module), host(), for_this_process=False)

@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Sequence
 from enum import IntEnum
-from functools import cached_property
 from itertools import combinations
 
 import numpy as np
 
-from tilestep.backends.cpu import machine
+from tilestep.backends.cpu import binding, machine
 from tilestep.backends.cpu.emit import Code, Int, Local, Module, Reg
 from tilestep.backends.cpu.target import Target
 from tilestep.export import hoisting
@@ -19,6 +18,7 @@ from tilestep.export.launches import ALIGNMENT, Contents, Launcher, numbers_of
 from tilestep.export.sizes import Sizes
 from tilestep.export.variants import Source, Variant, variants
 from tilestep.export.x86_levels import define_level
+from tilestep.laziness import cached_property
 from tilestep.runtime.native.fields import Fields
 from tilestep.runtime.placement import place
 from tilestep.runtime.program import Allocation, Buffer, Program
@@ -104,7 +104,7 @@ class Driver:
         """On x86 only the kernels use their level's instructions, so the rest runs on any CPU."""
         first = self.levels[0]
         target = Target.named("sse2", first.triple.partition("-")[2]) if self.is_x86 else first
-        with machine.LOCK:
+        with binding.LOCK:
             return machine.object_code(str(self.module), target, for_this_process=False)
 
     @cached_property

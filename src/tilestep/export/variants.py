@@ -5,7 +5,6 @@ from __future__ import annotations
 import numbers
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from tilestep.export.sampling import Space, judged, values_at
 from tilestep.graph import Unsupported
 from tilestep.ir.symbols import Record, Replay, Symbol
 from tilestep.ir.types import DType
+from tilestep.laziness import cached_property
 from tilestep.runtime.arrays import Array
 from tilestep.runtime.program import Launch, Program
 

@@ -18,7 +18,6 @@ from typing import Any, NamedTuple
 
 import llvmlite
 
-from tilestep.backends.cpu.target import host
 from tilestep.files import replacing
 from tilestep.runtime.native.layout import ALIGNMENT
 from tilestep.runtime.system import is_private
@@ -47,7 +46,7 @@ def folder() -> Path:
 
 @cache
 def _source_digest(packages: tuple[str, ...]) -> bytes:
-    digest = hashlib.sha256(repr((__version__, llvmlite.__version__, host())).encode())
+    digest = hashlib.sha256(repr((__version__, llvmlite.__version__)).encode())
     for package in packages:
         for path in sorted((Path(__file__).parent.parent / package).rglob("*.py")):
             digest.update(path.read_bytes())
@@ -55,7 +54,10 @@ def _source_digest(packages: tuple[str, ...]) -> bytes:
 
 
 def key(text: str, made_by: tuple[str, ...] = COMPILER) -> str:
-    """It depends on the source of the packages that make the entry, so that an edited checkout runs nothing stale."""
+    """It depends on the source of the packages that make the entry, so that an edited checkout runs nothing stale.
+
+    The text must name the CPU, if that matters.
+    """
     return hashlib.sha256(_source_digest(made_by) + text.encode()).hexdigest()[:32]
 
 

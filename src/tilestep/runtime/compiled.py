@@ -7,9 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import llvmlite.binding as llvm
-
-from tilestep.backends.cpu import machine
+from tilestep.backends.cpu import binding, machine
 from tilestep.backends.cpu.interface import fallible
 from tilestep.backends.cpu.target import Target, host
 from tilestep.backends.interpreter.run import failure
@@ -22,7 +20,8 @@ class Library:
     """Object files, mapped into this process for as long as this lives."""
 
     def __init__(self, objects: Iterable[bytes]) -> None:
-        with machine.LOCK:
+        with binding.LOCK:
+            llvm = binding.load()
             while _unused:
                 _unused.pop().close()
             llvm.initialize_native_target()
@@ -72,9 +71,11 @@ def llvm_text(function: Function, target: Target, symbol: str) -> tuple[str, int
 
 def compiled(functions: Sequence[Function]) -> list[tuple[Compiled, list[Failure]]]:
     """Each function's code, and the meaning of each status from 1."""
-    with machine.LOCK:
+    with binding.LOCK:
         keys = {
-            function: cache.key(show(function)) for function in dict.fromkeys(functions) if function not in _by_function
+            function: cache.key(f"{host()!r} {show(function)}")
+            for function in dict.fromkeys(functions)
+            if function not in _by_function
         }
         kernels = load({key: function for function, key in keys.items()})
         for function, key in keys.items():
@@ -85,7 +86,7 @@ def compiled(functions: Sequence[Function]) -> list[tuple[Compiled, list[Failure
 
 def load(wanted: Mapping[str, Function | None]) -> dict[str, Compiled]:
     """Kernels by their keys. One that is neither in the cache nor given as a function is left out."""
-    with machine.LOCK:
+    with binding.LOCK:
         kernels, entries = {}, {}
         for key, function in wanted.items():
             if kernel := _by_key.get(key):
@@ -104,5 +105,5 @@ def load(wanted: Mapping[str, Function | None]) -> dict[str, Compiled]:
 
 
 def assembly(function: Function, target: Target) -> str:
-    with machine.LOCK:
+    with binding.LOCK:
         return machine.assembly(llvm_text(function, target, "kernel")[0], target)

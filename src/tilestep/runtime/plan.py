@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilestep.ir import types as t
+from tilestep.laziness import cached_property
 from tilestep.runtime import interpreting
 from tilestep.runtime import program as p
 from tilestep.runtime.arrays import Array, as_array, as_target

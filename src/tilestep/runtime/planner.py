@@ -16,6 +16,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from tilestep.backends.cpu.target import host
 from tilestep.ir.symbols import Record
 from tilestep.ir.types import dense_strides
 from tilestep.runtime import memo, stored
@@ -228,8 +229,8 @@ class _Call:
 
 
 def _settings() -> Hashable:
-    """What steers schedules and kernels, besides the CPU and the source, which key the whole cache."""
-    return get_num_threads(), caches(), os.environ.get("TILESTEP_CHECKED")
+    """What steers schedules and kernels, besides the source, which keys the whole cache."""
+    return host(), get_num_threads(), caches(), os.environ.get("TILESTEP_CHECKED")
 
 
 def _owner(array: Array) -> Array:

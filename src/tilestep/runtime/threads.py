@@ -9,10 +9,9 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-import llvmlite.binding as llvm
 import numpy as np
 
-from tilestep.backends.cpu import machine
+from tilestep.backends.cpu import binding, machine
 from tilestep.backends.cpu.target import host
 from tilestep.runtime import cache, system
 from tilestep.runtime.compiled import Library
@@ -61,6 +60,7 @@ class _Runtime:
         system.after_fork(self._forget_threads)
 
     def _load(self) -> None:
+        llvm = binding.load()
         header = object.__basicsize__
         capsule = python_api("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
         numpy_api = capsule(np._core._multiarray_umath._ARRAY_API, None)  # type: ignore[attr-defined]
@@ -70,7 +70,7 @@ class _Runtime:
         objects = {"None": None, "int": int, "ndarray": np.ndarray, "uint8": np.dtype(np.uint8)}
         for name, address in (symbols | {f"tilestep_{name}": id(value) for name, value in objects.items()}).items():
             llvm.add_symbol(name, address)
-        key = cache.key(f"runtime {header}", (*cache.COMPILER, "runtime/native"))
+        key = cache.key(f"runtime {header} {host()!r}", (*cache.COMPILER, "runtime/native"))
         if not (entry := cache.read(key)):
             from tilestep.runtime.native.module import runtime_text
 
@@ -99,14 +99,14 @@ class _Runtime:
 
     def _load_once(self) -> None:
         if not self._library:
-            with machine.LOCK:
+            with binding.LOCK:
                 if not self._library:
                     self._load()
 
     def grow(self, count: int) -> None:
         new_lock = python_api("PyThread_allocate_lock", ctypes.c_int64)
         acquire = python_api("PyThread_acquire_lock", ctypes.c_int, ctypes.c_int64, ctypes.c_int)
-        with machine.LOCK:
+        with binding.LOCK:
             for thread in range(self.team[Team.STARTED], count):
                 seat, doorbell = Team.SEATS + thread * Seat.SIZE, new_lock()
                 acquire(doorbell, 1)

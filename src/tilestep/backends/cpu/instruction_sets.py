@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
-
-import llvmlite.binding as llvm
 
 from tilestep.ir import types as t
 
@@ -63,7 +62,7 @@ class InstructionSet:
 
 class X86(InstructionSet):
     name = "x86_64"
-    copies_blocks = llvm.get_process_triple().startswith(name)  # llvmlite parses only its own CPU's assembly
+    copies_blocks = platform.machine().lower() in (name, "amd64")  # llvmlite parses only its own CPU's assembly
     multiplies_pairs = True
     left_bytes = t.uint8
 

@@ -1,23 +1,16 @@
-"""From LLVM IR to machine code. Callers hold `LOCK`."""
+"""From LLVM IR to machine code. Callers hold `binding.LOCK`."""
 
 from __future__ import annotations
 
-import os
-import threading
 from functools import cache
 from typing import Any
 
-import llvmlite.binding as llvm
-
-from tilestep.backends.cpu import windows
+from tilestep.backends.cpu import binding, windows
 from tilestep.backends.cpu.target import Target
-
-LOCK = threading.RLock()
-if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of a compile
-    os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
 
 
 def _new_machine(target: Target, for_this_process: bool) -> Any:
+    llvm = binding.load()
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
@@ -35,6 +28,7 @@ _machine = cache(_new_machine)
 
 
 def _optimised(text: str, target: Target, machine: Any) -> Any:
+    llvm = binding.load()
     attributes, support = windows.needs(target) if "windows" in target.triple else ("", "")
     module = llvm.parse_assembly(f'{text}\n{support}\nattributes #0 = {{ nounwind "no-builtins" {attributes} }}')
     module.triple, module.data_layout = target.triple, str(machine.target_data)

@@ -6,9 +6,9 @@ import os
 from dataclasses import dataclass, field, replace
 from functools import cache
 
-import llvmlite.binding as llvm
 from numpy._core._multiarray_umath import __cpu_features__
 
+from tilestep.backends.cpu import binding
 from tilestep.backends.cpu.instruction_sets import BY_ARCHITECTURE, InstructionSet
 
 _AVX2 = "+sse4.1,+avx,+avx2,+fma,+f16c,+bmi,+bmi2"
@@ -58,7 +58,9 @@ class Target:
         if name not in NAMED:
             raise ValueError(f"unknown CPU {name!r}; there are {', '.join(CPUS)}")
         architecture, cpu, features = NAMED[name]
-        return Target.of(f"{architecture}-{system or llvm.get_process_triple().partition('-')[2]}", cpu, features)
+        return Target.of(
+            f"{architecture}-{system or binding.load().get_process_triple().partition('-')[2]}", cpu, features
+        )
 
     @property
     def lanes(self) -> int:
@@ -72,9 +74,11 @@ class Target:
 @cache
 def host() -> Target:
     """This machine. TILESTEP_CPU names another whose vector width and register count to schedule for."""
-    # LLVM does not look for Arm's dot product, and NumPy does.
-    features = llvm.get_host_cpu_features().flatten() + ",+dotprod" * __cpu_features__.get("ASIMDDP", False)
-    own = Target.of(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    with binding.LOCK:
+        llvm = binding.load()
+        # LLVM does not look for Arm's dot product, and NumPy does.
+        features = llvm.get_host_cpu_features().flatten() + ",+dotprod" * __cpu_features__.get("ASIMDDP", False)
+        own = Target.of(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
     if not (name := os.environ.get("TILESTEP_CPU")):
         return own
     other = Target.named(name)

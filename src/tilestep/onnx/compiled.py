@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Callable, Hashable, Mapping
 from functools import cache
 from operator import itemgetter
@@ -30,6 +31,7 @@ _MOST_SPECIALISATIONS = 4
 _LARGEST_STEERING_BYTES = 64
 # One plan serves a range of sizes, unless an operator ties it to one. Compiling must not then go on for ever.
 MOST_TIED_PROGRAMS, _LONG = 16, 64
+MOST_BUILDS = 128  # of any sort, those that fail included: several short sizes may be tied, or a remainder of one
 
 Steering = tuple[tuple[str, bytes], ...]
 
@@ -51,7 +53,7 @@ class Runner(Protocol):
 
 
 class _Left(Exception):
-    """Says why a call is left. It holds for all calls of its kind that have at least `size` input elements."""
+    """Says why a call is left. It holds for its shapes, and for calls of its kind from `size` input elements up."""
 
     def __init__(self, reason: str, size: float) -> None:
         super().__init__(reason)
@@ -62,9 +64,10 @@ class CompiledModel:
     def __init__(self, load_model: Callable[[], Model], key: str, interface: Interface, settings: Settings) -> None:
         self._interface, self.has_run, self.why_left = interface, False, ""
         self._planner = Planner(_Builder(load_model, settings), key=f"{key} {settings}")
-        self._recent = self._planner.recent
+        self._recent, self._planning, self._insists = self._planner.recent, threading.Lock(), settings.insists
         self._specialised: set[Steering] = set()
         self._left: dict[Hashable, _Left] = {}
+        self._left_shapes: dict[Hashable, str] = {}
         names = list(interface.inputs)
         self._in_order = itemgetter(*names) if len(names) > 1 else lambda feed: [feed[name] for name in names]
         self._input_count, self._output_count, self._steering = len(names), len(interface.outputs), interface.steering
@@ -119,15 +122,32 @@ class CompiledModel:
         is_usual = len(arrays) == self._input_count and len(steering) == len(self._steering)
         kind = b"".join(value for _, value in steering) if is_usual else None
         layouts = {name: Layout.of(array) for name, array in arrays.items()}
+        if reason := self._left_shapes.get(shapes := (*layouts.items(), steering)):
+            self.why_left = reason
+            return None
         try:
-            plan = self._planner.plan(layouts, steering, kind=kind)
+            plan = self._plan(layouts, steering, kind)
         except _Left as error:
             self.why_left = str(error)
             if error.size < math.inf:
                 self._left[*feed, steering] = _Left(str(error), error.size)  # the traceback would hold the graph
+            elif len(self._left_shapes) < MOST_BUILDS:
+                self._left_shapes[shapes] = str(error)
             return None
         self.has_run = True
         return plan, list(arrays.values())
+
+    def _plan(self, layouts: Mapping[str, Layout], steering: Steering, kind: bytes | None) -> Plan:
+        try:
+            with self._planning:  # or each thread of a server would compile the same program
+                return self._planner.plan(layouts, steering, kind=kind)
+        except Exception as error:
+            if self._insists or isinstance(error, _Left):
+                raise
+            # For a wrong call ONNX Runtime raises its own error, unless it allows more than ONNX does.
+            if isinstance(error, InvalidInput):
+                raise _Left(str(error), math.inf) from None
+            raise _Left(f"it could not be compiled: {error!r}", 0) from None
 
     def _steering_of(self, feed: Feed) -> Steering:
         steering = tuple([(name, feed[name].tobytes()) for name in self._steering if _can_steer(feed.get(name))])
@@ -144,25 +164,21 @@ def _can_steer(value: Any) -> bool:
 class _Builder:
     def __init__(self, load_model: Callable[[], Model], settings: Settings) -> None:
         self._load_model, self._settings = cache(load_model), settings
-        self._tied_programs = 0
+        self._tied_programs = self._builds = 0
 
     def __call__(self, inputs: Mapping[str, Layout], steering: Steering) -> Program:
         from tilestep.graph import Unsupported
 
         if self._tied_programs >= MOST_TIED_PROGRAMS and not self._settings.insists:
             raise _Left(f"it needs a program for each length, and already has {MOST_TIED_PROGRAMS}", math.inf)
+        if self._builds >= MOST_BUILDS and not self._settings.insists:
+            raise _Left(f"it has already been compiled for {MOST_BUILDS} other shapes", math.inf)
+        self._builds += 1
         try:
             program = self._program(inputs, steering)
         except Unsupported as error:
             self._load_model.cache_clear()
             raise _Left(str(error), 0) from None
-        except Exception as error:
-            if self._settings.insists or isinstance(error, _Left):
-                raise
-            # For a wrong call ONNX Runtime raises its own error, unless it allows more than ONNX does.
-            if isinstance(error, InvalidInput):
-                raise _Left(str(error), math.inf) from None
-            raise _Left(f"it could not be compiled: {error!r}", 0) from None
         self._tied_programs += _is_tied(inputs)
         return program
 

@@ -7,7 +7,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from tilestep.onnx.importer import refusal
-from tilestep.onnx.model import Graph, Node
+from tilestep.onnx.model import RECURRENT, Graph, Node
+
+_REARRANGING = ("Transpose", "Reshape", "Squeeze", "Unsqueeze")
 
 
 class Part(NamedTuple):
@@ -17,10 +19,17 @@ class Part(NamedTuple):
     outputs: list[str]
 
 
-def divide(graph: Graph) -> list[Part]:
-    """The parts in the order in which they run. Each region has a recurrent node, and all else that it can hold."""
+def divide(graph: Graph, narrowly: bool = False) -> list[Part]:
+    """The parts in the order in which they run. Each region has a recurrent node, and all else that it can hold.
+
+    Divided `narrowly`, it holds nothing whose shape could depend on the data.
+    """
     covered = {node for node in graph.live_nodes if not refusal(node) and not _uses_sequences(node)}
     shared = _shared_nodes(graph, covered)
+    if narrowly:
+        known = {*graph.stored, *_made_by(shared)}
+        moves = {node for node in covered if node.op_type in _REARRANGING and known.issuperset(node.inputs[1:])}
+        covered = moves | {node for node in covered if node.op_type in RECURRENT}
     # A node runs at the first stage that follows what it reads. Odd stages are tilestep's.
     stages: dict[int, list[Node]] = defaultdict(list)
     ready: dict[str, int] = {}

@@ -22,7 +22,8 @@ class Declared(NamedTuple):
 
 
 def conformed(feed: Feed, inputs: Mapping[str, Declared], overridable: Mapping[str, Declared]) -> dict[str, Any]:
-    """The feed in the model's order, with its tensors as dense arrays."""
+    """The feed in the model's order, with its tensors as dense arrays. ONNX Runtime skips a value of None."""
+    feed = {name: value for name, value in feed.items() if value is not None}
     if missing := [name for name, declared in inputs.items() if name not in feed and not declared.optional]:
         raise InvalidInput(f"the feed lacks the inputs {missing}")
     if unknown := [name for name in feed if name not in inputs and name not in overridable]:

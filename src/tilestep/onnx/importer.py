@@ -111,7 +111,7 @@ def evaluate(model: Model, inputs: Mapping[str, Array]) -> list[Array | Rows]:
         raise Unsupported(reason)
     if len(set(model.outputs)) < len(model.outputs):
         raise Unsupported("the model lists an output twice")
-    results = list(map(float_sizes.pinned, _evaluate(model.graph, ChainMap(), inputs, model.outputs)))
+    results = list(map(float_sizes.pinned, _evaluate(model.graph, ChainMap(), [], inputs, model.outputs)))
     for name, result in zip(model.outputs, results, strict=True):
         if isinstance(result, list) or _is_sequence(model.graph, name):
             raise Unsupported(f"the output {name!r} is a sequence")
@@ -127,7 +127,9 @@ def _is_sequence(graph: Graph, name: str) -> bool:
     return declared.HasField("sequence_type") or bool(maker and maker.op_type == "SplitToSequence")
 
 
-def _evaluate(graph: Graph, outer: ChainMap[str, Any], inputs: Mapping[str, Value], names: Sequence[str]) -> list[Any]:
+def _evaluate(
+    graph: Graph, outer: ChainMap[str, Any], unrolled: list[Node], inputs: Mapping[str, Value], names: Sequence[str]
+) -> list[Any]:
     values = outer.new_child({"": None, **inputs})
     needed = graph.ancestors(names)
     nodes = [node for node in graph.nodes if node in needed]
@@ -138,7 +140,7 @@ def _evaluate(graph: Graph, outer: ChainMap[str, Any], inputs: Mapping[str, Valu
         try:
             with g.label(node.name):
                 operands = [values[name] for name in node.inputs]
-                on_sizes = partial(float_sizes.apply, node, operator=partial(_apply, node, values))
+                on_sizes = partial(float_sizes.apply, node, operator=partial(_apply, node, values, unrolled))
                 results = counters.apply(node, operands, on_sizes)
         except Unsupported as error:
             raise Unsupported(f"{node}: {error}") from None
@@ -150,9 +152,12 @@ def _evaluate(graph: Graph, outer: ChainMap[str, Any], inputs: Mapping[str, Valu
     return [values[name] for name in names]
 
 
-def _apply(node: Node, values: ChainMap[str, Any], inputs: list[Value]) -> Sequence[Value]:
+def _apply(node: Node, values: ChainMap[str, Any], unrolled: list[Node], inputs: list[Value]) -> Sequence[Value]:
     if signature := OPERATORS.get((node.domain, node.op_type)):
-        subgraphs = {key: Subgraph(graph, partial(_evaluate, graph, values)) for key, graph in node.graphs.items()}
+        subgraphs = {
+            key: Subgraph(graph, partial(_evaluate, graph, values, unrolled), unrolled)
+            for key, graph in node.graphs.items()
+        }
         return signature(node, inputs, subgraphs)
     given = {name: value for name, value in zip(node.inputs, inputs, strict=True) if name}
     results = iter(evaluate(_expanded(node, given), given))  # type: ignore[arg-type]

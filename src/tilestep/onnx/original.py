@@ -8,7 +8,7 @@ import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -89,7 +89,7 @@ class DeferredSession(OriginalSession):
     Its methods, and classes such as `IOBinding`, first read a private attribute. That opens it.
     """
 
-    _deferred: Callable[[], OriginalSession] | None = None
+    __deferred: Callable[[], OriginalSession] | None = None
 
     def _defer(
         self,
@@ -103,25 +103,25 @@ class DeferredSession(OriginalSession):
         self._model_path = None if isinstance(source, bytes) else os.fspath(source)
         self._model_bytes = source if isinstance(source, bytes) else None
         self._sess_options, self._enable_fallback = options, True
-        self._deferred, self._interface_model, self._interface_groups = open_original, interface, groups
+        self.__interface, self.__interface_groups = cache(partial(quiet_session, interface)), groups
+        self.__deferred, self.__opening = open_original, threading.Lock()
 
     def _open_now(self) -> None:
-        if open_original := self._deferred:
-            for name, value in vars(open_original()).items():
-                self.__dict__.setdefault(name, value)
-            self._deferred = None
-
-    @cached_property
-    def _interface(self) -> OriginalSession:
-        return quiet_session(self._interface_model)
+        if not self.__deferred:
+            return
+        with self.__opening:
+            if open_original := self.__deferred:
+                for name, value in vars(open_original()).items():
+                    self.__dict__.setdefault(name, value)
+                self.__deferred = None
 
     def __getattr__(self, name: str) -> Any:
-        if self._deferred and name in vars(self._interface):
+        if self.__deferred and name in vars(interface := self.__interface()):
             lists = ("_inputs_meta", "_outputs_meta", "_overridable_initializers")
             if name in lists:
-                described = {value.name: value for value in self._interface.get_inputs()}
-                return [described[value] for value in self._interface_groups[lists.index(name)]]
+                described = {value.name: value for value in interface.get_inputs()}
+                return [described[value] for value in self.__interface_groups[lists.index(name)]]
             if name in ("_model_meta", "_providers", "_provider_options"):
-                return getattr(self._interface, name)
+                return getattr(interface, name)
             self._open_now()
         return object.__getattribute__(self, name)

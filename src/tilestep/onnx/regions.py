@@ -35,13 +35,14 @@ class DividedModel:
         settings: Settings,
         options: SessionOptions,
         arguments: Mapping[str, Any],
+        narrowly: bool = False,
     ) -> None:
         self._interface, self.has_run, self.why_left = interface, False, ""
-        self._parts = divide(model.graph)
+        self._parts = divide(model.graph, narrowly)
         theirs = [index for index, part in enumerate(self._parts) if not part.is_region]
         largest = sorted(theirs, key=lambda index: _weight_count(model, self._parts[index]), reverse=True)[:_POOLS]
         self._runners = [
-            _region(model, part, f"{key} part {index}", settings)
+            _region(model, part, f"{key} part {index} {narrowly=}", settings)
             if part.is_region
             else _Hosted(model, part, _options_like(options, index in largest), arguments)
             for index, part in enumerate(self._parts)

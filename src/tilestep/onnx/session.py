@@ -13,6 +13,7 @@ from onnxruntime import RunOptions, SessionOptions
 from tilestep.onnx import opening, original
 from tilestep.onnx.compiled import CompiledModel, Runner, Settings
 from tilestep.onnx.errors import InvalidInput
+from tilestep.onnx.fallback import WithFallback
 from tilestep.onnx.feeds import Feed
 from tilestep.onnx.original import DeferredSession, OriginalSession, Source
 from tilestep.onnx.summary import Interface, NodeReport, Summary
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from tilestep.onnx.model import Model
 
 T = TypeVar("T")
+_NO_PRECISION = "precision has no effect, as ONNX Runtime runs {}: {}"
 
 
 class _Computed(Generic[T]):
@@ -42,6 +44,10 @@ class InferenceSession(DeferredSession):
     which multiplies constant weights in integers.
     """
 
+    # Private names are mangled, as subclasses that were written for ONNX Runtime's class may use any other.
+    __runner: Runner | None = None
+    __node_reports: Sequence[NodeReport] = ()
+
     def __init__(
         self,
         path_or_bytes: Source,
@@ -58,24 +64,24 @@ class InferenceSession(DeferredSession):
         take_all = take_all or precision is not None
         arguments = {"providers": providers, "provider_options": provider_options, **kwargs}
         summary, data = opening.read(path_or_bytes, take_all)
-        self._precision = precision
-        self._runner: Runner | None = None
-        self._node_reports, self._load_model = summary.report, partial(_load, path_or_bytes, {})
+        self.__precision = precision
+        self.__runner = None
+        self.__node_reports, self.__load_model = summary.report, partial(_load, path_or_bytes, {})
         if summary.share != "nothing":
             insist = take_all or summary.only_here
             settings = Settings(precision, sess_options.intra_op_num_threads if sess_options else 0, insist)
             if not insist and (obstacle := opening.obstacle(sess_options, providers)):
-                self._leave_all(obstacle)
+                self.__leave_all(obstacle)
             else:
-                self._take(path_or_bytes, data, summary, sess_options, arguments, settings)
-        if self._runner is None:
+                self.__take(path_or_bytes, data, summary, sess_options, arguments, settings)
+        if self.__runner is None:
             del data  # before ONNX Runtime reads its own copy
             OriginalSession.__init__(self, path_or_bytes, sess_options, **arguments)
             if precision:
-                reason = next((entry.reason for entry in self._node_reports), "it is not in ONNX's format")
-                warnings.warn(f"precision has no effect, as ONNX Runtime runs the model: {reason}", stacklevel=2)
+                reason = next((entry.reason for entry in self.__node_reports), "it is not in ONNX's format")
+                warnings.warn(_NO_PRECISION.format("the model", reason), stacklevel=2)
 
-    def _take(
+    def __take(
         self,
         source: Source,
         data: bytes,
@@ -87,7 +93,7 @@ class InferenceSession(DeferredSession):
         try:
             interface, weights = opening.as_configured(source, summary, options, arguments)
         except original.ERRORS as error:
-            return self._leave_all(f"the options or the weights' files are at fault: {error}")
+            return self.__leave_all(f"the options or the weights' files are at fault: {error}")
         kept = original.copy_of(options, summary.description) if options else SessionOptions()
         groups = list(interface.inputs), interface.outputs, list(interface.overridable)
         altered = bool(weights) or interface != summary.interface
@@ -97,34 +103,36 @@ class InferenceSession(DeferredSession):
         if altered:
             with suppress(*(original.ERRORS if summary.only_here else ())):
                 self._open_now()
-        self._load_model = partial(_load, data, weights)
-        self._output_names = interface.outputs
-        self._positions = {name: position for position, name in enumerate(interface.outputs)}
-        self._takes_adapters = bool(interface.overridable)
+        self.__load_model = partial(_load, data, weights)
+        self.__output_names = interface.outputs
+        self.__positions = {name: position for position, name in enumerate(interface.outputs)}
+        self.__takes_adapters = bool(interface.overridable)
         key = opening.identity(data, weights)
-        self._runner = _runner(summary, self._load_model, key, interface, settings, kept, arguments)
+        self.__runner = _runner(summary, self.__load_model, key, interface, settings, kept, arguments)
 
-    def _leave_all(self, reason: str) -> None:
-        self._runner = None
-        self._node_reports = [entry._replace(taken=False, reason=reason) for entry in self._node_reports]
+    def __leave_all(self, reason: str) -> None:
+        self.__runner = None
+        self.__node_reports = [entry._replace(taken=False, reason=reason) for entry in self.__node_reports]
 
     def run(self, output_names: Sequence[str] | None, input_feed: Feed, run_options: RunOptions | None = None) -> Any:
-        runner = self._runner
+        runner = self.__runner
         # Run options do not show their LoRA adapters, which work by overriding initializers.
-        if runner is None or (run_options is not None and (self._takes_adapters or run_options.terminate)):
-            return self._run_original(output_names, input_feed, run_options)
+        if runner is None or (run_options is not None and (self.__takes_adapters or run_options.terminate)):
+            return self.__run_original(output_names, input_feed, run_options)
         results = runner.run(input_feed, run_options)
         if results is None:
+            if self.__precision:
+                warnings.warn(_NO_PRECISION.format("this call", runner.why_left), stacklevel=2)
             return OriginalSession.run(self, output_names, input_feed, run_options)
-        if not output_names or output_names == self._output_names:
+        if not output_names or output_names == self.__output_names:
             return results
         try:
-            return [results[self._positions[name]] for name in output_names]
+            return [results[self.__positions[name]] for name in output_names]
         except KeyError as error:
-            raise InvalidInput(f"there is no output {error}; the model has {self._output_names}") from None
+            raise InvalidInput(f"there is no output {error}; the model has {self.__output_names}") from None
 
-    def _run_original(self, names: Sequence[str] | None, feed: Feed, run_options: RunOptions | None) -> Any:
-        if self._runner and run_options and run_options.terminate:
+    def __run_original(self, names: Sequence[str] | None, feed: Feed, run_options: RunOptions | None) -> Any:
+        if self.__runner and run_options and run_options.terminate:
             raise original.Fail("the run was stopped, as its options have terminate set")
         return OriginalSession.run(self, names, feed, run_options)
 
@@ -132,36 +140,36 @@ class InferenceSession(DeferredSession):
         """Leaves the whole model to ONNX Runtime, with these providers."""
         self._open_now()
         OriginalSession.set_providers(self, providers, provider_options)
-        self._leave_all("set_providers was called")
+        self.__leave_all("set_providers was called")
 
     @cached_property
     def model(self) -> Model:
         """The model as tilestep's importer reads it."""
-        return self._load_model()
+        return self.__load_model()
 
     @_Computed
     def precision(self) -> str | None:
-        return self._precision
+        return self.__precision
 
     @_Computed
     def report(self) -> list[NodeReport]:
         """An entry for each recurrent node, or one for the model if it has none. It reflects the calls so far."""
-        return [self._as_it_stands(entry) if entry.taken else entry for entry in self._node_reports]
+        return [self.__as_it_stands(entry) if entry.taken else entry for entry in self.__node_reports]
 
-    def _as_it_stands(self, entry: NodeReport) -> NodeReport:
-        runner, notes = self._runner, [entry.reason]
+    def __as_it_stands(self, entry: NodeReport) -> NodeReport:
+        runner, notes = self.__runner, [entry.reason]
         assert runner
         if runner.why_left and not runner.has_run:
             return entry._replace(taken=False, reason=runner.why_left)
-        if self._precision:
-            notes.append(f"large constant weights are multiplied as {self._precision}")
+        if self.__precision:
+            notes.append(f"large constant weights are multiplied as {self.__precision}")
         if runner.why_left:
             notes.append(f"but in some calls {runner.why_left}")
         return entry._replace(reason="; ".join(notes))
 
     def explain(self, input_feed: Feed) -> str:
         """Runs the model, and says who ran what: each fused kernel with its time, and each schedule with its reason."""
-        lines = self._runner.explain(input_feed) if self._runner else None
+        lines = self.__runner.explain(input_feed) if self.__runner else None
         if lines is None:
             OriginalSession.run(self, None, input_feed)
         return "\n".join([*map(str, self.report), "", *(lines or ["ONNX Runtime runs the whole model."])])
@@ -182,8 +190,10 @@ def _runner(
     options: SessionOptions,
     arguments: dict[str, Any],
 ) -> Runner:
-    if summary.share == "whole":
-        return CompiledModel(load_model, key, interface, settings)
-    from tilestep.onnx.regions import DividedModel
+    def divided(narrowly: bool) -> Runner:
+        from tilestep.onnx.regions import DividedModel
 
-    return DividedModel(load_model(), key, interface, settings, options, arguments)
+        return DividedModel(load_model(), key, interface, settings, options, arguments, narrowly)
+
+    first = CompiledModel(load_model, key, interface, settings) if summary.share == "whole" else divided(False)
+    return WithFallback(first, partial(divided, True), settings.insists) if summary.divides_narrowly else first

@@ -13,7 +13,7 @@ from onnxruntime import NodeArg
 from tilestep.ir.types import DTYPES
 from tilestep.onnx import original
 from tilestep.onnx.choice import why_not_regions, why_not_whole
-from tilestep.onnx.division import divide
+from tilestep.onnx.division import Part, divide
 from tilestep.onnx.errors import InvalidInput
 from tilestep.onnx.importer import refusal, steering_inputs
 from tilestep.onnx.model import RECURRENT, Model, Node
@@ -69,7 +69,21 @@ class _Survey:
             _probe(model),
             {tensor.name: helper.tensor_dtype_to_np_dtype(tensor.data_type).name for tensor in _numeric(dense)},
             any(map(_is_external, dense)),
+            self._divides_narrowly(self.take_all or bool(beyond)),
         )
+
+    def _divides_narrowly(self, insist: bool) -> bool:
+        if not self.recurrent or (not insist and why_not_regions(self.model)):
+            return False
+        parts = divide(self.model.graph, narrowly=True)
+        taken = {node for part in parts if part.is_region for node in part.nodes}
+        return len(parts) > 1 and taken.issuperset(self.recurrent) and not self._awkward(parts)
+
+    def _awkward(self, parts: Sequence[Part]) -> list[str]:
+        """The values that would have to pass between parts, and cannot."""
+        own = {*self.model.graph.inputs, *self.model.graph.outputs}
+        crossing = [name for part in parts if not part.is_region for name in part.inputs + part.outputs]
+        return [name for name in crossing if name not in own and not self._can_cross(name)]
 
     def _nothing(self, reason: str) -> Summary:
         report = [NodeReport(node.name, node.op_type, False, refusal(node) or reason) for node in self.recurrent]
@@ -92,9 +106,7 @@ class _Survey:
             return "nothing", f"{stop}, and {reason}", set()
         parts = divide(graph)
         taken = {inner for part in parts if part.is_region for node in part.nodes for inner in node.walk()}
-        own = {*graph.inputs, *graph.outputs}
-        crossing = [name for part in parts if not part.is_region for name in part.inputs + part.outputs]
-        if awkward := [name for name in crossing if name not in own and not self._can_cross(name)]:
+        if awkward := self._awkward(parts):
             return "nothing", f"{stop}, and ONNX Runtime cannot hand over {awkward[0]!r}, for its type", set()
         return ("regions", f"the region around it is compiled; {stop}", taken) if taken else ("nothing", stop, taken)
 
@@ -106,6 +118,9 @@ class _Survey:
             dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
             if dtype in DTYPES and size != math.prod(tensor.dims) * dtype.itemsize:
                 return f"the tensor {tensor.name!r} is damaged"
+        for tensor in filter(_is_external, self.model.proto.graph.initializer):
+            if not _numeric([tensor]):
+                return f"the tensor {tensor.name!r} is in another file, and tilestep lacks its type"
         for node in self.model.graph.walk():
             inner = [tensor for graph in node.graphs.values() for tensor in graph.proto.initializer]
             if any(map(_is_external, [*inner, *(attribute.t for attribute in node.proto.attribute)])):

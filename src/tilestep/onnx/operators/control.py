@@ -14,7 +14,7 @@ from tilestep.onnx.operators.sequences import items
 from tilestep.onnx.operators.signature import Ints, Rows, Subgraph, Value
 
 Step = Callable[[list[Array], list[Array]], tuple[list[Array], list[Array]]]
-MAX_UNROLLED_PASSES = 256
+MAX_UNROLLED_NODES = 512  # in a model. Their shapes differ, so each copy is compiled anew
 MAX_ROWS = 65_536  # of a stack whose loop may end early: there is room for all of them
 
 
@@ -93,9 +93,10 @@ def _unrolled(most: Array | None, begin: Array, initial: Sequence[Value], body: 
     if most is not None and most.constant is None:
         return None
     go_on, carry, rows = begin, list(initial), list[list[Any]]()
-    while go_on.constant is not None and len(rows) <= MAX_UNROLLED_PASSES:
+    while go_on.constant is not None and max(len(rows), len(body.unrolled)) <= MAX_UNROLLED_NODES:
         if not go_on.reshape(()).tolist() or (most is not None and len(rows) >= most.reshape(()).tolist()):
             return (*carry, *(g.stack(_arrays(column)) for column in zip(*rows, strict=True))) if rows else None
+        body.unrolled.extend(node for node in body.graph.walk() if node.op_type not in ("Constant", "Identity"))
         condition, *results = map(as_array, body(g.asarray(len(rows), ts.int64), go_on, *carry))
         go_on, carry = condition, results[: len(carry)]
         rows.append(results[len(carry) :])

@@ -147,13 +147,20 @@ def Clip(x: Array, min: Array | None = None, max: Array | None = None) -> Array:
     return x if max is None else g.minimum(x, max)
 
 
+def _cast(x: Array, dtype: ts.DType) -> Array:
+    """ONNX leaves open what a float out of range gives. ONNX Runtime wraps it: -1.0 is 255 as a byte."""
+    if is_float(x.dtype) and dtype.kind in "iu" and dtype not in (ts.int32, ts.int64, ts.uint64):
+        x = x.astype(ts.int64 if dtype == ts.uint32 else ts.int32)
+    return x.astype(dtype)
+
+
 def Cast(x: Array, *, to: int, saturate: int = 1, round_mode: str = "up") -> Array:
     """`saturate` and `round_mode` are for 8-bit floats, which `dtype_of` refuses."""
-    return x.astype(dtype_of(to))
+    return _cast(x, dtype_of(to))
 
 
 def CastLike(x: Array, like: Array, *, saturate: int = 1, round_mode: str = "up") -> Array:
-    return x.astype(like.dtype)
+    return _cast(x, like.dtype)
 
 
 def BitCast(x: Array, *, to: int) -> Array:

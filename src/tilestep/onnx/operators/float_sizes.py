@@ -69,6 +69,8 @@ def _exactly(node: Node, inputs: list[Any], first: FloatSizes, operator: Callabl
             return first
         truncated = g.where(numerators < 0, -(-numerators // denominator), numerators // denominator)
         return truncated.astype(wanted) if wanted in (ts.int32, ts.int64) else None
+    if op in ("Add", "Sub") and denominator != 1 and all(isinstance(x, FloatSizes) for x in inputs):
+        return None  # in floats, two rounded fractions may just miss a whole number
     if op in (*_LINEAR, *_COMPARISONS) or (op in ("Mul", "Div") and denominator == 1):
         scaled = [numerators_over(x, denominator) for x in inputs]
         if any(x is None and given is not None for x, given in zip(scaled, inputs, strict=True)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -100,6 +101,18 @@ def _resized(
     return y
 
 
+def _scaled(size: int, scale: float) -> int:
+    return int(np.float32(scale) * np.float32(int(size)))
+
+
+def _keeps_shape(x: Array, axes: Sequence[int], scales: Floats | None, sizes: Ints | None) -> bool:
+    old = [x.shape[axis] for axis in axes]
+    if sizes:
+        return sizes == old
+    pairs = [(size, scale) for size, scale in zip(old, scales or (), strict=True) if scale != 1]
+    return all(1 < scale < 2 and _scaled(size, scale) == size for size, scale in pairs)
+
+
 def Resize(
     x: Array,
     roi: Floats | None = None,
@@ -126,6 +139,8 @@ def Resize(
     ):
         scale = pick(int(size) / int(x.shape[axis]) for size, axis in zip(sizes, axes, strict=True))
         scales, sizes = [scale] * len(axes), [int(scale * int(x.shape[axis]) + 0.5) for axis in axes]
+    if _keeps_shape(x, axes, scales, sizes) and not is_cropped:  # ONNX Runtime then copies, whatever the scales
+        return x
     y = x if method.mode == "nearest" else widened(x)
     for place, axis in enumerate(axes):
         old, crop = x.shape[axis], (crops[place], crops[place + len(axes)])
@@ -141,7 +156,7 @@ def Resize(
         if scale % 1 == 0 and method.repeats_evenly:  # a length that is a symbol stays free
             y = _repeated(y, axis, int(scale))
         else:
-            new = int(sizes[place] if sizes else np.float32(scale) * np.float32(int(old)))
+            new = int(sizes[place]) if sizes else _scaled(old, scale)
             y = _resized(y, axis, new, scale, crop, method, extrapolation_value)
     return y.astype(x.dtype)
 

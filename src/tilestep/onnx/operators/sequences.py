@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import TypeGuard
+
 import tilestep.graph as g
 import tilestep.language as ts
 from tilestep.graph import Array
@@ -9,8 +11,12 @@ from tilestep.onnx.operators.shapes import pieces
 from tilestep.onnx.operators.signature import Number, Rows, Value
 
 
+def _is_one_array(sequence: Value) -> TypeGuard[Rows]:
+    return isinstance(sequence, Rows) and sequence.count is None
+
+
 def items(sequence: Value) -> list[Array]:
-    if isinstance(sequence, Rows) and sequence.count is None:
+    if _is_one_array(sequence):
         return [sequence.array[row] for row in range(sequence.array.shape[0])]
     if not isinstance(sequence, list):
         raise g.Unsupported("it needs a sequence whose length is known at plan time")
@@ -26,11 +32,11 @@ def SequenceConstruct(*inputs: Array) -> Value:
 
 
 def SequenceLength(sequence: Value) -> Array:
-    return g.asarray(len(items(sequence)), ts.int64)
+    return g.asarray(sequence.array.shape[0] if _is_one_array(sequence) else len(items(sequence)), ts.int64)
 
 
 def SequenceAt(sequence: Value, position: Array) -> Array:
-    if position.constant is None:
+    if position.constant is None or _is_one_array(sequence):
         return g.take(_stacked(sequence), position.reshape(()), 0)
     return items(sequence)[position.reshape(()).tolist()]
 
@@ -56,12 +62,14 @@ def SplitToSequence(x: Array, split: Array | None = None, *, axis: int = 0, keep
         return Rows(rows.along(1 + x.axis(axis), None) if keepdims else rows)
     if split.ndim:
         return pieces(x, split.tolist(), axis)
-    whole, rest = divmod(int(size), int(split.tolist()))
-    return pieces(x, [split.tolist()] * whole + [rest] * (rest > 0), axis)
+    axis, length = x.axis(axis), int(split.tolist())
+    if size % length == 0:
+        return Rows(g.moveaxis(x.reshape(*x.shape[:axis], size // length, length, *x.shape[axis + 1 :]), axis, 0))
+    return pieces(x, [length] * int(size // length) + [size % length], axis)
 
 
 def _stacked(sequence: Value) -> Array:
-    if isinstance(sequence, Rows) and sequence.count is None:
+    if _is_one_array(sequence):
         return sequence.array
     if any(x.shape != items(sequence)[0].shape for x in items(sequence)):
         raise g.Unsupported("it picks at run time among arrays of different shapes")

@@ -46,6 +46,7 @@ class Subgraph(NamedTuple):
 
     graph: Graph
     evaluate: Callable[[Mapping[str, Any], Sequence[str]], list[Any]]
+    unrolled: list[Node]  # the copies that loops have made so far, in the whole model
 
     def __call__(self, *inputs: Any) -> list[Any]:
         if len(inputs) != len(self.graph.inputs):

@@ -78,6 +78,20 @@ def test_install_spares_earlier_subclasses_and_sessions():
         tilestep.onnx.uninstall()
 
 
+@pytest.mark.parametrize("name", ["constant", "in_branch"])
+def test_options_replace_weights_that_lie_inside_nodes(name):
+    branch = graph([make_node("Add", ["constant", "in_branch"], ["sum"])], {}, ["sum"], {"in_branch": X})
+    nodes = [
+        make_node("Constant", [], ["constant"], value=onnx.numpy_helper.from_array(X)),
+        make_node("If", ["flag"], ["y"], then_branch=branch, else_branch=branch),
+    ]
+    feed, options = {"flag": np.array(True)}, onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_initializer(name, value := onnxruntime.OrtValue.ortvalue_from_numpy(3 * X))
+    session = InferenceSession(model(nodes, feed, ["y"]).SerializeToString(), options)
+    assert_close(session.run(None, feed), [X + value.numpy()])
+
+
 def test_external_weights_of_a_type_that_tilestep_lacks(tmp_path):
     built = model([make_node("DequantizeLinear", ["w", "x"], ["y"])], {"x": np.float32(2)}, ["y"], opset=21)
     built.ir_version, feed = 10, {"x": np.array(2, np.float32)}

@@ -94,6 +94,8 @@ class InferenceSession(DeferredSession):
             interface, weights = opening.as_configured(source, summary, options, arguments)
         except original.ERRORS as error:
             return self.__leave_all(f"the options or the weights' files are at fault: {error}")
+        if inner := [name for name in summary.inner_weights if name in weights]:
+            return self.__leave_all(f"its options replace {inner[0]!r}, which lies inside a node")
         kept = original.copy_of(options, summary.description) if options else SessionOptions()
         groups = list(interface.inputs), interface.outputs, list(interface.overridable)
         altered = bool(weights) or interface != summary.interface

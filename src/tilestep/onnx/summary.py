@@ -41,6 +41,7 @@ class Summary(NamedTuple):
     probe: bytes = b""  # a model with this one's inputs, whose outputs are its weights: empty unless from elsewhere
     weight_types: dict[str, str] = {}  # noqa: RUF012
     has_external_weights: bool = False
+    inner_weights: list[str] = []  # noqa: RUF012 (those that a node or its graph holds)
     divides_narrowly: bool = False  # if a call cannot be compiled, its recurrent nodes alone are worth taking
 
     def as_entry(self) -> Entry:

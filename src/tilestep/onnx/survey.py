@@ -22,6 +22,7 @@ from tilestep.onnx.outline import Outline
 from tilestep.onnx.summary import Interface, NodeReport, Share, Summary
 
 _LAST_NUMPY_TYPE = TensorProto.COMPLEX128
+_MOST_AXES = 8
 
 
 def survey(outline: Outline, take_all: bool) -> Summary:
@@ -59,16 +60,18 @@ class _Survey:
             why = reason if node in taken else refusal(node) or f"the node that holds it is left: {reason}"
             return NodeReport(node.name, node.op_type, node in taken, "; ".join([*notes, why]))
 
-        dense = model.proto.graph.initializer
+        dense, inner = model.proto.graph.initializer, _inner_weights(model)
+        weights = [*_numeric(dense), *inner]
         return Summary(
             share,
             [*map(entry, self.recurrent)] or [self._model_entry(True, reason)],
             bool(beyond),
             Interface(model.inputs, model.overridable, model.outputs, steering_inputs(model)),
             _description(model.proto, [*model.proto.graph.input, *outputs]),
-            _probe(model),
-            {tensor.name: helper.tensor_dtype_to_np_dtype(tensor.data_type).name for tensor in _numeric(dense)},
+            _probe(model, weights),
+            {tensor.name: helper.tensor_dtype_to_np_dtype(tensor.data_type).name for tensor in weights},
             any(map(_is_external, dense)),
+            [tensor.name for tensor in inner],
             self._divides_narrowly(self.take_all or bool(beyond)),
         )
 
@@ -210,9 +213,28 @@ def _description(proto: onnx.ModelProto, values: Iterable[ValueInfoProto]) -> by
     return model.SerializeToString()
 
 
-def _probe(model: Model) -> bytes:
+def _inner_weights(model: Model) -> list[TensorProto]:
+    """The names and types of Constants and of the initializers of inner graphs, which options can also replace."""
+    tensors: dict[str, TensorProto] = {}
+    for node in model.graph.walk():
+        tensors |= {tensor.name: tensor for graph in node.graphs.values() for tensor in graph.proto.initializer}
+        if node.op_type == "Constant":
+            tensors |= {name: attribute.t for name in node.outputs for attribute in node.proto.attribute}
+    return _numeric(
+        TensorProto(name=name, data_type=tensor.data_type)
+        for name, tensor in tensors.items()
+        if name not in model.graph.stored and name not in model.inputs and not _could_be_a_shape(tensor)
+    )
+
+
+def _could_be_a_shape(tensor: TensorProto) -> bool:
+    """Exporters write thousands of these, and each would slow the probe."""
+    return tensor.data_type == TensorProto.INT64 and math.prod(tensor.dims) <= _MOST_AXES
+
+
+def _probe(model: Model, weights: Iterable[TensorProto]) -> bytes:
     probe = _idle_model([value for value in model.proto.graph.input if value.name in model.inputs], "probe")
-    for tensor in _numeric(model.proto.graph.initializer):
+    for tensor in weights:
         empty = TensorProto(name=tensor.name, data_type=tensor.data_type, dims=[0])
         probe.graph.initializer.append(tensor if _is_external(tensor) else empty)
         probe.graph.output.append(ValueInfoProto(name=tensor.name))

@@ -25,7 +25,8 @@ _HERTZ = 3.5e9
 _VECTORS_PER_CYCLE = 2  # of multiply-adds, or of loads from L1
 _L2_VECTORS_PER_CYCLE, _L3_BYTES_PER_CYCLE, _MEMORY_BYTES_PER_CYCLE = 0.8, 22, 8
 _STEP_LATENCY = 150
-_BARRIER, _BARRIER_PER_WORKER, _CYCLES_PER_SHARED_BYTE = 1100, 40, 0.15
+_BARRIER, _BARRIER_PER_WORKER = 1100, 40
+_FIRST_ROW_SHARED, _FURTHER_ROW_SHARED = 0.15, 0.5  # a byte; many rows meet the limit of the link between cores
 _TEAM_LAUNCH = 4000
 _TOO_SHORT_TO_SHARE = 5 * _TEAM_LAUNCH
 
@@ -275,8 +276,7 @@ def _cycles(problem: Problem, machine: Machine, shares: int, groups: int, tile: 
     if shares > 1:
         gates = (cell.hidden_gates + cell.gates * cell.coupled) * hidden
         shared_bytes = 4 * (gates if problem.backward != cell.coupled else output)
-        total += max(steps - (not cell.coupled), 0) * (
-            _BARRIER + _BARRIER_PER_WORKER * shares + rows * shared_bytes * _CYCLES_PER_SHARED_BYTE
-        )
+        exchange = shared_bytes * (_FIRST_ROW_SHARED + (rows - 1) * _FURTHER_ROW_SHARED)
+        total += max(steps - (not cell.coupled), 0) * (_BARRIER + _BARRIER_PER_WORKER * shares + exchange)
     gangs = groups * problem.directions
     return total * cdiv(gangs, machine.threads // shares) + _TEAM_LAUNCH * (min(machine.threads, gangs * shares) > 1)

@@ -110,7 +110,7 @@ class DeferredSession(OriginalSession):
         if not self.__deferred:
             return
         with self.__opening:
-            if open_original := self.__deferred:
+            if (open_original := self.__deferred) is not None:
                 for name, value in vars(open_original()).items():
                     self.__dict__.setdefault(name, value)
                 self.__deferred = None

@@ -35,6 +35,7 @@ def traces(monkeypatch, tmp_path):
         *(("Resize", [X, NO_ROI, np.float32([1, 1, 1.1, 1.1])], {"mode": mode}) for mode in ("nearest", "cubic")),
         ("Resize", [X, NO_ROI, np.float32([1, 1, 1.1, 1.5])], {"mode": "linear"}),
         *(("Cast", [np.float32([300.5, 7e4, 2.5])], {"to": to}) for to in (2, 3, 4, 5)),
+        ("Clip", [np.float32([-np.inf, np.inf, 1]), np.array(0, np.float32)], {}),
         ("ReduceL2", [np.int32([300_000, 400_000])], {}),
     ],
 )
@@ -186,3 +187,16 @@ def test_threads_that_start_together_compile_once(traces):
 def test_a_failure_after_tracing_goes_to_onnx_runtime(traces, monkeypatch):
     monkeypatch.setattr("tilestep.runtime.planner.encode", lambda *arguments: 1 / 0)
     assert_close(InferenceSession(TWO_OUTPUTS).run(None, {"x": X}), [-X, X])
+
+
+def test_a_frozen_clamp_keeps_the_infinities_that_clip_does_not():
+    import torch
+
+    import tilestep.torch
+
+    class Clamp(torch.nn.Module):
+        def forward(self, x):
+            return x.clamp(min=0) + x.clamp(max=2).relu()
+
+    x = torch.tensor([torch.inf, -1, 3])
+    assert tilestep.torch.freeze(Clamp(), x)(x).tolist() == [torch.inf, 0, 5]

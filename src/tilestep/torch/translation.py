@@ -21,7 +21,7 @@ from torch.export.graph_signature import ConstantArgument, OutputKind, TensorArg
 
 import tilestep.graph as g
 from tilestep.onnx.model import Model
-from tilestep.onnx.operators import OPERATORS
+from tilestep.onnx.operators import OPERATORS, elementwise
 from tilestep.onnx.operators.signature import Signature
 from tilestep.torch import internals
 from tilestep.torch.acceleration import mark
@@ -61,13 +61,16 @@ def translated(module: nn.Module, arguments: tuple[Any, ...], dynamic_shapes: An
             verbose=False,
             dynamo=True,
         )
+    for node in (proto := exported.model_proto).graph.node:
+        if node.op_type == "Clip":  # ONNX's makes infinities finite, on a side with no bound
+            node.domain = _DOMAIN
     unflatten = program.call_spec.out_spec.unflatten
 
     def nested(tensors: Sequence[Tensor]) -> Any:
         each = iter(tensors)
         return unflatten([output.value if type(output) is ConstantArgument else next(each) for output in outputs])
 
-    return Translated(Model(_with_own_outputs(exported.model_proto)), internals.guards_of(program), nested)
+    return Translated(Model(_with_own_outputs(proto)), internals.guards_of(program), nested)
 
 
 def _with_own_outputs(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -176,4 +179,5 @@ _REPLACEMENTS: Any = {
     torch.ops.tilestep.scan.default: _scan_as_node,
 }
 OPERATORS[_DOMAIN, "Recurrence"] = Signature(_from_node)
+OPERATORS[_DOMAIN, "Clip"] = Signature(elementwise.clamped)
 OPERATORS[_DOMAIN, "Scan"] = Signature(_scan_from_node)

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
+import ml_dtypes
+
 import tilestep.graph as g
 import tilestep.language as ts
 from tilestep.graph import Array
@@ -143,8 +145,16 @@ def Where(condition: Array, a: Array, b: Array) -> Array:
 
 
 def Clip(x: Array, min: Array | None = None, max: Array | None = None) -> Array:
-    x = x if min is None else g.maximum(x, min)
-    return x if max is None else g.minimum(x, max)
+    """A bound that is left out is the largest finite number, so no infinity gets through."""
+    if is_float(x.dtype):
+        largest = g.asarray(float(ml_dtypes.finfo(x.dtype).max), x.dtype)
+        min, max = -largest if min is None else min, largest if max is None else max
+    return clamped(x, min, max)
+
+
+def clamped(x: Array, low: Array | None = None, high: Array | None = None) -> Array:
+    x = x if low is None else g.maximum(x, low)
+    return x if high is None else g.minimum(x, high)
 
 
 def _cast(x: Array, dtype: ts.DType) -> Array:

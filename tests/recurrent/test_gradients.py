@@ -53,7 +53,7 @@ def test_brief_calls_read_the_weights_in_place(cell, shape):
 
 @pytest.mark.parametrize("cell", [ts.cells.gru, leaky, ts.cells.projected_lstm, conditioned], ids=repr)
 def test_workers_that_share_the_hidden_units(cell, backend, monkeypatch, threads):
-    for name in ("_BARRIER", "_BARRIER_PER_WORKER", "_CYCLES_PER_SHARED_BYTE", "_TEAM_LAUNCH"):
+    for name in ("_BARRIER", "_BARRIER_PER_WORKER", "_FIRST_ROW_SHARED", "_FURTHER_ROW_SHARED", "_TEAM_LAUNCH"):
         monkeypatch.setattr(schedule, name, 0)
     monkeypatch.setattr("tilestep.ops.recurrent.cpu.layer.choose", schedule.choose.__wrapped__)
     monkeypatch.setattr(training, "choose", schedule.choose.__wrapped__)

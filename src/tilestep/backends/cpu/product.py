@@ -189,7 +189,8 @@ class _Product:
     def block(self, rows: list[Index], columns: list[Index], right: Callable[[Index, int], Reg]) -> None:
         code, lanes, depth = self.code, self.lanes, self.nests.least(self.depth)
         count = len(rows) * len(columns)
-        doubles = count < self.chains and 4 * count <= self.tiles.target.registers  # or the pipes would wait
+        # A lone row would leave the pipes waiting. One that is left over from others adds in their order.
+        doubles = static_part(self.rows) == 1 and count < self.chains and 4 * count <= self.tiles.target.registers
         chains = power_of_two_below(max(1 + doubles, self.chains // count))
         chains = max(1, min(chains, static_part(self.depth) // 4))
         totals = [[[self.zeros(lanes) for _ in columns] for _ in rows] for _ in range(chains)]

@@ -1,10 +1,16 @@
 """`tilestep.torch.scan` means what the loop means, whatever the step does and whatever changes between calls."""
 
 import copy
+import cProfile
+import functools
 import gc
 import io
 import itertools
+import math
+import os
+import pstats
 import random
+import sys
 import types
 import warnings
 import weakref
@@ -19,6 +25,7 @@ from torch import nn
 import tilestep as ts
 import tilestep.torch as tt
 from tilestep.bench.scans_torch import loop
+from tilestep.runtime.memo import PlanCache
 from tilestep.runtime.program import Program
 from tilestep.torch.scan import function
 
@@ -180,6 +187,81 @@ def test_whatever_the_step_closes_over_is_read_on_every_call(monkeypatch, probes
             assert len(probes) == 1 + max(0, number - 2)
 
 
+def indirect_reads(settings):
+    """Each gives a function of no arguments, and what changes its result."""
+    name, weight, gains, zeros = "gain", torch.ones(1), nn.ParameterDict({"gain": 0.5}), [0.0]
+    table, holder = {"gain": 0.5}, types.SimpleNamespace(gain=0.5)
+    view, objects, weight.gain = table.values(), np.array([holder]), 0.5
+    cached = functools.cache(lambda: holder.gain)
+
+    def imported():
+        import scan_settings
+
+        return scan_settings.gain
+
+    def matched():
+        match holder:
+            case object(gain=gain):
+                return gain
+
+    def lowered(owner):
+        return lambda: setattr(owner, name, 0.25)
+
+    return {
+        "import": (imported, lowered(settings)),
+        "getattr": (lambda: getattr(settings, name), lowered(settings)),
+        "hasattr": (lambda: 0.5 if hasattr(holder, name) else 0.25, lambda: delattr(holder, name)),
+        "match": (matched, lowered(holder)),
+        "tensor": (lambda: weight.gain, lowered(weight)),
+        "parameters": (lambda: gains[name], lowered(gains)),
+        "objects": (lambda: objects[0].gain, lowered(holder)),
+        "view": (lambda: sum(view), lambda: table.update(gain=0.25)),
+        "cache": (lambda: cached(), lambda: lowered(holder)() or cached.cache_clear()),
+        "sign": (lambda: math.copysign(0.5, zeros[0]), lambda: zeros.__setitem__(0, -0.0)),
+    }
+
+
+@pytest.mark.parametrize("way", indirect_reads(None))
+def test_what_is_read_indirectly_is_read_on_every_call(way, monkeypatch):
+    settings = types.ModuleType("scan_settings")
+    settings.__file__, settings.gain = "scan_settings.py", 0.5
+    monkeypatch.setitem(sys.modules, "scan_settings", settings)
+    monkeypatch.setattr(function, "_known", PlanCache(1))
+    read, change = indirect_reads(settings)[way]
+
+    def step(h, x):
+        return (read() * h + x,) * 2
+
+    assert_same(step, torch.zeros(3), torch.ones(5, 3))
+    change()
+    assert_same(step, torch.zeros(3), torch.ones(5, 3))
+
+
+def test_a_debugger_and_a_profiler_go_on_afterwards():
+    def scanned():
+        assert_same(lambda h, x: decay(h, x + offset), torch.zeros(3), torch.ones(5, 3))
+
+    def afterwards():
+        pass
+
+    def debugger(frame, event, _):
+        if frame.f_code is afterwards.__code__:
+            scanned()  # as at its prompt
+            stops.append(event)
+
+    stops, offset, before = [], 0.0, sys.gettrace()
+    with cProfile.Profile() as profile:
+        sys.settrace(debugger)
+        try:
+            scanned()
+            offset = torch.ones(3)
+            afterwards()
+        finally:
+            sys.settrace(before)
+    assert stops == ["call"]
+    assert "afterwards" in pstats.Stats(profile).get_stats_profile().func_profiles
+
+
 def test_lengths_and_numbers_that_change_compile_nothing(monkeypatch):
     def run(scan, steps, positions, temperature):
         torch.manual_seed(steps)
@@ -218,6 +300,7 @@ def test_a_dropped_model_is_freed():
 
 def obstacles(log, total, counter):
     """Each is one line, which a step runs on its h."""
+    draw = functools.partial(random.random)
     return {
         "reads a tensor's value": lambda h: h if h.sum() > 0 else -h,
         "more than 800 operations": lambda h: sum([h] * 900) / 900,
@@ -227,7 +310,14 @@ def obstacles(log, total, counter):
         "lacks the norm of order 3": lambda h: h / h.norm(3),
         "indexing with a mask": lambda h: h + h[h > 0].sum(),
         "draws random numbers": lambda h: torch.dropout(h, 0.5, True),
-        "calls random": lambda h: h * random.random(),
+        "random.Random": lambda h: h * draw(),
+        "calls getpid": lambda h: h * bool(os.getpid()),
+        "calls globals": lambda h: h * globals()["SCALE"],
+        "a list of tensors": lambda h: torch.tensor([h[1], h[2], h[0]]),
+        "from a list of tensors": lambda h: h[None][:, [h.argmax(), h.argmin(), h.argmax()]][0],
+        "value into Python": lambda h: torch.Tensor([h[1], h[2], h[0]]),
+        "sets a tensor's .data": lambda h: setattr(h, "data", h.data.clamp(max=0.5)) or h,
+        "reads a tensor's .grad": lambda h: h if total.grad is None else -h,
         "uses numpy.random": lambda h: h * np.random.rand(),
         "itertools.count": lambda h: h + next(counter),
         "calls print": lambda h: print("step") or h,

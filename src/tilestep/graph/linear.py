@@ -74,11 +74,11 @@ def _spread(g: Array, steps: list[Step], start: list[int]) -> list[Box]:
             start[source] += (g.shape[axis] - 1) * length
     order = sorted(range(g.ndim), key=lambda axis: (steps[axis].axis, -recorded(steps[axis].length)))
     g, steps = g.transpose(order), [steps[axis] for axis in order]
-    if (axis := _overlapping(g.shape, steps)) is not None:
-        (source, length), others, boxes = steps[axis], steps[:axis] + steps[axis + 1 :], []
-        for position in range(g.shape[axis]):
+    if (taps := _overlapping(g.shape, steps)) is not None:
+        (source, length), others, boxes = steps[taps], steps[:taps] + steps[taps + 1 :], []
+        for position in range(g.shape[taps]):
             moved = [at + position * length if each == source else at for each, at in enumerate(start)]
-            boxes += _spread(g.along(axis, position), others.copy(), moved)
+            boxes += _spread(g.along(taps, position), others.copy(), moved)
         return boxes
     for source in reversed(range(len(start))):
         end = sum(step.axis <= source for step in steps)

@@ -231,7 +231,8 @@ def results_of(node: Any) -> list[Any]:
 
 def global_hooks() -> tuple[Any, ...]:
     module = nn.modules.module
-    return module._global_forward_hooks, module._global_forward_pre_hooks, module._global_backward_hooks
+    forward = module._global_forward_hooks, module._global_forward_pre_hooks
+    return *forward, module._global_backward_hooks, module._global_backward_pre_hooks
 
 
 MODULE_TABLES = frozenset(vars(nn.Module())) - {"training"}

@@ -11,11 +11,15 @@ import dis
 import enum
 import functools
 import hashlib
+import importlib.util
+import operator
 import os
+import random
+import sys
 import sysconfig
 import types
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, ItemsView, Iterable, Iterator, KeysView, ValuesView
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,13 +32,15 @@ from tilestep.torch import internals
 Opened = tuple[Any, list[Any]]
 
 _VALUES = {type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, torch.Size}
-_SEQUENCES = (tuple, list, set, frozenset, collections.deque)
+_SEQUENCES = (tuple, list, set, frozenset, collections.deque, KeysView, ValuesView, ItemsView)
+_OPAQUE = (Iterator, random.Random, operator.attrgetter, operator.methodcaller)
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
-_REFLECTION = {"getattr", "vars", "globals", "eval", "attrgetter", "methodcaller", "__dict__", "__getattribute__"}
+_REFLECTION = {"getattr", "hasattr", "vars", "dir", "attrgetter", "methodcaller", "__dict__", "__getattribute__"}
 _REFLECTION |= {
     prefix + name for prefix in ("", "_", "named_") for name in ("children", "modules", "parameters", "buffers")
 }
 _REFLECTION |= {"get_submodule", "get_parameter", "get_buffer", "state_dict", "asdict", "astuple"}
+_USES_OF_GLOBALS = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"}
 
 _TORCH, _OURS = (os.path.dirname(package.__file__ or "") + os.sep for package in (torch, ts))
 _LAYERS, _BENCH = os.path.join(_TORCH, "nn", ""), os.path.join(_OURS, "bench", "")
@@ -66,7 +72,7 @@ class Reach:
 
     def __init__(self) -> None:
         self._seen: set[tuple[types.CodeType, int]] = set()  # equal code may stand in two modules
-        self._names: set[str] = set()
+        self._names = {"__wrapped__"}  # which a cache calls without naming it
         self._globals: dict[int, tuple[dict[str, Any], list[str]]] = {}
         self._is_reflective = False
 
@@ -78,20 +84,28 @@ class Reach:
         texts = [text for text in code.co_consts if type(text) is str]
         self._names = self._names | {*code.co_names, code.co_name, *texts}  # a new set, as threads may be reading
         if author_of(code.co_filename) == "user":
-            self._is_reflective |= not _REFLECTION.isdisjoint(code.co_names)
-            _, names = self._globals.get(id(frame.f_globals), (None, []))
-            names = [*dict.fromkeys([*names, *[name for name in code.co_names if name in frame.f_globals]])]
-            self._globals = self._globals | {id(frame.f_globals): (frame.f_globals, names)}
+            instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+            matches_classes = any(each.opname == "MATCH_CLASS" for each in instructions)
+            self._is_reflective |= matches_classes or not _REFLECTION.isdisjoint(code.co_names)
+            self._follow(frame.f_globals, [each.argval for each in instructions if each.opname in _USES_OF_GLOBALS])
+            self._follow(sys.modules, _imported(instructions, frame.f_globals.get("__package__")))
         self._seen.add((code, id(frame.f_globals)))
+
+    def _follow(self, scope: dict[str, Any], names: Iterable[str]) -> None:
+        _, known = self._globals.get(id(scope), (None, []))
+        self._globals = self._globals | {id(scope): (scope, [*dict.fromkeys([*known, *names])])}
 
     @classmethod
     def obstacle_on_line(cls, frame: types.FrameType) -> str | None:
         """Whether the line that is about to run names something that cannot be followed."""
-        reach, scope = cls(), {**frame.f_globals, **frame.f_locals}
+        reach, variables, scope = cls(), set[str](), {**frame.f_globals, **frame.f_locals}
         for each in dis.get_instructions(frame.f_code):
             if each.positions and each.positions.lineno == frame.f_lineno:
-                reach._names.update(name for name in ts.leaves(each.argval) if type(name) is str)
-        named = [scope[name] for name in reach._names & scope.keys()]
+                names = {name for name in ts.leaves(each.argval) if type(name) is str}
+                reach._names |= names
+                if not each.opname.endswith(("_ATTR", "_METHOD")):
+                    variables |= names
+        named = [scope[name] for name in variables & scope.keys()]
         return reach.state([item for item in named if not isinstance(item, types.FunctionType)]).obstacle
 
     def state(self, roots: Iterable[Any]) -> State:
@@ -103,7 +117,7 @@ class Reach:
         for item in pending:  # which grows
             kind: Any = type(item)
             if kind in _VALUES:
-                values += kind, item
+                values += kind, str(item) if kind is float and not item else item  # -0.0 equals 0.0
             elif id(item) in seen:
                 values.append(seen[id(item)])
             else:
@@ -111,6 +125,8 @@ class Reach:
                 if (parts_of := _opener(kind)) is None:
                     values.append(kind)
                     tensors.append(item)
+                    if item.__dict__ and kind in (Tensor, nn.Parameter):
+                        pending.append(self._named(item.__dict__))
                     continue
                 own, parts = parts_of(self, item)
                 if own is NotImplemented:
@@ -124,9 +140,8 @@ class Reach:
     def _of_layer(self, layer: nn.Module) -> Opened:
         attributes = vars(layer)
         parameters, buffers, children, *hooks = internals.tables_of(attributes)
-        names = sorted(
-            (attributes.keys() if self._is_reflective else self._names & {*attributes}) - internals.MODULE_TABLES
-        )
+        is_whole = self._is_reflective or isinstance(layer, (nn.ParameterList, nn.ParameterDict))
+        names = sorted((attributes.keys() if is_whole else self._names & {*attributes}) - internals.MODULE_TABLES)
         if children and not isinstance(layer, _CONTAINERS):
             children = self._named(children)
         parts = [*map(attributes.get, names), *parameters.values(), *buffers.values(), *children.values()]
@@ -147,8 +162,13 @@ class Reach:
     def _of_module(self, module: types.ModuleType) -> Opened:
         if module.__name__ == "numpy.random":
             return NotImplemented, []
-        is_followed = author_of(vars(module).get("__file__") or "<frozen") in ("user", "python")
-        return module, [self._named(vars(module), False)] if is_followed else []
+        # A notebook's module has no file, and nor has one that is built in.
+        filename = vars(module).get("__file__") or ("" if module.__name__ == "__main__" else "<frozen")
+        if (author := author_of(filename)) not in ("user", "python"):
+            return module, []
+        attributes = self._named(vars(module), may_reflect=author == "user" and "-packages" not in filename)
+        attributes.pop("__builtins__", None)
+        return module, [attributes]
 
     def _of_class(self, kind: type) -> Opened:
         names, members = self._names, [member for base in _own_bases(kind) for member in vars(base).items()]
@@ -194,6 +214,14 @@ def _own_bases(kind: type) -> list[type]:
     return [base for base in kind.__mro__ if base.__module__.partition(".")[0] not in ("builtins", "torch")]
 
 
+def _imported(instructions: list[dis.Instruction], package: str | None) -> Iterator[str]:
+    """The modules that the code's own import statements lead to."""
+    for level, each in zip(instructions, instructions[2:], strict=False):
+        if each.opname == "IMPORT_NAME" and (package or not level.argval):
+            name = importlib.util.resolve_name("." * level.argval + each.argval, package)
+            yield from (name, name.partition(".")[0])
+
+
 def _cells(function: types.FunctionType) -> Iterator[Any]:
     for cell in function.__closure__ or ():
         try:
@@ -223,11 +251,13 @@ def _contents(item: Any) -> Opened:
             return None, [item()]
         case slice():
             return None, [item.start, item.stop, item.step]
+        case np.ndarray() if item.dtype.hasobject:
+            return item.shape, item.ravel().tolist()
         case np.ndarray():
             return (item.dtype, item.shape, hashlib.sha256(item.tobytes()).digest()), []
         case enum.Enum() | int() | float() | str():
             return item, own_class
-    if isinstance(item, Iterator) or kind.__module__.startswith("numpy.random"):
+    if isinstance(item, _OPAQUE) or kind.__module__.startswith("numpy.random"):
         return NotImplemented, []
     if hasattr(item, "__dict__") or hasattr(kind, "__slots__"):
         return item if isinstance(item, np.ufunc) else None, own_class

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import operator
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -44,7 +45,7 @@ def probe(loop: Loop, reach: Reach, roots: list[Any]) -> tuple[Probed, State]:
     # A custom function shows only where its inputs need gradients, and that can take some steps to spread.
     while True:
         watcher, before = Watcher(reach, roots), [tensor.requires_grad for tensor in flatten(loop.carry)[0]]
-        outcome = _probe_step(loop, watcher)
+        outcome = sys.call_tracing(_probe_step, (loop, watcher))  # at a debugger's prompt, tracing is off
         after = [tensor.requires_grad for tensor in flatten(loop.carry)[0]]
         may_hide = isinstance(outcome, Recorded) and watcher.calls_functions and torch.is_grad_enabled()
         if not may_hide or all(map(operator.ge, before, after)):

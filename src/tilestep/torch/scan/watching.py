@@ -10,15 +10,19 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.autograd import Function
+from torch.overrides import TorchFunctionMode
 
 from tilestep.torch.scan.closure import Reach, author_of
+from tilestep.torch.scan.nests import flatten
 
 _APPLY = Function.apply.__code__
 _PURE_MODULES = {"builtins", "torch", "math", "cmath", "numpy", "itertools", "collections", "sys", "re", "functools"}
 _PURE_MODULES |= {"_operator", "_functools", "_collections", "_abc", "_sre", "_thread", "_weakref", "_bisect", "_heapq"}
-_EFFECTS = {"print", "input", "open", "breakpoint"}
+_EFFECTS = {"print", "input", "open", "breakpoint", "globals", "eval", "exec"}
 _READS = {"tolist", "numpy", "data_ptr", "untyped_storage", "storage", "__array__", "__dlpack__", "__repr__", "apply_"}
 _AUTOGRAD = {"register_hook", "retain_grad", "backward", "grad", "manual_seed"}
+_CONVERSIONS = {"tolist", "numpy", "__float__", "__int__", "__index__", "__bool__"}
+_CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
 
 
 class Line(NamedTuple):
@@ -39,10 +43,11 @@ def callers_line() -> Line:
     return Line(frame.f_code.co_filename, frame.f_lineno)
 
 
-class Watcher:
+class Watcher(TorchFunctionMode):
     """Extends the reach with the code that runs, and notes the first obstacle to compiling it."""
 
     def __init__(self, reach: Reach, roots: Sequence[Any]) -> None:
+        super().__init__()
         self.reach, self.roots, self.state = reach, roots, reach.state(roots)
         self.obstacle: Obstacle | None = None
         self.calls_functions = False  # of autograd's
@@ -60,13 +65,19 @@ class Watcher:
         sys.settrace(self._on_call)
         sys.setprofile(self._on_builtin)
         try:
-            yield
+            with self:
+                yield
         finally:
             sys.settrace(tracer)
             sys.setprofile(None)
             if profiler is not None:  # cProfile's is no function
                 sys.setprofile(profiler) if callable(profiler) else profiler.enable()
         self._compare()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not self._ignored and (reason := _unrecorded_work(func, args, kwargs or {})):
+            self.refuse(reason)
+        return func(*args, **kwargs or {})
 
     def _compare(self) -> None:
         if not self.obstacle and not self.reach.state(self.roots).is_same(self.state):
@@ -120,6 +131,24 @@ class Watcher:
             module = owner.__name__ if isinstance(owner, ModuleType) else _defining_module(kind, name)
             if name in _EFFECTS or module.partition(".")[0] not in _PURE_MODULES:
                 self.refuse(f"it calls {name}, which has a side effect or may not give the same each time", True)
+
+
+def _unrecorded_work(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:
+    """What a function of PyTorch's does with tensors without any operation to show for it."""
+    name, data = getattr(func, "__name__", None), []
+    if name in _CONVERSIONS:
+        return "it reads a tensor's value into Python"
+    if name in ("__get__", "__set__"):
+        attribute = getattr(func.__self__, "__name__", None)
+        if attribute == "grad" or (attribute, name) == ("data", "__set__"):
+            return f"it {'reads' if name == '__get__' else 'sets'} a tensor's .{attribute}"
+    elif name in _CONSTRUCTORS:
+        data = [*args, *kwargs.values()]
+    elif name in ("__getitem__", "__setitem__"):
+        data = [*args[1]] if isinstance(args[1], tuple) else [args[1]]
+    if any(isinstance(each, list | tuple) and flatten(each)[0] for each in data):
+        return "it makes a tensor from a list of tensors, which reads their values; torch.stack does not"
+    return None
 
 
 def _defining_module(kind: type, name: str) -> str:

@@ -57,7 +57,7 @@ def _wrappers(module: nn.Module) -> dict[str, Any]:
 
 def _obstacle(layer: nn.Module) -> str | None:
     if not (scans := [wrapper for name, wrapper in _wrappers(layer).items() if name in _SCANS]):
-        return "it has no hook for its scan, as it has in transformers 5.23 with kernels enabled"
+        return "it has no hook for its scan, as it has in transformers 5.23 with the kernels package installed"
     if not all(map(_is_free, scans)):
         return "another kernel has been put in its place"
     return None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
@@ -13,6 +12,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto, helper, numpy_helper
 
+from tilestep.laziness import cached_property
 from tilestep.onnx.errors import InvalidInput
 from tilestep.onnx.feeds import Declared
 from tilestep.runtime.arrays import Array

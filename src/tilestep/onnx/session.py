@@ -5,11 +5,12 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from onnxruntime import RunOptions, SessionOptions
 
+from tilestep.laziness import cached_property
 from tilestep.onnx import opening, original
 from tilestep.onnx.compiled import CompiledModel, Runner, Settings
 from tilestep.onnx.errors import InvalidInput

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import TypeGuard
 
@@ -13,6 +12,7 @@ import onnx
 import onnx.inliner
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
+from tilestep.laziness import cached_property
 from tilestep.ops.recurrent import torch_name
 from tilestep.runtime.arrays import Array
 from tilestep.weights.candidates import Candidate, Contents

@@ -5,11 +5,11 @@ from __future__ import annotations
 import operator
 import pkgutil
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from tilestep.laziness import cached_property
 from tilestep.ops.recurrent.core.definition import CellDefinition, Dimension
 from tilestep.ops.recurrent.core.signature import NOT_DIFFERENTIABLE, gathered, initial_states, refuse_unknown
 from tilestep.ops.recurrent.core.weights import TORCH_NAMES

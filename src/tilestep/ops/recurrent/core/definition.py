@@ -5,11 +5,11 @@ from __future__ import annotations
 import inspect
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple, Self, cast
 from weakref import WeakValueDictionary
 
 import tilestep.language as ts
+from tilestep.laziness import cached_property
 from tilestep.runtime.kernel import Kernel
 
 Dimension = int | str  # a number, "H" (the hidden units) or "P" (the first state's width, if it is projected)

@@ -50,6 +50,12 @@ class _Mended(interpreter.InterpreterBuilder):
             a, b = (interpreter.TensorHandle((x.data.view(np.int32) & -8192).view(np.float32), x.dtype) for x in (a, b))
         return super().create_dot(self._widened(a), self._widened(b), total, precision, *rest)
 
+    def create_atomic_rmw(self, operation, *rest):
+        """That of Triton 3.7 takes each array's memory for its elements in order, whatever its strides."""
+        *arrays, semantics, scope = rest
+        dense = [interpreter.TensorHandle(np.array(x.data, order="C"), x.dtype) for x in arrays]
+        return super().create_atomic_rmw(operation, *dense, semantics, scope)
+
     def _widened(self, x):
         wide = x.dtype.scalar == tl.bfloat16
         return interpreter.TensorHandle(x.data.view(t.bfloat16).astype(np.float32), tl.float32) if wide else x

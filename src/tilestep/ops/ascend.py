@@ -6,7 +6,8 @@ import numbers
 from typing import Any
 
 from tilestep.backends.ascend.chips import CHIPS
-from tilestep.ops.recurrent import AscendProgram, Call, gathered
+from tilestep.ops.recurrent import Call, gathered
+from tilestep.ops.recurrent.ascend import AscendProgram
 from tilestep.ops.repeat_interleave.ascend import schedule as repeat
 from tilestep.ops.repeat_interleave.operators import repeat_interleave
 from tilestep.runtime.program import Program

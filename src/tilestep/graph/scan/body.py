@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TypeVar
 
 from tilestep.graph.arithmetic import Product
@@ -12,6 +11,7 @@ from tilestep.graph.blocks import depending_on
 from tilestep.graph.nodes import Block, Node, Value
 from tilestep.graph.views import unviewed
 from tilestep.ir.symbols import recorded
+from tilestep.laziness import cached_property
 
 T = TypeVar("T")
 _ALWAYS_SMALL = 1024  # elements

@@ -8,7 +8,6 @@ a stack to a program; `calls` makes a cell an operator; and `cells` is the libra
 from typing import Any
 
 from tilestep.ops.recurrent import cells
-from tilestep.ops.recurrent.ascend import AscendProgram
 from tilestep.ops.recurrent.calls import Call, Cell, cell
 from tilestep.ops.recurrent.cells.activations import ACTIVATIONS, Activation
 from tilestep.ops.recurrent.cells.variants import gru_cell, lstm_cell, onnx_cell, rnn_cell

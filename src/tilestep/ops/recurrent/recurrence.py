@@ -10,7 +10,7 @@ from typing import Any
 
 import tilestep.language as ts
 from tilestep.ops.copying import add_copy, add_sum
-from tilestep.ops.recurrent import ascend, cpu, reference
+from tilestep.ops.recurrent import cpu, reference
 from tilestep.ops.recurrent.core.layer import ALL, Direction, Extras, Gradients, Layer, Results
 from tilestep.ops.recurrent.core.signature import Description, Signature
 from tilestep.ops.recurrent.core.weights import FrozenWeights, direction_of, expect
@@ -84,7 +84,11 @@ def _schedules(program: Program) -> ModuleType:
         from tilestep.ops.recurrent import cuda  # it needs PyTorch
 
         return cuda
-    return ascend if program.device == "ascend" else cpu
+    if program.device == "ascend":
+        from tilestep.ops.recurrent import ascend
+
+        return ascend
+    return cpu
 
 
 class _Stack:

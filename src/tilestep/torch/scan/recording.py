@@ -13,10 +13,12 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import torch
+
+from tilestep.laziness import cached_property
 
 T = TypeVar("T")
 Instruction = dict[str, Any]

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from tilestep.torch.scan.closure import Reach, author_of
 from tilestep.torch.scan.nests import flatten
 
-_APPLY = Function.apply.__code__
+_APPLY = getattr(Function.apply, "__code__", None)  # in PyTorch 2.16 it is a builtin
 _PURE_MODULES = {"builtins", "torch", "math", "cmath", "numpy", "itertools", "collections", "sys", "re", "functools"}
 _PURE_MODULES |= {"_operator", "_functools", "_collections", "_abc", "_sre", "_thread", "_weakref", "_bisect", "_heapq"}
 _EFFECTS = {"print", "input", "open", "breakpoint", "globals", "eval", "exec"}
@@ -122,7 +122,9 @@ class Watcher(TorchFunctionMode):
         if event != "c_call" or self._ignored:
             return
         owner, name = function.__self__, function.__name__
-        if name == "register_hook" or (
+        if name == "apply" and isinstance(owner, type) and issubclass(owner, Function):
+            self.calls_functions = True
+        elif name == "register_hook" or (
             isinstance(owner, Tensor) and name in _READS | _AUTOGRAD and _is_for_user(frame)
         ):
             self.refuse(f"it calls {name}")

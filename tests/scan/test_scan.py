@@ -14,6 +14,7 @@ import sys
 import types
 import warnings
 import weakref
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -471,6 +472,13 @@ def test_export_keeps_the_scan_whole():
     assert_all_close(
         *[torch.autograd.grad(y.sum(), each.parameters()) for y, each in [(ours, loaded), (theirs, model)]]
     )
+
+
+def test_a_stored_program_still_runs():
+    """The file is `Bound`, exported as above by the first release that had `scan`."""
+    loaded, model, x = torch.export.load(Path(__file__).with_name("elman.pt2")).module(), Bound(), torch.randn(9, 2, 4)
+    model.load_state_dict(loaded.state_dict())
+    torch.testing.assert_close(loaded(x), Elman.forward(model, loop, x))
 
 
 def test_freeze():

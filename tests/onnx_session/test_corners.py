@@ -93,6 +93,14 @@ def test_options_replace_weights_that_lie_inside_nodes(name):
     assert_close(session.run(None, feed), [X + value.numpy()])
 
 
+def test_options_replace_a_constant_of_a_few_integers():
+    nodes = [make_node("Constant", [], ["shift"], value_ints=[1, 2]), make_node("Add", ["x", "shift"], ["y"])]
+    feed, options = {"x": np.array([10, 20])}, onnxruntime.SessionOptions()
+    options.add_initializer("shift", value := onnxruntime.OrtValue.ortvalue_from_numpy(np.array([5, 7])))
+    session = InferenceSession(model(nodes, feed, ["y"]).SerializeToString(), options)
+    assert_close(session.run(None, feed), [feed["x"] + value.numpy()])
+
+
 def test_external_weights_of_a_type_that_tilestep_lacks(tmp_path):
     built = model([make_node("DequantizeLinear", ["w", "x"], ["y"])], {"x": np.float32(2)}, ["y"], opset=21)
     built.ir_version, feed = 10, {"x": np.array(2, np.float32)}

@@ -22,7 +22,8 @@ from tilestep.onnx.outline import Outline
 from tilestep.onnx.summary import Interface, NodeReport, Share, Summary
 
 _LAST_NUMPY_TYPE = TensorProto.COMPLEX128
-_MOST_AXES = 8
+_LITERAL_TYPES = dict.fromkeys(["value_int", "value_ints"], TensorProto.INT64)
+_LITERAL_TYPES |= dict.fromkeys(["value_float", "value_floats"], TensorProto.FLOAT)
 
 
 def survey(outline: Outline, take_all: bool) -> Summary:
@@ -215,21 +216,13 @@ def _description(proto: onnx.ModelProto, values: Iterable[ValueInfoProto]) -> by
 
 def _inner_weights(model: Model) -> list[TensorProto]:
     """The names and types of Constants and of the initializers of inner graphs, which options can also replace."""
-    tensors: dict[str, TensorProto] = {}
+    types: dict[str, int] = {}
     for node in model.graph.walk():
-        tensors |= {tensor.name: tensor for graph in node.graphs.values() for tensor in graph.proto.initializer}
-        if node.op_type == "Constant":
-            tensors |= {name: attribute.t for name in node.outputs for attribute in node.proto.attribute}
-    return _numeric(
-        TensorProto(name=name, data_type=tensor.data_type)
-        for name, tensor in tensors.items()
-        if name not in model.graph.stored and name not in model.inputs and not _could_be_a_shape(tensor)
-    )
-
-
-def _could_be_a_shape(tensor: TensorProto) -> bool:
-    """Exporters write thousands of these, and each would slow the probe."""
-    return tensor.data_type == TensorProto.INT64 and math.prod(tensor.dims) <= _MOST_AXES
+        types |= {tensor.name: tensor.data_type for graph in node.graphs.values() for tensor in graph.proto.initializer}
+        for attribute in node.proto.attribute if node.op_type == "Constant" else ():
+            types |= dict.fromkeys(node.outputs, _LITERAL_TYPES.get(attribute.name, attribute.t.data_type))
+    names = [name for name in types if name not in model.graph.stored and name not in model.inputs]
+    return _numeric(TensorProto(name=name, data_type=types[name]) for name in names)
 
 
 def _probe(model: Model, weights: Iterable[TensorProto]) -> bytes:

@@ -64,7 +64,7 @@ def members(cls, described):
 
 
 def entries(module, described):
-    own = [name for name, value in vars(module).items() if not name.startswith("_") and is_own(module, value)]
+    own = [name for name, value in inspect.getmembers(module) if not name.startswith("_") and is_own(module, value)]
     for name in sorted(getattr(module, "__all__", own), key=lambda name: (name != "Stack", name.lower())):
         value = getattr(module, name)
         value = value.body if isinstance(value, ts.Cell) else value

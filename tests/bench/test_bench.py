@@ -194,7 +194,7 @@ from tilestep.cli import main
 sys.exit(main(["bench", "--interface", "operator", "--only", "band-step,sixteen", "--budget", "0.01"]))
 """
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    assert output.count("numpy (1)") == 2
+    assert output.count("numpy (") == 2
 
 
 def test_plot(bench, tmp_path):

@@ -17,6 +17,7 @@ from tilestep.graph.nodes import NDArray, Unsupported, Value, apply
 from tilestep.ir import types as t
 from tilestep.ir.symbols import Symbol, as_size
 from tilestep.language.promotion import promote
+from tilestep.language.tile import unpacked
 from tilestep.ops.dense.nest import identity
 from tilestep.runtime.program import sliced
 from tilestep.runtime.sizes import is_same
@@ -114,16 +115,16 @@ class Array:
         return chosen
 
     def reshape(self, *shape: Any) -> Array:
-        sizes = [as_size(size) for size in _unpacked(shape)]
+        sizes = [as_size(size) for size in unpacked(shape)]
         free = [axis for axis, size in enumerate(sizes) if size < 0]
         if len(free) == 1 and sizes[free[0]] == -1 and all(size != 0 for size in sizes):
             sizes[free.pop()] = _quotient(self.shape, [size for size in sizes if size >= 0])
         if free or math.prod(sizes) != self.size:
-            raise ValueError(f"shape {self.shape} cannot be reshaped to {tuple(_unpacked(shape))}")
+            raise ValueError(f"shape {self.shape} cannot be reshaped to {tuple(unpacked(shape))}")
         return Array(views.reshape(self.value, tuple(sizes)))
 
     def transpose(self, *axes: Any) -> Array:
-        order = self.axes(_unpacked(axes)) or list(reversed(range(self.ndim)))
+        order = self.axes(unpacked(axes)) or list(reversed(range(self.ndim)))
         if len(order) != self.ndim:
             raise ValueError(f"{order} is not an order of the axes of shape {self.shape}")
         return self.viewed(IndexMap.transposing(self.shape, order))
@@ -191,7 +192,7 @@ class Array:
             result = Array(views.filled(kept, nodes.constant(identity(combine, self.dtype), self.dtype)))
         elif long:
             last = self.transpose([each for each in range(self.ndim) if each not in long] + long)
-            wide = last.astype(t.arithmetic_type(self.dtype))
+            wide = widened(last)
             result = Array(apply(Reduce(combine, len(long)), wide.value)[0]).astype(self.dtype)
         return result.reshape([1 if i in axes else n for i, n in enumerate(self.shape) if keepdims or i not in axes])
 
@@ -203,10 +204,6 @@ def _divided(total: ts.Tile, count: ts.Tile) -> ts.Tile:
 
 def _is_whole(item: slice) -> bool:
     return item.start is None and item.stop is None and item.step is None
-
-
-def _unpacked(args: tuple[Any, ...]) -> Sequence[Any]:
-    return args[0] if len(args) == 1 and isinstance(args[0], Sequence) else args
 
 
 def _quotient(shape: t.Shape, known: Sequence[int]) -> int:
@@ -232,6 +229,11 @@ def asarray(x: Any, dtype: Any = None) -> Array:
     if own not in t.DTYPES:
         raise Unsupported(f"arrays of type {own} cannot be compiled")
     return asarray(Array(nodes.constant(x, t.as_dtype(own))), dtype)
+
+
+def widened(x: Array) -> Array:
+    """16-bit floats only store: a formula of several steps works in float32, and rounds once."""
+    return x.astype(t.arithmetic_type(x.dtype))
 
 
 def promoted(*operands: Any) -> list[Array]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tilestep.graph.array import Array, asarray
-from tilestep.graph.nodes import Block, Operator, Unsupported, Value, apply, new_scope
+from tilestep.graph.nodes import Block, Operator, Unsupported, Value, apply, new_scope, types_of
 from tilestep.ir.types import TileType, bool_, int64
 
 
@@ -18,7 +18,7 @@ class Cond(Operator):
     blocks: tuple[Block, Block]
 
     def types(self, *inputs: Value) -> Sequence[TileType]:
-        return _types(self.blocks[0].results)
+        return types_of(self.blocks[0].results)
 
 
 @dataclass(frozen=True)
@@ -41,11 +41,7 @@ class Loop(Operator):
 
     def types(self, *inputs: Value) -> Sequence[TileType]:
         stacks = [TileType(y.dtype, (self.rows, *y.shape)) for y in self.body.results[1 + self.carried :]]
-        return [TileType(int64), *_types(self.body.arguments[1:]), *stacks]
-
-
-def _types(values: Sequence[Value]) -> list[TileType]:
-    return [TileType(value.dtype, value.shape) for value in values]
+        return [TileType(int64), *types_of(self.body.arguments[1:]), *stacks]
 
 
 def _flag(condition: Any) -> Value:
@@ -53,8 +49,8 @@ def _flag(condition: Any) -> Value:
 
 
 def _require_alike(these: Sequence[Value], those: Sequence[Value], what: str) -> None:
-    if _types(these) != _types(those):
-        first, second = (", ".join(map(str, _types(values))) for values in (these, those))
+    if types_of(these) != types_of(those):
+        first, second = (", ".join(map(str, types_of(values))) for values in (these, those))
         raise Unsupported(f"{what} must have the same types and shapes, not ({first}) and ({second})")
 
 
@@ -88,7 +84,7 @@ def loop(body: Body, carry: Sequence[Array], count: Any = None, begin: Any = Tru
     """
     first = [asarray(x).value for x in carry]
     with new_scope(repeats=True) as scope:
-        number, *arguments = [Value(dtype, shape, scope=scope) for dtype, shape in (TileType(int64), *_types(first))]
+        number, *arguments = [Value(dtype, shape, scope=scope) for dtype, shape in (TileType(int64), *types_of(first))]
         go_on, following, ys = body(Array(number), list(map(Array, arguments)))
         results = [_flag(go_on), *[asarray(x).value for x in (*following, *ys)]]
         _require_alike(first, results[1 : 1 + len(following)], "a loop's carry before and after a pass")

@@ -17,7 +17,7 @@ from tilestep.graph.functions import broadcast_to, where, zeros
 from tilestep.graph.index_map import IndexMap
 from tilestep.graph.indexing import CumSum, Scatter, cumsum, gather, scatter
 from tilestep.graph.linear import Box, product_transposed, total, view_transposed
-from tilestep.graph.nodes import Block, NDArray, Node, Operator, Unsupported, Value, apply, label
+from tilestep.graph.nodes import Block, NDArray, Node, Operator, Unsupported, Value, apply, label, types_of
 from tilestep.graph.slopes import slope
 from tilestep.graph.views import Assemble, Reshape, View, unviewed
 from tilestep.ir.types import TileType, is_float
@@ -61,7 +61,7 @@ class Custom(Operator):
     count: int
 
     def types(self, *inputs: Value) -> Sequence[TileType]:
-        return [TileType(x.dtype, x.shape) for x in inputs[: self.count]]
+        return types_of(inputs[: self.count])
 
     def reference(self, *inputs: NDArray) -> Sequence[Any]:
         return inputs[: self.count]

@@ -131,6 +131,10 @@ def constant(array: Any, dtype: DType) -> Value:
     return Value(dtype, array.shape, array)
 
 
+def types_of(values: Iterable[Value]) -> list[TileType]:
+    return [TileType(value.dtype, value.shape) for value in values]
+
+
 def is_concrete(sizes: Iterable[Any]) -> bool:
     return not any(type(size) is Symbol for size in sizes)
 

@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-from tilestep.graph.array import Array, Axes
+from tilestep.graph.array import Array, Axes, widened
 from tilestep.graph.functions import exp, log1p, sqrt, where
-from tilestep.ir.types import arithmetic_type
-
-
-def _widened(x: Array) -> Array:
-    return x.astype(arithmetic_type(x.dtype))
 
 
 def softmax(x: Array, axis: Axes = -1) -> Array:
-    powers = exp(_widened(x) - _widened(x).max(axis, keepdims=True))
+    powers = exp(widened(x) - widened(x).max(axis, keepdims=True))
     return (powers * (1 / powers.sum(axis, keepdims=True))).astype(x.dtype)
 
 
 def log_softmax(x: Array, axis: Axes = -1) -> Array:
     """The greatest element's 1 is kept out of the sum, so that a probability near 1 does not give 0."""
-    shifted = _widened(x) - _widened(x).max(axis, keepdims=True)
+    shifted = widened(x) - widened(x).max(axis, keepdims=True)
     ties = (shifted == 0).astype(shifted.dtype).sum(axis, keepdims=True) - 1
     others = where(shifted == 0, 0, exp(shifted)).sum(axis, keepdims=True)
     return (shifted - log1p(others + ties)).astype(x.dtype)
@@ -26,7 +21,7 @@ def log_softmax(x: Array, axis: Axes = -1) -> Array:
 
 def standardised(x: Array, axis: Axes, epsilon: float, centred: bool = True) -> Array:
     """With mean 0 and variance 1 along the axes: layer, instance and group normalisation. Not `centred`, it is RMS."""
-    wide = _widened(x)
+    wide = widened(x)
     if centred:
         wide = wide - wide.mean(axis, keepdims=True)
     return (wide * (1 / sqrt((wide * wide).mean(axis, keepdims=True) + epsilon))).astype(x.dtype)

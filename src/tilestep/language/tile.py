@@ -154,7 +154,7 @@ class Tile:
         return Tile(self.value, tuple(own if new is None else clamped(new, size) for new, own, size in axes))
 
     def reshape(self, *shape: Any) -> Tile:
-        sizes = list(_unpacked(shape))
+        sizes = list(unpacked(shape))
         if sizes.count(-1) == 1:
             sizes[sizes.index(-1)] = self.value.size // max(1, -math.prod(sizes))
         value = emit("reshape", self.value, shape=as_shape(sizes))
@@ -171,7 +171,7 @@ class Tile:
         return Tile(value, tuple(extents))
 
     def transpose(self, *axes: Any) -> Tile:
-        order = tuple(map(self._axis, _unpacked(axes))) or tuple(reversed(range(self.ndim)))
+        order = tuple(map(self._axis, unpacked(axes))) or tuple(reversed(range(self.ndim)))
         return Tile(emit("transpose", self.value, axes=order), tuple(self.extents[axis] for axis in order))
 
     @property
@@ -279,7 +279,7 @@ class Tile:
         return result if keepdims else result.reshape([n for i, n in enumerate(self.shape) if i not in axes])
 
     def _axes(self, axis: Axes) -> list[int]:
-        axes = list(map(self._axis, range(self.ndim) if axis is None else _unpacked((axis,))))
+        axes = list(map(self._axis, range(self.ndim) if axis is None else unpacked((axis,))))
         if len(set(axes)) < len(axes):
             raise KernelError(f"{axis} names an axis twice")
         return axes
@@ -345,7 +345,7 @@ def _product_along(x: Tile, axis: int) -> Tile:
     return pairs * x[*before, -1:] if x.shape[axis] % 2 else pairs
 
 
-def _unpacked(args: tuple[Any, ...]) -> Sequence[Any]:
+def unpacked(args: tuple[Any, ...]) -> Sequence[Any]:
     return args[0] if len(args) == 1 and isinstance(args[0], Sequence) else args
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tilestep.graph.array import Array, asarray
 from tilestep.graph.blocks import Replay, bound, traced
 from tilestep.graph.functions import zeros
-from tilestep.graph.nodes import Unsupported, Value
+from tilestep.graph.nodes import Unsupported, Value, types_of
 from tilestep.graph.scan.body import Body
 from tilestep.graph.scan.cells import as_cell
 from tilestep.graph.scan.hoisting import hoisted
@@ -46,8 +46,9 @@ def scan(
     def flat(*arguments: Array) -> list[Any]:
         following, ys = step(list(arguments[: len(first)]), list(arguments[len(first) :]))
         following = list(map(asarray, following))
-        if _types(following) != _types(first):
-            before, after = (", ".join(map(str, _types(each))) for each in (first, following))
+        types = [types_of(x.value for x in each) for each in (first, following)]
+        if types[0] != types[1]:
+            before, after = (", ".join(map(str, each)) for each in types)
             raise ValueError(f"a step must keep the carry's types and shapes; it turned ({before}) into ({after})")
         return [*following, *ys, *([asarray(until(following), bool_).reshape(())] if until else [])]
 
@@ -69,10 +70,6 @@ def scan(
     outputs = None if summed else as_cell(body, inputs, reverse, over_time)
     outputs = outputs or hoisted(body, inputs, length, reverse, summed)
     return Scanned(outputs[: len(first)], outputs[len(first) :])
-
-
-def _types(arrays: Sequence[Array]) -> list[TileType]:
-    return [TileType(x.dtype, x.shape) for x in arrays]
 
 
 def _length(xs: Sequence[Array], length: int | None) -> int:

@@ -13,7 +13,7 @@ from tilestep.graph.blocks import Replay, bound
 from tilestep.graph.control import loop
 from tilestep.graph.graph import trace
 from tilestep.graph.indexing import take
-from tilestep.graph.nodes import NDArray, Operator, Value
+from tilestep.graph.nodes import NDArray, Operator, Value, types_of
 from tilestep.graph.scan.body import Body
 from tilestep.graph.scan.schedule import add_fused
 from tilestep.graph.training import add_block
@@ -33,7 +33,7 @@ class Scan(Operator):
     reverse: bool = False
 
     def types(self, *inputs: Value) -> Sequence[TileType]:
-        carry = [TileType(value.dtype, value.shape) for value in self.body.carry]
+        carry = types_of(self.body.carry)
         stacks = [TileType(y.dtype, (self.length, *y.shape)) for y in self.body.ys]
         return [*carry, *stacks, *[TileType(int64)] * self.body.stops]
 

@@ -13,10 +13,11 @@ import ml_dtypes
 import tilestep.graph as g
 import tilestep.language as ts
 from tilestep.graph import Array
+from tilestep.graph.array import widened
 from tilestep.ir.types import is_float
 from tilestep.language import Tile
 from tilestep.onnx.model import Node
-from tilestep.onnx.operators.signature import chosen, dtype_of, widened
+from tilestep.onnx.operators.signature import chosen, dtype_of
 
 
 def _in_float(formula: Callable[..., Tile], x: Array, *options: Any) -> Array:

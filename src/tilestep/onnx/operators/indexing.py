@@ -5,8 +5,9 @@ from __future__ import annotations
 import tilestep.graph as g
 import tilestep.language as ts
 from tilestep.graph import Array
+from tilestep.graph.array import widened
 from tilestep.ir.types import is_float
-from tilestep.onnx.operators.signature import Number, along_axis, chosen, widened
+from tilestep.onnx.operators.signature import Number, along_axis, chosen
 
 _REDUCTIONS = {"none": None, "add": "add", "mul": "multiply", "min": "minimum", "max": "maximum"}
 

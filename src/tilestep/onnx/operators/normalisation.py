@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import tilestep.graph as g
 from tilestep.graph import Array
-from tilestep.onnx.operators.signature import along_axis, chosen, dtype_of, widened
+from tilestep.graph.array import widened
+from tilestep.onnx.operators.signature import along_axis, chosen, dtype_of
 
 
 def _per_channel(x: Array, *vectors: Array) -> list[Array]:

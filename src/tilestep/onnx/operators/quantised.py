@@ -9,8 +9,9 @@ import numpy as np
 import tilestep.graph as g
 import tilestep.language as ts
 from tilestep.graph import Array
+from tilestep.graph.array import widened
 from tilestep.onnx.operators import windows
-from tilestep.onnx.operators.signature import along_axis, dtype_of, widened
+from tilestep.onnx.operators.signature import along_axis, dtype_of
 
 
 def _spread(parameter: Array, x: Array, axis: int, block_size: int = 0) -> Array:

@@ -8,8 +8,9 @@ from collections.abc import Callable
 import tilestep.graph as g
 import tilestep.language as ts
 from tilestep.graph import Array
+from tilestep.graph.array import widened
 from tilestep.ir.types import is_float
-from tilestep.onnx.operators.signature import Ints, Number, along_axis, widened
+from tilestep.onnx.operators.signature import Ints, Number, along_axis
 
 
 def _reduction(formula: Callable[[Array, Ints], Array]) -> Callable[..., Array]:

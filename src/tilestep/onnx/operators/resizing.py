@@ -10,8 +10,9 @@ import numpy as np
 
 import tilestep.graph as g
 from tilestep.graph import Array
+from tilestep.graph.array import widened
 from tilestep.ir.types import is_float
-from tilestep.onnx.operators.signature import Floats, Ints, along_axis, chosen, widened
+from tilestep.onnx.operators.signature import Floats, Ints, along_axis, chosen
 from tilestep.runtime.arrays import Array as NDArray
 
 _ROUNDINGS = {

@@ -12,8 +12,9 @@ import tilestep.graph as g
 import tilestep.language as ts
 from tilestep.graph import Array
 from tilestep.graph.arithmetic import broadcast_shapes
+from tilestep.graph.array import widened
 from tilestep.ir.types import is_float
-from tilestep.onnx.operators.signature import Ints, Number, Value, chosen, dtype_of, widened
+from tilestep.onnx.operators.signature import Ints, Number, Value, chosen, dtype_of
 
 _CONSTANT_TYPES = {"value_float": ts.float32, "value_floats": ts.float32, "value_int": ts.int64, "value_ints": ts.int64}
 

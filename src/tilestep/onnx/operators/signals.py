@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import tilestep.graph as g
 from tilestep.graph import Array
-from tilestep.onnx.operators.signature import Number, widened
+from tilestep.graph.array import widened
+from tilestep.onnx.operators.signature import Number
 
 
 def _fitted(x: Array, axis: int, length: int) -> Array:

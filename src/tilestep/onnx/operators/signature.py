@@ -11,7 +11,7 @@ from onnx import helper
 
 import tilestep.graph as g
 from tilestep.graph import Array
-from tilestep.ir.types import DTYPES, DType, arithmetic_type
+from tilestep.ir.types import DTYPES, DType
 from tilestep.onnx.model import Graph, Node
 
 # An input with one of these annotations must be known at plan time. The function gets Python numbers or symbols.
@@ -92,11 +92,6 @@ def dtype_of(code: int) -> DType:
     if (dtype := np.dtype(helper.tensor_dtype_to_np_dtype(code))) not in DTYPES:
         raise g.Unsupported(f"tilestep has no element type {helper.tensor_dtype_to_string(code).partition('.')[2]}")
     return dtype
-
-
-def widened(x: Array) -> Array:
-    """16-bit floats only store: a formula of several steps works in float32, and rounds once."""
-    return x.astype(arithmetic_type(x.dtype))
 
 
 def along_axis(vector: Array, axis: int, rank: int) -> Array:

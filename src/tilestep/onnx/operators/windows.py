@@ -9,8 +9,9 @@ import numpy as np
 
 import tilestep.graph as g
 from tilestep.graph import Array
+from tilestep.graph.array import widened
 from tilestep.ir.types import is_float
-from tilestep.onnx.operators.signature import Ints, along_axis, chosen, widened
+from tilestep.onnx.operators.signature import Ints, along_axis, chosen
 
 Pads = list[tuple[int, int]]
 

@@ -9,7 +9,7 @@ import triton
 from emulated_gpu import Emulated
 
 from tilestep.backends.cuda import machine
-from tilestep.ops.recurrent import Recurrence
+from tilestep.recurrent import Recurrence
 from tilestep.runtime.cuda import CudaPlan, CudaProgram
 
 

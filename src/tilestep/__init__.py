@@ -5,8 +5,8 @@ import typing
 from tilestep import migration
 from tilestep.backends import Gpu, Target
 from tilestep.language import *  # noqa: F403
-from tilestep.ops.recurrent import Cell, cell, cells, gru, lstm
 from tilestep.ops.repeat_interleave.operators import repeat_interleave, repeat_interleave_gradient
+from tilestep.recurrent import Cell, cell, cells, gru, lstm
 from tilestep.runtime import sizes
 from tilestep.runtime.kernel import Kernel, kernel
 from tilestep.runtime.memo import interpreted

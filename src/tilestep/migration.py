@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from tilestep.ops.recurrent import Cell, cells
+from tilestep.recurrent import Cell, cells
 
 MOVED = {
     "tilestep.ops.recurrent.api": {"_find": f"{__name__}:_stored_cell"},
@@ -26,7 +26,7 @@ MOVED = {
 
 
 def _stored_cell(module: str, name: str, options: dict[str, Any]) -> Cell:
-    cell = pkgutil.resolve_name(f"{module}:{name}")
+    cell = pkgutil.resolve_name(f"{module}:{name}".replace("tilestep.ops.recurrent.cells:", "tilestep:cells."))
     return cell.with_options(**options) if options else cell
 
 

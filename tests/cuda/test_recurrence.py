@@ -10,8 +10,9 @@ from gradient_checks import by_autograd, every_option
 from torch_loops import LOOPS, as_keywords, conditioned, leaky, random_arguments
 
 import tilestep as ts
-from tilestep.ops.recurrent import TORCH_NAMES, Recurrence, UnsupportedOnGpu, gpu_calls, gpu_refusal, reference
+from tilestep.ops.recurrent import TORCH_NAMES, UnsupportedOnGpu, reference
 from tilestep.ops.recurrent.cuda import schedule
+from tilestep.recurrent import Recurrence, gpu_calls, gpu_refusal
 
 # Limits under which 20 to 40 hidden units get each schedule.
 REGIMES = {

@@ -11,7 +11,7 @@ import pytest
 import tilestep as ts
 from tilestep.backends.cpu import binding, machine
 from tilestep.backends.cpu.target import Target
-from tilestep.ops.recurrent import Recurrence
+from tilestep.recurrent import Recurrence
 from tilestep.runtime.compiled import llvm_text
 
 CPUS = ["avx2", "avx512", "neon"]

@@ -8,7 +8,8 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch_loops import LOOPS, conditioned, leaky, random_arguments, run_loop
 
 import tilestep as ts
-from tilestep.ops.recurrent import TORCH_NAMES, FrozenWeights, Recurrence, torch_name
+from tilestep.ops.recurrent import TORCH_NAMES, FrozenWeights, reference, torch_name
+from tilestep.recurrent import Recurrence
 from tilestep.runtime.program import Layout
 
 
@@ -54,7 +55,7 @@ def by_loops(cell, tensors, options, layers):
 def test_the_reference_of_any_cell(cell):
     arrays, options = stack_of(cell, 2)
     expected = by_loops(cell, {name: torch.tensor(array) for name, array in arrays.items()}, options, 2)
-    assert_close(Recurrence(cell, "stack", 2, 2, save=cell.states[-1:]).reference(arrays | options), expected)
+    assert_close(reference.run(Recurrence(cell, "stack", 2, 2, save=cell.states[-1:]), arrays | options), expected)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +82,7 @@ def test_one_worker_takes_both_directions_of_a_small_sequence(length):
     arrays |= options | {"lengths": np.array([length])}
     program = recurrence.add_phase(ts.Program.taking({k: Layout.of(v) for k, v in arrays.items()}), "inference")
     assert program.launches[-1].grid == (1, 1, 1)
-    assert_close(ts.Plan(program)(*arrays.values()), recurrence.reference(arrays))
+    assert_close(ts.Plan(program)(*arrays.values()), reference.run(recurrence, arrays))
 
 
 @pytest.mark.parametrize("shape", [(3,), (2, 3)])
@@ -92,11 +93,11 @@ def test_one_step_is_lstm_cell_with_frozen_weights_too(shape):
     weights = {part: getattr(module, name).detach().numpy() for part, name in TORCH_NAMES.items()}
     step, program = Recurrence(ts.cells.lstm, "step"), ts.Program()
     frozen = FrozenWeights(step.cell, {torch_name(part, 0, 0): array for part, array in weights.items()})
-    step.add_forward(program, {name: program.input_like(name, array) for name, array in arrays.items()}, None, frozen)
+    step.add_forward(program, {name: program.input_like(name, array) for name, array in arrays.items()}, frozen)
     with ts.interpreted():
         for found in (
             run(step, arrays | weights),
-            step.reference(arrays | weights),
+            reference.run(step, arrays | weights),
             ts.Plan(program)(*arrays.values()),
         ):
             assert_close(found, module(x, state))

@@ -9,8 +9,9 @@ from torch_loops import random_arguments
 
 import tilestep as ts
 from tilestep.backends.cpu.target import Target
-from tilestep.ops.recurrent import Recurrence, Sizes
+from tilestep.ops.recurrent import Sizes
 from tilestep.ops.recurrent.cpu.schedule import GROUP_ROWS, CellCost, Machine, Problem, choose
+from tilestep.recurrent import Recurrence
 from tilestep.runtime.planner import Planner
 from tilestep.runtime.program import Layout
 from tilestep.runtime.system import Caches

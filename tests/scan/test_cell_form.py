@@ -8,7 +8,7 @@ from torch import nn
 import tilestep as ts
 import tilestep.torch as tt
 from tilestep.bench.scans_torch import loop
-from tilestep.ops.recurrent import Recurrence
+from tilestep.ops.recurrent import layers as gated
 
 pytestmark = pytest.mark.filterwarnings("error:scan runs")
 
@@ -17,8 +17,8 @@ pytestmark = pytest.mark.filterwarnings("error:scan runs")
 def layers(monkeypatch):
     """The cells that programs are built with."""
     torch.manual_seed(0)
-    cells, add = [], Recurrence.add_forward
-    monkeypatch.setattr(Recurrence, "add_forward", lambda self, *args: cells.append(self.cell) or add(self, *args))
+    cells, add = [], gated.add_forward
+    monkeypatch.setattr(gated, "add_forward", lambda *args: cells.append(args[1].call.cell) or add(*args))
     return cells
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import tilestep.graph as g
 from tilestep.audio.stream import Json, Network, Stream, count, expect, numbers
-from tilestep.ops.recurrent import TORCH_NAMES, cells, torch_name
+from tilestep.ops.recurrent import TORCH_NAMES, torch_name
+from tilestep.recurrent import cells
 
 _CELLS = {"LSTM": cells.lstm, "GRU": cells.gru}
 

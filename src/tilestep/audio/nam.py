@@ -8,7 +8,7 @@ from functools import partial
 
 import tilestep.graph as g
 from tilestep.audio.stream import Json, Network, Stream, count, leaky_relu, numbers, whole
-from tilestep.ops.recurrent import cells
+from tilestep.recurrent import cells
 
 VERSIONS = ("0.5", "0.6", "0.7")
 # In the order of their weights. Each scales and shifts a value inside a layer by a function of the condition.

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import tilestep.graph as g
 from tilestep.audio.stream import Json, Network, Stream, count, expect, leaky_relu, numbers, whole
-from tilestep.ops.recurrent import cells
+from tilestep.recurrent import cells
 from tilestep.weights.gates import reordered
 
 _ACTIVATIONS: dict[str, Callable[[g.Array], g.Array]] = {

@@ -9,7 +9,7 @@ import numpy as np
 
 import tilestep.graph as g
 from tilestep.language import Tile
-from tilestep.ops.recurrent import Cell
+from tilestep.recurrent import Cell
 from tilestep.runtime.arrays import Array
 
 Json = dict[str, Any]

@@ -12,7 +12,8 @@ from tilestep.cli.arguments import add_stack_arguments, names, positive_int
 from tilestep.cli.model import load_stack
 from tilestep.export import CPUS, SYSTEMS, to_c
 from tilestep.export.stacks import OPTIONAL_INPUTS
-from tilestep.ops.recurrent import PRECISIONS, Stack
+from tilestep.ops.recurrent import PRECISIONS
+from tilestep.recurrent import Stack
 
 _FOR_STACKS = ("prefix", "option", "batch", "steps", "inputs", "ascend")
 _FOR_C = ("system", "shape", "size", "constant", "max_size", "weights_at_run_time")

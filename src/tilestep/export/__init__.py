@@ -16,7 +16,7 @@ from tilestep.export.stacks import stack_inputs, stack_source
 from tilestep.export.variants import Source
 from tilestep.export.wasm import WebExport, web_export
 from tilestep.files import replacing
-from tilestep.ops.recurrent import Stack
+from tilestep.recurrent import Stack
 from tilestep.runtime.plan import Plan
 from tilestep.runtime.program import Program
 

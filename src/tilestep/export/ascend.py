@@ -20,7 +20,7 @@ from tilestep.export.header import SIGNATURE, check_name
 from tilestep.export.stacks import stack_inputs
 from tilestep.files import replacing
 from tilestep.ops.ascend import new_program
-from tilestep.ops.recurrent import Stack
+from tilestep.recurrent import Stack
 from tilestep.runtime.arrays import Array, as_array
 from tilestep.runtime.program import Buffer, Program
 

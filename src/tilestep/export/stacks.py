@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from tilestep.export.variants import MAX_SIZE, Declared, Source, checked_size, declaring
 from tilestep.ir import types as t
-from tilestep.ops.recurrent import Sizes, Stack
+from tilestep.ops.recurrent import Sizes
+from tilestep.recurrent import Stack
 from tilestep.runtime.program import Program
 
 OPTIONAL_INPUTS = ("lengths", "mask", "reset", "keep")

@@ -15,14 +15,22 @@ from tilestep.graph.nodes import NDArray, Operator, Value, apply, current_precis
 from tilestep.ir.types import TileType
 from tilestep.ops.dense import add_copy
 from tilestep.ops.dense.constants import contents, share_constants
-from tilestep.ops.recurrent import TORCH_NAMES, CellDefinition, FrozenWeights, Recurrence, torch_name
+from tilestep.ops.recurrent import (
+    TORCH_NAMES,
+    CellDefinition,
+    Description,
+    FrozenWeights,
+    layers,
+    reference,
+    torch_name,
+)
 from tilestep.runtime.program import Buffer, Program
 from tilestep.runtime.sizes import is_symbol
 
 
 @dataclass(frozen=True)
 class Recurrent(Operator):
-    call: Recurrence
+    call: Description
     names: tuple[str, ...]
     precision: str | None
 
@@ -40,7 +48,7 @@ class Recurrent(Operator):
         return [TileType(signature.dtype, shape) for shape in signature.shapes.values()]
 
     def reference(self, *inputs: NDArray) -> Sequence[Any]:
-        return self.call.reference(self._named(inputs))
+        return reference.run(self.call, self._named(inputs))
 
     def multiply_adds(self, *inputs: Value) -> int:
         named = self._named(inputs)
@@ -57,11 +65,12 @@ class Recurrent(Operator):
         if (x := named["x"]).shape[-1] > 1 and x.strides[-1] != 1:  # a tiled transpose is quicker than gathering rows
             named["x"] = program.temporary(x.shape, x.dtype)
             add_copy(program, x, named["x"])
-        self.call.add_forward(program, named, dict(zip(self.call.results, outputs, strict=True)), frozen)
+        results = dict(zip(self.call.results, outputs, strict=True))
+        layers.add_forward(program, self.call.check(named, frozen), named, results, frozen)
         share_constants(program.launches[first:])
 
 
-def recurrent(call: Recurrence, arrays: Mapping[str, Any], precision: str | None = None) -> list[Array]:
+def recurrent(call: Description, arrays: Mapping[str, Any], precision: str | None = None) -> list[Array]:
     """The call's `results`, for arguments with the names that it gives them."""
     given = {name: asarray(x).value for name, x in arrays.items() if x is not None}
     return list(map(Array, apply(Recurrent(call, tuple(given), precision or current_precision()), *given.values())))
@@ -80,7 +89,7 @@ def recurrence(
 
     Gives y, [steps, batch, directions, width], and the final states, each [directions, batch, width] like the initial.
     """
-    call = Recurrence(cell, "stack", 1, len(weights), reverse)
+    call = Description(cell, "stack", 1, len(weights), reverse)
     arrays = {
         torch_name(part, 0, d): asarray(w) for d, own in enumerate(weights) for part, w in own.items() if w is not None
     }

@@ -6,7 +6,7 @@ import numbers
 from typing import Any
 
 from tilestep.backends.ascend.chips import CHIPS
-from tilestep.ops.recurrent import Call, gathered
+from tilestep.ops.recurrent import gathered
 from tilestep.ops.recurrent.ascend import AscendProgram
 from tilestep.ops.repeat_interleave.ascend import schedule as repeat
 from tilestep.ops.repeat_interleave.operators import repeat_interleave
@@ -33,7 +33,7 @@ def schedule(operator: Any, /, *args: Any, cores: int = _USUAL_CORES, **options:
         raise TypeError("out was given; a program for an NPU gets its outputs when it is run")
     if operator is repeat_interleave:
         repeat.add_call(program, *args, **options)
-    elif hasattr(operator, "request") and isinstance(call := operator.request(*args, **options), Call):
+    elif hasattr(operator, "request") and hasattr(call := operator.request(*args, **options), "recurrence"):
         arrays = gathered(call.given)
         for name, array in arrays.items():
             program.input(name, array.shape, array.dtype)

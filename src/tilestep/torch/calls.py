@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilestep.ops.recurrent import NOT_DIFFERENTIABLE, Recurrence, UnsupportedOnGpu
+from tilestep.ops.recurrent import NOT_DIFFERENTIABLE, UnsupportedOnGpu
+from tilestep.recurrent import Recurrence
 from tilestep.torch import gpu, internals, tapes
 from tilestep.torch.cells import CellRunner
 from tilestep.torch.layers import layer_by_layer, with_indices

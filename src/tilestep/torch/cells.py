@@ -10,7 +10,8 @@ from weakref import WeakValueDictionary
 from torch import Tensor
 
 from tilestep.migration import renamed_cell
-from tilestep.ops.recurrent import CellDefinition, FrozenWeights, Recurrence, cells
+from tilestep.ops.recurrent import CellDefinition, FrozenWeights
+from tilestep.recurrent import Recurrence, cells
 from tilestep.runtime.program import Layout, Program
 from tilestep.torch.plans import Runner
 

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from tilestep.ops.recurrent import MAX_FEATURES, TORCH_NAMES, Recurrence, cells
+from tilestep.ops.recurrent import MAX_FEATURES, TORCH_NAMES
+from tilestep.recurrent import Recurrence, cells
 from tilestep.runtime.memo import is_interpreting
 from tilestep.torch import calls, gpu, internals, operators  # noqa: F401 (registers the operators)
 from tilestep.torch.calls import Call

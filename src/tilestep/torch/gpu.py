@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilestep.ops import recurrent
-from tilestep.ops.recurrent import Recurrence, UnsupportedOnGpu
+from tilestep import recurrent
+from tilestep.ops.recurrent import UnsupportedOnGpu
+from tilestep.recurrent import Recurrence
 from tilestep.runtime.cuda import device as cuda_device
 from tilestep.torch import internals
 from tilestep.torch.plans import TORCH_TYPES, refuse_freed

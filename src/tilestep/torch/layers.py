@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tilestep.ops.recurrent import INDICES, TORCH_NAMES, Recurrence, Signature, torch_name
+from tilestep.ops.recurrent import INDICES, TORCH_NAMES, Signature, torch_name
+from tilestep.recurrent import Recurrence
 from tilestep.torch.plans import layout_of
 
 RunLayer = Callable[[Recurrence, dict[str, Tensor]], Sequence[Tensor]]

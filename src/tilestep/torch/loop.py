@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tilestep.ops.recurrent import TORCH_NAMES, PlainStep, Recurrence, Signature
+from tilestep.ops.recurrent import TORCH_NAMES, PlainStep, Signature
+from tilestep.recurrent import Recurrence
 from tilestep.torch.layers import layer_by_layer, signature_of, with_indices
 from tilestep.torch.meanings import MEANINGS, widened
 from tilestep.torch.plans import OUR_TYPES

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilestep.ops.recurrent import TORCH_NAMES, Recurrence, UnsupportedOnGpu, torch_name
+from tilestep.ops.recurrent import TORCH_NAMES, UnsupportedOnGpu, torch_name
+from tilestep.recurrent import Recurrence
 from tilestep.torch import calls
 from tilestep.torch.cells import runner_named
 from tilestep.torch.layers import signature_of

@@ -10,15 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
-from tilestep.ops.recurrent import (
-    TORCH_NAMES,
-    CellDefinition,
-    Recurrence,
-    Sizes,
-    initial_states,
-    refuse_unknown,
-    torch_name,
-)
+from tilestep.ops.recurrent import TORCH_NAMES, CellDefinition, Sizes, initial_states, refuse_unknown, torch_name
+from tilestep.recurrent import Recurrence
 from tilestep.torch import calls, internals
 from tilestep.torch.calls import Call
 from tilestep.torch.cells import runner_of

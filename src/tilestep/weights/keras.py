@@ -13,7 +13,8 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from tilestep.ops.recurrent import ACTIVATIONS, torch_name
+from tilestep.ops.recurrent import torch_name
+from tilestep.recurrent import ACTIVATIONS
 from tilestep.runtime.arrays import Array
 from tilestep.weights.candidates import KINDS, Candidate, Contents
 from tilestep.weights.gates import reordered

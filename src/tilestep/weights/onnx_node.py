@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 import numpy as np
 
 from tilestep.ir.types import FLOATS, DType, Shape
-from tilestep.ops.recurrent import ACTIVATIONS, MAX_FEATURES, Cell, onnx_cell
+from tilestep.ops.recurrent import MAX_FEATURES
+from tilestep.recurrent import ACTIVATIONS, Cell, onnx_cell
 from tilestep.weights.gates import Concatenate, Tensor, reordered, reset_before
 
 if TYPE_CHECKING:

@@ -9,17 +9,9 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from tilestep.ir.types import FLOATS
-from tilestep.ops.recurrent import (
-    TORCH_NAMES,
-    CellDefinition,
-    FrozenWeights,
-    cells,
-    gru_cell,
-    lstm_cell,
-    rnn_cell,
-    torch_name,
-)
-from tilestep.ops.recurrent import Stack as PlainStack
+from tilestep.ops.recurrent import TORCH_NAMES, CellDefinition, FrozenWeights, torch_name
+from tilestep.recurrent import Stack as PlainStack
+from tilestep.recurrent import cells, gru_cell, lstm_cell, rnn_cell
 from tilestep.runtime.arrays import Array
 from tilestep.runtime.program import Buffer, Program
 from tilestep.weights import masking, named

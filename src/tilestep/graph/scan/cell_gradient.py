@@ -10,7 +10,7 @@ from tilestep.graph.gradients import Gradients, Pullback, linearise
 from tilestep.graph.nodes import Operator, Value, apply
 from tilestep.graph.recurrent import Recurrent
 from tilestep.ir.types import TileType
-from tilestep.ops.recurrent import NOT_DIFFERENTIABLE, Recurrence
+from tilestep.ops.recurrent import NOT_DIFFERENTIABLE, Description, layers
 from tilestep.runtime.program import Buffer, Program
 
 
@@ -18,7 +18,7 @@ from tilestep.runtime.program import Buffer, Program
 class _Pass(Operator):
     """The forward pass, which also gives a tape; or the backward one, if any gradients are `wanted`."""
 
-    call: Recurrence
+    call: Description
     names: tuple[str, ...]
     wanted: tuple[str, ...] = ()
 
@@ -35,10 +35,10 @@ class _Pass(Operator):
 
     def add_to(self, program: Program, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
         named = dict(zip(self.names, inputs, strict=True))
-        if self.wanted:
-            self.call.add_backward(program, named, self.wanted, dict(zip(self.wanted, outputs, strict=True)))
-        else:
-            self.call.add_forward(program, named, dict(zip([*self.call.results, "tape"], outputs, strict=True)))
+        add, names = (
+            (layers.add_backward, self.wanted) if self.wanted else (layers.add_forward, (*self.call.results, "tape"))
+        )
+        add(program, self.call.check(named), named, dict(zip(names, outputs, strict=True)))
 
 
 @linearise.register

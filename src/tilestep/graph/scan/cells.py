@@ -25,7 +25,7 @@ from tilestep.graph.nodes import Node, Value
 from tilestep.graph.recurrent import recurrent
 from tilestep.graph.scan.body import Body
 from tilestep.graph.views import unviewed
-from tilestep.ops.recurrent import MAX_FEATURES, CellDefinition, Recurrence
+from tilestep.ops.recurrent import MAX_FEATURES, CellDefinition, Description
 from tilestep.runtime.sizes import is_symbol
 
 _MOST_NODES = 200
@@ -153,7 +153,7 @@ class _Form:
             arrays[f"w_{name}"], arrays[f"b_{name}"] = concatenate(self.weights[kind]), concatenate(self.biases[kind])
         for name, state in zip(cell.states, self.states, strict=True):
             arrays[f"{name}0"] = self.first[self.body.carry.index(state)]
-        call = Recurrence(cell, reverse=reverse, save=tuple([f"y{number}" for number in range(len(self.saved))]))
+        call = Description(cell, reverse=reverse, save=tuple([f"y{number}" for number in range(len(self.saved))]))
         y, *others = recurrent(call, arrays)
         stacks = dict(zip([self.following[0], *self.saved], [y, *others[len(self.states) :]], strict=True))
         return [

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import tilestep.language as ts
-from tilestep.ops.recurrent.core.signature import Signature
+from tilestep.ops.recurrent.core.signature import Description
 from tilestep.ops.recurrent.core.step import PlainStep
 from tilestep.ops.recurrent.core.weights import direction_of
 from tilestep.ops.recurrent.results import Result
@@ -60,9 +60,10 @@ def lstm(
     return _recur(step, {"h": h0, "c": c0}, *tensors, **options)
 
 
-def run(signature: Signature, arrays: Mapping[str, Array]) -> list[Array]:
+def run(call: Description, arrays: Mapping[str, Array]) -> list[Array]:
     """The results of a call of any cell."""
-    call, cell, packed = signature.call, signature.cell, "batch_sizes" in arrays
+    signature = call.with_values(arrays).check(arrays)
+    cell, packed = signature.cell, "batch_sizes" in arrays
     plain, arrays = PlainStep(call.cell, cell.sizes, ts.float64, _MEANINGS), {k: _wide(v) for k, v in arrays.items()}
     results = {name: np.zeros(shape) for name, shape in signature.shapes.items()}
 

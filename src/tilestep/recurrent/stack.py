@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from tilestep.ops.recurrent.core.definition import CellDefinition
-from tilestep.ops.recurrent.core.signature import gathered, initial_states, refuse_unknown
-from tilestep.ops.recurrent.core.weights import FrozenWeights
-from tilestep.ops.recurrent.recurrence import Recurrence
+from tilestep.ops.recurrent import CellDefinition, FrozenWeights, gathered, initial_states, refuse_unknown
+from tilestep.recurrent.recurrence import Recurrence
 from tilestep.runtime.arrays import Array, as_array
 from tilestep.runtime.plan import Plan, delivered, run_into
 from tilestep.runtime.planner import Planner

@@ -1,4 +1,4 @@
-"""`Recurrence`: the one way to add a stack of recurrent layers to a program, for every front end and target."""
+"""Adds a checked call to a program, a layer at a time, by the schedules of the program's device."""
 
 from __future__ import annotations
 
@@ -10,72 +10,31 @@ from typing import Any
 
 import tilestep.language as ts
 from tilestep.ops.copying import add_copy, add_sum
-from tilestep.ops.recurrent import cpu, reference
+from tilestep.ops.recurrent import cpu
 from tilestep.ops.recurrent.core.layer import ALL, Direction, Extras, Gradients, Layer, Results
-from tilestep.ops.recurrent.core.signature import Description, Signature
+from tilestep.ops.recurrent.core.signature import Signature
 from tilestep.ops.recurrent.core.weights import FrozenWeights, direction_of, expect
-from tilestep.runtime.arrays import Array
 from tilestep.runtime.program import Buffer, Program
 
 Buffers = Mapping[str, Buffer]
 
 
-class Recurrence(Description):
-    """The description of a call, which can add itself to a program for any target."""
+def add_forward(
+    program: Program, signature: Signature, inputs: Buffers, outputs: Buffers, frozen: FrozenWeights | None = None
+) -> None:
+    """Writes those results that `outputs` names, and a "tape" if it names one. y's last axis may be split."""
+    call = signature.call
+    if frozen is not None:
+        named = frozen.arrays.items()
+        inputs = {**inputs, **{call.frozen_name(name): program.constant(array) for name, array in named}}
+    layers = _Stack(program, signature, inputs).layers(outputs, outputs.get("tape"))
+    _schedules(program).add_forward(program, layers, call.recompute, frozen)
 
-    __slots__ = ()
 
-    def add_forward(
-        self,
-        program: Program,
-        inputs: Buffers,
-        outputs: Buffers | None = None,
-        frozen: FrozenWeights | None = None,
-        taped: bool = False,
-    ) -> None:
-        """Writes those `results` that `outputs` names, and a "tape" if it names one. y's last axis may be split.
-
-        By default the program gets new outputs: all results, and then a tape if `taped`.
-        """
-        signature = self.check(inputs, frozen)
-        if outputs is None:
-            outputs = {name: program.output(name, shape, signature.dtype) for name, shape in signature.shapes.items()}
-            if taped:
-                outputs["tape"] = program.output("tape", (signature.tape_size,), signature.tape_dtype)
-        if frozen is not None:
-            named = frozen.arrays.items()
-            inputs = {**inputs, **{self.frozen_name(name): program.constant(array) for name, array in named}}
-        layers = _Stack(program, signature, inputs).layers(outputs, outputs.get("tape"))
-        _schedules(program).add_forward(program, layers, self.recompute, frozen)
-
-    def add_backward(
-        self, program: Program, inputs: Buffers, wanted: Sequence[str], outputs: Buffers | None = None
-    ) -> None:
-        """`inputs` also has the "tape", and "d" and a result's name for each result that has a gradient.
-
-        The gradient of each argument in `wanted` goes to `outputs`, which by default are new ones of the program.
-        """
-        signature = self.check(inputs)
-        seeds = {name: inputs[f"d{name}"] for name in self.results if f"d{name}" in inputs}
-        for name, seed in seeds.items():
-            expect(f"d{name}", seed, signature.shapes[name], f"as {name} has", signature.dtype)
-        gradients = outputs or {
-            name: program.output(f"gradient of {name}", inputs[name].shape, signature.dtype) for name in wanted
-        }
-        _Stack(program, signature, inputs).add_backward(seeds, gradients)
-
-    def add_phase(self, program: Program, phase: str, wanted: Sequence[str] = ()) -> Program:
-        """Adds "inference", "forward" or "backward" on all of the program's inputs."""
-        inputs = {buffer.allocation.name: buffer for buffer in program.inputs}
-        if phase == "backward":
-            self.add_backward(program, inputs, wanted)
-        else:
-            self.add_forward(program, inputs, taped=phase == "forward")
-        return program
-
-    def reference(self, arrays: Mapping[str, Array]) -> list[Array]:
-        """The `results`, by plain float64 NumPy."""
-        return reference.run(self.with_values(arrays).check(arrays), arrays)
+def add_backward(program: Program, signature: Signature, inputs: Buffers, gradients: Buffers) -> None:
+    """`inputs` also has the "tape", and "d" and a result's name for each result that has a gradient."""
+    seeds = {name: inputs[f"d{name}"] for name in signature.shapes if f"d{name}" in inputs}
+    _Stack(program, signature, inputs).add_backward(seeds, gradients)
 
 
 def _schedules(program: Program) -> ModuleType:

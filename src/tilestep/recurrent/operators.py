@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from tilestep.ops.operator import Operator, P
-from tilestep.ops.recurrent import cells
-from tilestep.ops.recurrent.calls import Call, Pullback
-from tilestep.ops.recurrent.cells.variants import lstm_cell
 from tilestep.ops.recurrent.results import Result
+from tilestep.recurrent import cells
+from tilestep.recurrent.calls import Call, Pullback
+from tilestep.recurrent.cells.variants import lstm_cell
 
 GRU_GATES = ("r", "z", "n", "n_h")
 LSTM_GATES = ("i", "f", "g", "o", "tanh_c", "c")

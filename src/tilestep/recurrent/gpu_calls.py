@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 import tilestep.language as ts
-from tilestep.ops.recurrent.core.layer import UnsupportedOnGpu
-from tilestep.ops.recurrent.core.signature import INDICES, gathered
+from tilestep.ops.recurrent import INDICES, UnsupportedOnGpu, gathered
 from tilestep.ops.recurrent.cuda.schedule import Choice
-from tilestep.ops.recurrent.recurrence import Recurrence
+from tilestep.recurrent.recurrence import Recurrence
 from tilestep.runtime.arrays import is_on_gpu
 from tilestep.runtime.cuda import CudaPlan, CudaProgram
 from tilestep.runtime.cuda.device import Device, declare, fill, layout, on_one_device, overlap, tensor_on

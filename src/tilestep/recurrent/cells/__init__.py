@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import tilestep.language as ts
 from tilestep.language import Tile
-from tilestep.ops.recurrent.calls import cell
-from tilestep.ops.recurrent.cells.activations import Activation, activate, clamped
+from tilestep.recurrent.calls import cell
+from tilestep.recurrent.cells.activations import Activation, activate, clamped
 
 Gates = tuple[Tile, ...]
 Saved = dict[str, Tile]

@@ -10,11 +10,17 @@ from typing import Any
 import numpy as np
 
 from tilestep.laziness import cached_property
-from tilestep.ops.recurrent.core.definition import CellDefinition, Dimension
-from tilestep.ops.recurrent.core.signature import NOT_DIFFERENTIABLE, gathered, initial_states, refuse_unknown
-from tilestep.ops.recurrent.core.weights import TORCH_NAMES
-from tilestep.ops.recurrent.recurrence import Recurrence
+from tilestep.ops.recurrent import (
+    NOT_DIFFERENTIABLE,
+    TORCH_NAMES,
+    CellDefinition,
+    Dimension,
+    gathered,
+    initial_states,
+    refuse_unknown,
+)
 from tilestep.ops.recurrent.results import Named, Result
+from tilestep.recurrent.recurrence import Recurrence
 from tilestep.runtime.arrays import Array, OnGpu, as_target
 from tilestep.runtime.plan import Plan, run_into
 from tilestep.runtime.planner import Planner
@@ -112,7 +118,7 @@ def cell(
 
 
 def _on_gpu() -> Any:
-    from tilestep.ops.recurrent import gpu_calls  # it needs PyTorch
+    from tilestep.recurrent import gpu_calls  # it needs PyTorch
 
     return gpu_calls
 

@@ -8,9 +8,9 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
-from tilestep.ops.recurrent import cells
-from tilestep.ops.recurrent.calls import Cell
-from tilestep.ops.recurrent.cells.activations import Activation, spelt_out
+from tilestep.recurrent import cells
+from tilestep.recurrent.calls import Cell
+from tilestep.recurrent.cells.activations import Activation, spelt_out
 
 _ONNX_ACTIVATIONS = {
     "RNN": ("nonlinearity",),

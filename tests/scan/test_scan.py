@@ -1,5 +1,6 @@
 """`tilestep.torch.scan` means what the loop means, whatever the step does and whatever changes between calls."""
 
+import argparse
 import copy
 import cProfile
 import functools
@@ -193,7 +194,10 @@ def indirect_reads(settings):
     name, weight, gains, zeros = "gain", torch.ones(1), nn.ParameterDict({"gain": 0.5}), [0.0]
     table, holder = {"gain": 0.5}, types.SimpleNamespace(gain=0.5)
     view, objects, weight.gain = table.values(), np.array([holder]), 0.5
-    cached = functools.cache(lambda: holder.gain)
+    cached, bounded = functools.cache(lambda: holder.gain), functools.lru_cache(2)(lambda _: weight * holder.gain)
+    cached(), bounded(0)  # so that the step never runs their code
+    tied, usual = [weight, weight], types.SimpleNamespace(gain=0.5)
+    options, defaults = argparse.Namespace(gain=0.5), argparse.Namespace(gain=0.5)
 
     def imported():
         import scan_settings
@@ -218,6 +222,12 @@ def indirect_reads(settings):
         "objects": (lambda: objects[0].gain, lowered(holder)),
         "view": (lambda: sum(view), lambda: table.update(gain=0.25)),
         "cache": (lambda: cached(), lambda: lowered(holder)() or cached.cache_clear()),
+        "refilled": (lambda: bounded(0), lambda: lowered(holder)() or bounded.cache_clear() or bounded(0)),
+        "cached tensor": (lambda: bounded(1), lambda: weight.mul_(0.5)),
+        "tied": (lambda: 0.5 if tied[0] is tied[1] else 0.25, lambda: tied.__setitem__(1, weight.clone())),
+        "equal": (lambda: 0.5 if holder == usual else 0.25, lowered(holder)),
+        "among": (lambda: 0.5 if holder in [usual] else 0.25, lowered(holder)),
+        "arguments": (lambda: 0.5 if options == defaults else 0.25, lowered(options)),
         "sign": (lambda: math.copysign(0.5, zeros[0]), lambda: zeros.__setitem__(0, -0.0)),
     }
 
@@ -236,6 +246,46 @@ def test_what_is_read_indirectly_is_read_on_every_call(way, monkeypatch):
     assert_same(step, torch.zeros(3), torch.ones(5, 3))
     change()
     assert_same(step, torch.zeros(3), torch.ones(5, 3))
+
+
+def test_a_step_may_ask_which_objects_the_carry_holds():
+    start, other, xs = torch.ones(3), torch.ones(3), torch.ones(6, 3)
+
+    def from_start(h, x):
+        return decay(-h if h is start else h, x)
+
+    def of_pair(pair, x):
+        h, y = decay(pair[0], x if pair[0] is pair[1] else -x)
+        return (h, h if merges else h + 1), y
+
+    for first in (other, start, other):
+        assert_same(from_start, first, xs)
+    merges = False
+    for first in ((start, other), (start, start)):
+        assert_same(of_pair, first, xs)
+    merges = True
+    with pytest.warns(UserWarning, match="which objects the carry's tensors are"):
+        assert_same(of_pair, (start, other), xs)
+
+
+def test_a_carry_that_holds_a_tensor_twice_is_recorded_once(probes):
+    start, xs = torch.ones(3, requires_grad=True), torch.ones(6, 3)
+
+    def step(pair, x):
+        h, y = decay(pair[0] * start - 2 * pair[1], x)
+        return (h, h), y
+
+    ours, _, theirs = (scan(step, (start, start), xs)[1] for scan in (tt.scan, tt.scan, loop))
+    assert_all_close(*[[y, *torch.autograd.grad(y.sum(), start)] for y in (ours, theirs)])
+    assert len(probes) == 1
+
+
+def test_a_step_may_ask_whether_the_carry_requires_grad():
+    def step(h, x):
+        return decay(h.detach() if h.requires_grad else h, x)
+
+    xs = torch.ones(6, 3, requires_grad=True)
+    assert_all_close(*[torch.autograd.grad(scan(step, torch.zeros(3), xs)[1].sum(), xs) for scan in (tt.scan, loop)])
 
 
 def test_a_debugger_and_a_profiler_go_on_afterwards():
@@ -319,6 +369,8 @@ def obstacles(log, total, counter):
         "value into Python": lambda h: torch.Tensor([h[1], h[2], h[0]]),
         "sets a tensor's .data": lambda h: setattr(h, "data", h.data.clamp(max=0.5)) or h,
         "reads a tensor's .grad": lambda h: h if total.grad is None else -h,
+        "reads a tensor's .is_leaf": lambda h: h if total.is_leaf else -h,
+        "calls id": lambda h: h * bool(id(total)),
         "uses numpy.random": lambda h: h * np.random.rand(),
         "itertools.count": lambda h: h + next(counter),
         "calls print": lambda h: print("step") or h,

@@ -10,8 +10,10 @@ import collections
 import dis
 import enum
 import functools
+import gc
 import hashlib
 import importlib.util
+import itertools
 import operator
 import os
 import random
@@ -40,6 +42,8 @@ _REFLECTION |= {
     prefix + name for prefix in ("", "_", "named_") for name in ("children", "modules", "parameters", "buffers")
 }
 _REFLECTION |= {"get_submodule", "get_parameter", "get_buffer", "state_dict", "asdict", "astuple"}
+_WHOLE_READS = {"repr", "str", "format", "eq", "ne", "contains", "index", "count", "remove", "__eq__", "__ne__"}
+_CACHE = type(functools.cache(len))
 _USES_OF_GLOBALS = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"}
 
 _TORCH, _OURS = (os.path.dirname(package.__file__ or "") + os.sep for package in (torch, ts))
@@ -72,9 +76,10 @@ class Reach:
 
     def __init__(self) -> None:
         self._seen: set[tuple[types.CodeType, int]] = set()  # equal code may stand in two modules
-        self._names = {"__wrapped__"}  # which a cache calls without naming it
+        self._names: set[str] = set()
         self._globals: dict[int, tuple[dict[str, Any], list[str]]] = {}
         self._is_reflective = False
+        self._compares = False  # objects, so that a namespace's attributes are read with no name given
 
     def knows(self, frame: types.FrameType) -> bool:
         return (frame.f_code, id(frame.f_globals)) in self._seen
@@ -83,10 +88,13 @@ class Reach:
         code = frame.f_code
         texts = [text for text in code.co_consts if type(text) is str]
         self._names = self._names | {*code.co_names, code.co_name, *texts}  # a new set, as threads may be reading
+        if code.co_name in ("__eq__", "__contains__"):  # such as argparse.Namespace's
+            self._is_reflective |= not _REFLECTION.isdisjoint(code.co_names)
         if author_of(code.co_filename) == "user":
             instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
             matches_classes = any(each.opname == "MATCH_CLASS" for each in instructions)
             self._is_reflective |= matches_classes or not _REFLECTION.isdisjoint(code.co_names)
+            self._compares |= _may_compare(instructions) or not _WHOLE_READS.isdisjoint(code.co_names)
             self._follow(frame.f_globals, [each.argval for each in instructions if each.opname in _USES_OF_GLOBALS])
             self._follow(sys.modules, _imported(instructions, frame.f_globals.get("__package__")))
         self._seen.add((code, id(frame.f_globals)))
@@ -174,9 +182,15 @@ class Reach:
         names, members = self._names, [member for base in _own_bases(kind) for member in vars(base).items()]
         return kind, [part for name, part in members if name in names or (self._is_reflective and name[:2] != "__")]
 
+    def _of_cache(self, cache: Any) -> Opened:
+        """Only the garbage collector is shown its keys and results."""
+        held = [part for part in gc.get_referents(cache) if part is not vars(cache) and part is not type(cache)]
+        return None, [*held, self._named(vars(cache))]
+
     def _of_object(self, item: Any) -> Opened:
         own, parts = _contents(item)
-        attributes = self._named(getattr(item, "__dict__", {}))
+        is_whole = self._compares and isinstance(item, types.SimpleNamespace)
+        attributes = dict(vars(item)) if is_whole else self._named(getattr(item, "__dict__", {}))
         if hasattr(type(item), "__slots__"):
             slots = [
                 name for name in self._names if type(getattr(type(item), name, None)) is types.MemberDescriptorType
@@ -200,6 +214,7 @@ _OPENERS: dict[type, Callable[[Reach, Any], Opened] | None] = {
     types.MethodType: Reach._of_method,
     types.ModuleType: Reach._of_module,
     type: Reach._of_class,
+    _CACHE: Reach._of_cache,
     object: Reach._of_object,
 }
 
@@ -212,6 +227,15 @@ def _opener(kind: type) -> Callable[[Reach, Any], Opened] | None:
 @functools.lru_cache(1024)
 def _own_bases(kind: type) -> list[type]:
     return [base for base in kind.__mro__ if base.__module__.partition(".")[0] not in ("builtins", "torch")]
+
+
+def _may_compare(instructions: list[dis.Instruction]) -> bool:
+    """Whether it has `==`, `!=` or `in` with something other than a literal."""
+    return any(
+        (each.opname == "CONTAINS_OP" or (each.opname == "COMPARE_OP" and each.argval in ("==", "!=")))
+        and (each.is_jump_target or before.opname not in ("LOAD_CONST", "LOAD_SMALL_INT"))
+        for before, each in itertools.pairwise(instructions)
+    )
 
 
 def _imported(instructions: list[dis.Instruction], package: str | None) -> Iterator[str]:
@@ -261,4 +285,6 @@ def _contents(item: Any) -> Opened:
         return NotImplemented, []
     if hasattr(item, "__dict__") or hasattr(kind, "__slots__"):
         return item if isinstance(item, np.ufunc) else None, own_class
+    if kind.__name__ == "_lru_list_elem":  # its cache shows what it holds
+        return None, []
     return item if isinstance(item, Hashable) else NotImplemented, []

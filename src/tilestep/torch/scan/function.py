@@ -81,13 +81,13 @@ _outside_dynamo = internals.without_dynamo(scan)
 
 
 def _run(loop: Loop, known: _Known, settling: int = _SETTLING_STEPS) -> Results:
-    given, structure = flatten(loop.carry)
-    given += loop.xs
+    carry, structure = flatten(loop.carry)
+    given = carry + loop.xs
     if (leaves := others(structure)) and not all(isinstance(leaf, int | float | str) for leaf in leaves):
         reason = "its carry holds an object that is no tensor, tuple, list or dict"
         _warn(Obstacle(reason, None), known)
         return loop.finish()
-    roots = [loop.step, loop.until]
+    roots = [loop.step, loop.until, *carry]  # for the step can tell which of those are tensors that it closes over
     state = known.reach.state(roots)
     if shortcut := _shortcut_key(loop, structure, state):
         tensors = given + state.tensors

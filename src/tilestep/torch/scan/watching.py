@@ -18,10 +18,11 @@ from tilestep.torch.scan.nests import flatten
 _APPLY = getattr(Function.apply, "__code__", None)  # in PyTorch 2.16 it is a builtin
 _PURE_MODULES = {"builtins", "torch", "math", "cmath", "numpy", "itertools", "collections", "sys", "re", "functools"}
 _PURE_MODULES |= {"_operator", "_functools", "_collections", "_abc", "_sre", "_thread", "_weakref", "_bisect", "_heapq"}
-_EFFECTS = {"print", "input", "open", "breakpoint", "globals", "eval", "exec"}
+_EFFECTS = {"print", "input", "open", "breakpoint", "globals", "eval", "exec", "id", "cache_info"}
 _READS = {"tolist", "numpy", "data_ptr", "untyped_storage", "storage", "__array__", "__dlpack__", "__repr__", "apply_"}
 _AUTOGRAD = {"register_hook", "retain_grad", "backward", "grad", "manual_seed"}
 _CONVERSIONS = {"tolist", "numpy", "__float__", "__int__", "__index__", "__bool__"}
+_HISTORY = {"grad_fn", "is_leaf", "_base", "_version"}
 _CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
 
 
@@ -51,6 +52,7 @@ class Watcher(TorchFunctionMode):
         self.reach, self.roots, self.state = reach, roots, reach.state(roots)
         self.obstacle: Obstacle | None = None
         self.calls_functions = False  # of autograd's
+        self.reads_requires_grad = False
         self.line: Line | None = None
         self._callers: list[Line | None] = []
         self._checked: set[Line | None] = {None}
@@ -77,6 +79,11 @@ class Watcher(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not self._ignored and (reason := _unrecorded_work(func, args, kwargs or {})):
             self.refuse(reason)
+        if not self._ignored and getattr(func, "__name__", None) == "__get__" and _is_for_user(sys._getframe(1)):
+            attribute = getattr(func.__self__, "__name__", None)
+            self.reads_requires_grad |= attribute == "requires_grad"
+            if attribute in _HISTORY:
+                self.refuse(f"it reads a tensor's .{attribute}")
         return func(*args, **kwargs or {})
 
     def _compare(self) -> None:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from tilestep.export.variants import MAX_SIZE, Declared, Source, checked_size, declaring
 from tilestep.ir import types as t
-from tilestep.ops.recurrent import Sizes
 from tilestep.recurrent import Stack
 from tilestep.runtime.program import Program
 
@@ -20,16 +19,20 @@ def stack_inputs(stack: Stack, batch: int | None, steps: int | None, inputs: Seq
     inputs = [inputs] if isinstance(inputs, str) else list(inputs)
     if unknown := [name for name in inputs if name not in OPTIONAL_INPUTS]:
         raise ValueError(f"inputs has {unknown[0]!r}; expected any of {', '.join(OPTIONAL_INPUTS)}")
-    cell, sizes = stack.cell, Sizes(stack.hidden_size, stack.output_size)
+    cell, sizes = stack.cell, stack.frozen.sizes
     leading = (batch, length) if stack.batch_first else (length, batch)
     depth = stack.num_layers * (1 + stack.bidirectional)
-    shapes: dict[str, tuple[int | str, ...]] = {"x": (*leading, stack.input_size)}
-    shapes |= {f"{name}0": (depth, batch, n) for name, n in cell.sized(sizes).states.items()}
+    own = {name: sizes.of(shape) for name, shape in cell.shapes.items()}
+    shapes: dict[str, tuple[int | str, ...]] = {
+        "x": (*leading, *([stack.input_size] if stack.input_size else own["x"]))
+    }
+    shapes |= {f"{name}0": (depth, batch, *own[name]) for name in cell.states}
     optional = {"lengths": (batch,), "mask": leading, "reset": leading, "keep": (depth, batch, sizes.output)}
     shapes |= {name: optional[name] for name in OPTIONAL_INPUTS if name in inputs}
-    shapes |= {name: (*leading, sizes.of(width)) for name, width in cell.step_inputs.items()}
-    shapes |= {name: (batch, sizes.of(width)) for name, width in cell.sequence_inputs.items()}
+    shapes |= {name: (*leading, *own[name]) for name in cell.step_inputs}
+    shapes |= {name: (batch, *own[name]) for name in cell.sequence_inputs}
     dtypes = dict.fromkeys(shapes, t.as_dtype(stack.dtype)) | {"lengths": t.int64, "mask": t.bool_, "reset": t.bool_}
+    dtypes |= {name: t.as_dtype(dtype) for name, dtype in cell.dtypes.items()}
     return {name: Declared(dtypes[name], shape) for name, shape in shapes.items()}
 
 

@@ -2,6 +2,7 @@
 
 from tilestep.graph.arithmetic import broadcast_shapes
 from tilestep.graph.array import Array, asarray, elementwise, promoted
+from tilestep.graph.cells import recurrence, recurrent
 from tilestep.graph.control import Looped, cond, loop
 from tilestep.graph.convolution import conv, conv_transpose, windows
 from tilestep.graph.fourier import dft
@@ -51,7 +52,6 @@ from tilestep.graph.indexing import cumsum, gather, indices_along, scatter, take
 from tilestep.graph.nodes import Operator, Unsupported, label
 from tilestep.graph.normalisation import log_softmax, softmax, standardised
 from tilestep.graph.ranking import top_k
-from tilestep.graph.recurrent import recurrence, recurrent
 from tilestep.graph.scan import scan
 
 __all__ = [

@@ -14,7 +14,7 @@ from tilestep.ops.recurrent import (
     NOT_DIFFERENTIABLE,
     TORCH_NAMES,
     CellDefinition,
-    Dimension,
+    Declared,
     gathered,
     initial_states,
     refuse_unknown,
@@ -37,7 +37,7 @@ class Cell(CellDefinition):
 
     @cached_property
     def planner(self) -> Planner:
-        return Planner(_build, varying=lambda inputs, recurrence, *_: recurrence.step_axes(inputs))
+        return Planner(_build, varying=lambda inputs, recurrence, *_: recurrence.varying_axes(inputs))
 
     @cached_property
     def array_names(self) -> tuple[str, ...]:
@@ -48,7 +48,7 @@ class Cell(CellDefinition):
     def request(
         self,
         x: Any,
-        w_ih: Any,
+        w_ih: Any = None,
         w_hh: Any = None,
         b_ih: Any = None,
         b_hh: Any = None,
@@ -102,19 +102,25 @@ def cell(
     *,
     hidden_gates: int | None = None,
     projected: bool = False,
-    params: Mapping[str, Sequence[Dimension]] | None = None,
-    step_inputs: Mapping[str, Dimension] | None = None,
-    sequence_inputs: Mapping[str, Dimension] | None = None,
+    params: Mapping[str, Declared] | None = None,
+    step_inputs: Mapping[str, Declared] | None = None,
+    sequence_inputs: Mapping[str, Declared] | None = None,
+    shapes: Mapping[str, Declared] | None = None,
+    dtypes: Mapping[str, Any] | None = None,
 ) -> Callable[[Callable[..., Any]], Cell]:
     """Marks `def body(x, u, h, c, ..., **extras)` as a cell.
 
     `x` is a tuple of `gates` tiles, the input product with its bias, and `u` the same for the product with the first
-    state, which has only the first `hidden_gates` gates. Each tile is (rows, H). The body returns the new states,
-    and then perhaps a dict of other values that callers may save. The first state is the output; if `projected`, it
-    has a width "P" of its own. `params` gives the shapes of further weights, and `step_inputs` and `sequence_inputs`
-    the widths of further inputs, in terms of "H", "P" and ints; the body takes them all by keyword.
+    state, which has only the first `hidden_gates` gates. Each tile is (rows, H). With `gates=0`, `x` is the input's own
+    tile. The body returns the new states, and then perhaps a dict of other values that callers may save. The first
+    state is the output; if `projected`, it has a width "P" of its own.
+
+    `params` gives the shapes of further weights, and `step_inputs` and `sequence_inputs` those of further inputs; the
+    body takes them all by keyword. `shapes` gives others than "H" to states and to "x"; with one for "y", the output is
+    that entry of the dict. A shape is made of ints and names, whose sizes the arrays give. `dtypes` names the inputs
+    that are integers or bools.
     """
-    return lambda body: Cell(body, gates, hidden_gates, projected, params, step_inputs, sequence_inputs)
+    return lambda body: Cell(body, gates, hidden_gates, projected, params, step_inputs, sequence_inputs, shapes, dtypes)
 
 
 def _on_gpu() -> Any:
@@ -205,7 +211,7 @@ class Pullback:
         named = dict(zip(results, seeds, strict=False)) | {f"gates.{k}": v for k, v in (gates or {}).items()}
         if unknown := [name for name in named if name not in results]:
             raise ValueError(f"{unknown[0]} has a gradient, but it was not saved")
-        possible = [name for name in call.given if name not in NOT_DIFFERENTIABLE]
+        possible = [name for name in call.given if name not in (*NOT_DIFFERENTIABLE, *call.cell.dtypes)]
         wanted = tuple(dict.fromkeys(possible if wrt is None else [wrt] if isinstance(wrt, str) else wrt))
         if unknown := [name for name in wanted if name not in possible]:
             raise ValueError(f"wrt names {unknown[0]!r}; expected some of {', '.join(possible)}")

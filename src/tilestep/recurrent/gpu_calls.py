@@ -11,7 +11,7 @@ from torch import Tensor
 import tilestep.language as ts
 from tilestep.ops.recurrent import INDICES, UnsupportedOnGpu, gathered
 from tilestep.ops.recurrent.cuda.schedule import Choice
-from tilestep.recurrent.recurrence import Recurrence
+from tilestep.recurrent.recurrence import Recurrence, refusal_off_cpu
 from tilestep.runtime.arrays import is_on_gpu
 from tilestep.runtime.cuda import CudaPlan, CudaProgram
 from tilestep.runtime.cuda.device import Device, declare, fill, layout, on_one_device, overlap, tensor_on
@@ -80,6 +80,8 @@ def gpu_refusal(recurrence: Recurrence, tensors: Mapping[str, Tensor], tf32: boo
     program = CudaProgram()
     recurrence = recurrence.with_indices(tensors["x"].shape, batch_sizes=tensors.get("batch_sizes"))
     signature = recurrence.check({name: declare(program, name, tensor) for name, tensor in tensors.items()})
+    if reason := refusal_off_cpu(signature):
+        return reason
     try:
         for backward in (False, True)[: 1 + torch.is_grad_enabled()]:
             Choice(

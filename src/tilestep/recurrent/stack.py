@@ -47,12 +47,14 @@ class Stack:
         self.recurrence = Recurrence(
             cell, "stack", self.frozen.layers, self.frozen.directions, batch_first=bool(batch_first)
         )
-        self.cell, self.precision, first = cell, precision, self.frozen.arrays["weight_ih_l0"]
-        self.input_size, self.dtype = first.shape[1], first.dtype
-        self.hidden_size, self.output_size = self.frozen.sizes
+        self.cell, self.precision, self.dtype, sizes = cell, precision, self.frozen.dtype, self.frozen.sizes
+        self.hidden_size, self.output_size = sizes.hidden, sizes.output
+        self.input_size = self.frozen.arrays["weight_ih_l0"].shape[1] if cell.gates else None
         self.num_layers, self.bidirectional = self.frozen.layers, self.frozen.directions == 2
         self._single_state = len(cell.states) == 1
-        self._planner = Planner(self._build, varying=lambda inputs, _: self.recurrence.step_axes(inputs))
+        self._planner = Planner(
+            self._build, varying=lambda inputs, _: self.recurrence.varying_axes(inputs, self.frozen)
+        )
 
     @property
     def batch_first(self) -> bool:

@@ -96,7 +96,7 @@ def _frozen(module: nn.Module, precision: str | None) -> Acceleration:
         cell, weights = module.cell, module.weights()
     else:
         cell, weights = forwards.RUNNERS[forwards.mode_of(module)].cell, forwards.weights_of(module)
-    if acceleration.packed_weights and all(weight.is_cpu for weight in weights.values()):
+    if acceleration.packed_weights and weights and all(weight.is_cpu for weight in weights.values()):
         acceleration.packed_weights.pack(module, cell, weights)
     return acceleration
 

@@ -16,7 +16,7 @@ from tilestep.ops.recurrent import NOT_DIFFERENTIABLE, UnsupportedOnGpu
 from tilestep.recurrent import Recurrence
 from tilestep.torch import gpu, internals, tapes
 from tilestep.torch.cells import CellRunner
-from tilestep.torch.layers import layer_by_layer, with_indices
+from tilestep.torch.layers import layer_by_layer, signature_of, with_indices
 from tilestep.torch.loop import loop_gradients, run_loop
 from tilestep.torch.packed_weights import untrainable
 from tilestep.torch.plans import Run, resolved, shortcut_key
@@ -41,7 +41,8 @@ class Call(NamedTuple):
 
 def run(route: Route, call: Call, given: Mapping[str, Tensor], dropout: float = 0.0) -> Sequence[Tensor]:
     """`dropout` acts between layers."""
-    if dropout and call.recurrence.layers > 1:
+    # An operator counts its layers by their weights.
+    if call.recurrence.layers > 1 and (dropout or not call.recurrence.cell.has_weights):
 
         def run_layer(layer: Recurrence, own: dict[str, Tensor]) -> Sequence[Tensor]:
             return run(route, Call(call.runner, layer, call.tf32_switch), own)
@@ -65,6 +66,8 @@ def direct(call: Call, given: Mapping[str, Tensor]) -> Run:
     if call.runner.frozen_parameters is not None:
         return untrainable(prepare(call, "inference", given), call.runner.frozen_parameters)
     if needs_gradient([*given.values()]):
+        if given["x"].is_cpu and not signature_of(call.recurrence, given).cell.is_gated:
+            return call.runner.scanned.prepare(given, call.recurrence)
         return partial(_train, prepare(call, "forward", given), Backward(call, given))
     return prepare(call, "inference", given)
 
@@ -146,7 +149,7 @@ def run_backward(
     later = ["tape", *[f"d{name}" for name in call.recurrence.results]]
     given = {name: tensor for name, tensor in inputs.items() if name not in later}
     try:
-        if not inputs["tape"].numel():
+        if not inputs["tape"].numel() and signature_of(call.recurrence, given).tape_size:
             key, inputs = None, {**inputs, "tape": prepare(call, "forward", given)([*given.values()])[-1]}
         return call.runner.run_and_remember(key, inputs, prepare(call, "backward", inputs, wanted))
     except UnsupportedOnGpu:

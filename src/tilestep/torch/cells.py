@@ -9,10 +9,14 @@ from weakref import WeakValueDictionary
 
 from torch import Tensor
 
+from tilestep.graph import Array
+from tilestep.graph.cells.scanned import ScannedCall
 from tilestep.migration import renamed_cell
 from tilestep.ops.recurrent import CellDefinition, FrozenWeights
 from tilestep.recurrent import Recurrence, cells
 from tilestep.runtime.program import Layout, Program
+from tilestep.torch.differentiable import Differentiable
+from tilestep.torch.loop import run_loop
 from tilestep.torch.plans import Runner
 
 # Weak, so that a model with a cell of its own gives its memory back. A name is never given to a second cell.
@@ -26,8 +30,18 @@ class CellRunner(Runner):
     frozen_parameters: Sequence[Tensor] | None = None  # those of the module whose weights are `frozen`
 
     def __init__(self, cell: CellDefinition, name: str = "", frozen: FrozenWeights | None = None) -> None:
-        super().__init__(partial(_build, frozen), lambda inputs, _, recurrence, *rest: recurrence.step_axes(inputs))
+        super().__init__(partial(_build, frozen), lambda inputs, _, call, *rest: call.varying_axes(inputs, frozen))
         self.cell, self.name = cell, name
+        self.scanned = Differentiable(_as_scans, _as_loops, lambda inputs, _, wanted, call: call.varying_axes(inputs))
+        """Trains a cell that is not gated. Both passes are one program, so that the forward one runs only once."""
+
+
+def _as_scans(arrays: Mapping[str, Array], recurrence: Recurrence) -> list[Array]:
+    return ScannedCall(recurrence.check(arrays), arrays, differentiated=True).results()
+
+
+def _as_loops(tensors: Mapping[str, Tensor], recurrence: Recurrence) -> list[Tensor]:
+    return run_loop(recurrence, tensors)
 
 
 def _build(

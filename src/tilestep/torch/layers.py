@@ -38,7 +38,7 @@ def layer_by_layer(run: RunLayer, stack: Recurrence, given: Mapping[str, Tensor]
     x, others = given["x"], []
     for number in range(stack.layers):
         if number and dropout:
-            x = _dropped(x, dropout, stack.batch_first and x.dim() == 3)
+            x = _dropped(x, dropout, bool(stack.step_axis(x.shape)))
         own = shared | {"x": x} | {name: pieces[name][number] for name in stacked}
         for part, d in parts:
             if (name := torch_name(part, number, d)) in given:
@@ -53,4 +53,4 @@ def _dropped(x: Tensor, chance: float, batch_first: bool) -> Tensor:
     """Draws with the steps outermost, so that a seed drops the units that it does in `torch.nn`."""
     if not batch_first:
         return functional.dropout(x, chance)
-    return x * functional.dropout(x.new_ones(x.shape[1], x.shape[0], x.shape[2]), chance).transpose(0, 1)
+    return x * functional.dropout(x.new_ones(x.shape[1], x.shape[0], *x.shape[2:]), chance).transpose(0, 1)

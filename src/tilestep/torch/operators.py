@@ -6,6 +6,7 @@ Exported programs hold calls of the first, so it may only gain arguments that ha
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import count
 from typing import Any
 
 import torch
@@ -32,11 +33,11 @@ def decoded(tensors: Sequence[Any], *arguments: Any) -> tuple[calls.Call, Mappin
         raise ValueError("taped and recompute are both set; a call that recomputes keeps no tape")
     runner, listed = runner_named(cell), names.split()
     form: Any = "stack" if directions else "layer" if tensors[0].ndim == 3 else "step"
+    parts = (*TORCH_NAMES, *runner.cell.params)
     if directions and "w_ih" in listed:  # version 0.1 gave each layer an operator, with a lone layer's names
-        parts = (*TORCH_NAMES, *runner.cell.params)
         renamed = {part + "_reverse" * d: torch_name(part, 0, d) for part in parts for d in (0, 1)}
         listed = [renamed.get(name, name) for name in listed]
-    layers = max(1, sum(name.removeprefix("weight_ih_l").isdigit() for name in listed))
+    layers = next(n for n in count(1) if not any(torch_name(part, n, 0) in listed for part in parts))
     options: dict[str, Any] = {"batch_first": bool(batch_first), "save": tuple(save.split()), "recompute": recompute}
     described = Recurrence(runner.cell, form, layers, directions or 1, **options)
     return calls.Call(runner, described, *tf32_switch), dict(zip(listed, tensors, strict=True)), taped
@@ -60,7 +61,9 @@ def blank_results(*arguments: Any) -> list[Tensor]:
     described = call.recurrence
     if "batch_sizes" in given:
         states = [given[f"{name}0"] for name in described.cell.states if f"{name}0" in given]
-        batch: Any = states[0].shape[-2] if states else torch.library.get_ctx().new_dynamic_size(min=1)
+        batch: Any = (
+            states[0].shape[described.form == "stack"] if states else torch.library.get_ctx().new_dynamic_size(min=1)
+        )
         described = described._replace(packed_batch=batch)
     return _blanks(described, given, taped)
 

@@ -27,7 +27,8 @@ class Recurrent(nn.Module):
 
     A cell's own parameter `gain` is `gain_l0`, `gain_l0_reverse` and so on. `init` maps its name, or "weight_hh" and
     the like, to a number or to a function that fills a tensor. `recurrent_dropout` drops the same units of h from the
-    hidden product at every step of a sequence. `recompute` trains in memory of the order of sqrt(steps).
+    hidden product at every step of a sequence. `recompute` trains in memory of the order of sqrt(steps). `sizes`
+    has the cell's other named sizes, as far as its weights need them. If it has no gates, `input_size` is x's last.
     """
 
     __module__ = "tilestep.torch"
@@ -48,6 +49,7 @@ class Recurrent(nn.Module):
         recurrent_dropout: float = 0.0,
         recompute: bool = False,
         init: Mapping[str, Initialiser] | None = None,
+        sizes: Mapping[str, int] | None = None,
         device: Any = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -55,6 +57,8 @@ class Recurrent(nn.Module):
         if not isinstance(cell, CellDefinition):
             raise TypeError(f"cell has type {type(cell).__name__}; expected a function marked with @ts.cell")
         counts = {"input_size": input_size, "hidden_size": hidden_size, "num_layers": num_layers}
+        self.sizes = dict(sizes or {})
+        counts |= {f"sizes[{name!r}]": size for name, size in self.sizes.items()}
         for name, count in (counts | ({"proj_size": proj_size} if cell.projected else {})).items():
             if type(count) is not int or count < 1:
                 raise ValueError(f"{name} is {count!r}; expected a positive int")
@@ -84,18 +88,34 @@ class Recurrent(nn.Module):
     def _directions(self) -> int:
         return 2 if self.bidirectional else 1
 
+    def _sizes(self) -> Sizes:
+        cell, known = self.cell, {"H": self.hidden_size, "P": self.proj_size or self.hidden_size}
+        names = {n for shape in (cell.params | cell.shapes).values() for n in shape if isinstance(n, str)} - {*known}
+        if unknown := [name for name in self.sizes if name not in names]:
+            raise ValueError(f"sizes has {unknown[0]!r}; expected some of {sorted(names)}")
+        known |= self.sizes
+        if not cell.gates:
+            last = cell.shapes["x"][-1]
+            if (width := known.setdefault(last, self.input_size) if isinstance(last, str) else last) != self.input_size:
+                raise ValueError(f"input_size is {self.input_size}; expected {width}, as x ends in {last!r}")
+        needed = [*cell.params.values(), *[cell.shapes[cell.output]] * bool(cell.gates and self.num_layers > 1)]
+        if missing := [n for shape in needed for n in shape if isinstance(n, str) and n not in known]:
+            raise ValueError(f"the weights of {cell.name} need a size for {missing[0]!r}; give it in sizes")
+        return Sizes.named(known, cell.projected)
+
     def _shapes(self, layer: int) -> dict[str, tuple[int, ...]]:
-        cell, sizes = self.cell, Sizes(self.hidden_size, self.proj_size or self.hidden_size)
+        cell, sizes = self.cell, self._sizes()
         from_x, from_h = cell.gates * sizes.hidden, cell.hidden_gates * sizes.hidden
+        inputs = self._directions * sizes.of(cell.shapes[cell.output])[-1] if layer and cell.gates else self.input_size
         shapes: dict[str, tuple[int, ...]] = {
-            "weight_ih": (from_x, self._directions * sizes.output if layer else self.input_size),
+            "weight_ih": (from_x, inputs),
             "weight_hh": (from_h, sizes.output),
             "bias_ih": (from_x * self.bias,),
             "bias_hh": (from_h * self.bias,),
         }
         if clash := [name for name in cell.params if name in shapes]:
             raise ValueError(f"{cell.name} has a parameter called {clash[0]!r}, which is the name of a layer's own")
-        shapes |= {name: tuple(map(sizes.of, shape)) for name, shape in cell.params.items()}
+        shapes |= {name: sizes.of(shape) for name, shape in cell.params.items()}
         return {name: shape for name, shape in shapes.items() if shape[0]}
 
     def weights(self) -> dict[str, Tensor]:
@@ -136,8 +156,9 @@ class Recurrent(nn.Module):
         named = {"x": input, **initial_states(cell, state), "mask": mask, "reset": reset, **inputs}
         given = {name: rows_of(name, value, input) for name, value in named.items() if value is not None or name == "x"}
         x = given["x"]
-        if x.dim() not in (2, 3):
-            raise ValueError(f"x has shape {tuple(x.shape)}; expected 3 axes, or 2 for one sequence")
+        if x.dim() - cell.x_rank not in (1, 2):
+            rank = cell.x_rank + 2
+            raise ValueError(f"x has shape {tuple(x.shape)}; expected {rank} axes, or {rank - 1} for one sequence")
         if lengths is not None:  # a list stays on the CPU, as a copy to a GPU would wait for it
             lengths = lengths if isinstance(lengths, Tensor) else torch.tensor(lengths, device="cpu")
             given["lengths"] = lengths if lengths.numel() else lengths.long()  # an empty list gives floats
@@ -146,9 +167,10 @@ class Recurrent(nn.Module):
         self._check_states(given, input)
         for name in [*[f"{name}0" for name in cell.states], *cell.sequence_inputs] if packed else []:
             if name in given:
-                given[name] = reordered(given[name], input.sorted_indices, given[name].dim() - 2)
+                given[name] = reordered(given[name], input.sorted_indices, int(name not in cell.sequence_inputs))
         if self.training and self.recurrent_dropout:
-            given["keep"] = functional.dropout(x.new_ones(self._state_shape(input, 0)), self.recurrent_dropout)
+            ones = x.new_ones(*self._by_layer(input), self.proj_size or self.hidden_size)
+            given["keep"] = functional.dropout(ones, self.recurrent_dropout)
         y, *rest = self._run(given, save)
         final, saved = rest[: len(cell.states)], rest[len(cell.states) :]
         if packed:
@@ -168,29 +190,31 @@ class Recurrent(nn.Module):
         options: dict[str, Any] = {"batch_first": self.batch_first, "save": save, "recompute": self.recompute}
         recurrence = Recurrence(self.cell, "stack", self.num_layers, self._directions, **options)
         route, dropout = route_of([*given.values(), *weights.values()]), self.dropout if self.training else 0.0
-        packed = self._acceleration and self._acceleration.packed_weights
+        packed = weights and self._acceleration and self._acceleration.packed_weights
         frozen = packed and packed.runner_for(self, route, self.cell, given["x"], weights, dropout or "keep" in given)
         call = Call(frozen or self._runner, recurrence, "matmul" if narrow is None else "autocast")
         return calls.run(route, call, given if frozen else given | weights, dropout)
 
-    def _state_shape(self, input: Any, number: int, state: Tensor | None = None) -> tuple[int, ...]:
-        width = self.hidden_size if number else self.proj_size or self.hidden_size
+    def _by_layer(self, input: Any, state: Tensor | None = None) -> tuple[int, ...]:
+        """The leading sizes of a state."""
         if isinstance(input, PackedSequence):
             batch = [sequences_in(input, state)]
         else:
-            batch = [] if input.dim() == 2 else [input.shape[0 if self.batch_first else 1]]
-        return self.num_layers * self._directions, *batch, width
+            batch = [] if input.dim() == self.cell.x_rank + 1 else [input.shape[0 if self.batch_first else 1]]
+        return self.num_layers * self._directions, *batch
 
     def _check_states(self, given: Mapping[str, Tensor], input: Any) -> None:
         """Each layer sees only its own slice, so would miss one too many."""
-        for number, state in enumerate(self.cell.states):
-            found = given.get(f"{state}0")
-            if found is not None and found.shape != (expected := self._state_shape(input, number, found)):
-                raise ValueError(f"{state}0 has shape {tuple(found.shape)}; expected {expected}")
+        usual: dict[Any, int] = {"H": self.hidden_size, "P": self.proj_size or self.hidden_size}
+        for name in self.cell.states:
+            if (found := given.get(f"{name}0")) is not None:
+                leading, own = self._by_layer(input, found), [usual.get(n, n) for n in self.cell.shapes[name]]
+                if found.shape[: -len(own)] != leading:
+                    raise ValueError(f"{name}0 has shape {tuple(found.shape)}; expected {(*leading, *own)}")
 
     def extra_repr(self) -> str:
         usual = {"num_layers": 1, "bias": True, "batch_first": False, "dropout": 0, "bidirectional": False}
-        usual |= {"proj_size": 0, "recurrent_dropout": 0, "recompute": False}
+        usual |= {"proj_size": 0, "recurrent_dropout": 0, "recompute": False, "sizes": {}}
         unusual = [f"{name}={getattr(self, name)}" for name, value in usual.items() if getattr(self, name) != value]
         return ", ".join([repr(self.cell), str(self.input_size), str(self.hidden_size), *unusual])
 
@@ -198,4 +222,4 @@ class Recurrent(nn.Module):
         return {name: value for name, value in super().__getstate__().items() if name != "_runner"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_runner": runner_of(state["cell"])})
+        super().__setstate__({"sizes": {}} | state | {"_runner": runner_of(state["cell"])})

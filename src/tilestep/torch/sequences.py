@@ -15,7 +15,7 @@ def sequences_in(packed: PackedSequence, state: Tensor | None = None) -> int:
         return int(packed.batch_sizes[0])
     if packed.sorted_indices is not None:
         return packed.sorted_indices.shape[0]
-    return state.shape[1] if state is not None and state.dim() == 3 else int(packed.batch_sizes[0])
+    return state.shape[1] if state is not None and state.dim() >= 3 else int(packed.batch_sizes[0])
 
 
 def reordered(state: Tensor, indices: Tensor | None, axis: int = 1) -> Tensor:

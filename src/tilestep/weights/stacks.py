@@ -50,6 +50,8 @@ class Stack(PlainStack):
         if mask_value is not None and not isinstance(mask_value, numbers.Real):
             raise TypeError(f"mask_value is {mask_value!r}; expected a number, or None")
         super().__init__(cell, weights, batch_first=batch_first, precision=precision)
+        if mask_value is not None and cell.x_rank + len(cell.shapes[cell.output]) > 2:
+            raise ValueError(f"mask_value is for rows, and the x or y of {cell.name} has more axes; pass a mask")
         self.mask_value = None if mask_value is None else float(mask_value)
         self.zero_output_for_mask = self.bidirectional if zero_output_for_mask is None else bool(zero_output_for_mask)
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilestep.graph.array import Array
+from tilestep.graph.gated import Gated
 from tilestep.graph.gradients import Gradients, Pullback, linearise
 from tilestep.graph.nodes import Operator, Value, apply
-from tilestep.graph.recurrent import Recurrent
 from tilestep.ir.types import TileType
 from tilestep.ops.recurrent import NOT_DIFFERENTIABLE, Description, layers
 from tilestep.runtime.program import Buffer, Program
@@ -42,7 +42,7 @@ class _Pass(Operator):
 
 
 @linearise.register
-def _recurrent(layer: Recurrent, inputs: list[Array], wanted: list[bool]) -> tuple[list[Array], Pullback] | None:
+def _gated(layer: Gated, inputs: list[Array], wanted: list[bool]) -> tuple[list[Array], Pullback] | None:
     names = [name for name, flag in zip(layer.names, wanted, strict=True) if flag and name not in NOT_DIFFERENTIABLE]
     if not names:
         return None

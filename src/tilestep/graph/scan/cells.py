@@ -19,10 +19,10 @@ from tilestep.graph.arithmetic import Map, Product
 from tilestep.graph.array import Array
 from tilestep.graph.blocks import Replay, bound, depending_on, readers_in
 from tilestep.graph.functions import broadcast_to, concatenate, zeros
+from tilestep.graph.gated import gated
 from tilestep.graph.index_map import Step
 from tilestep.graph.linear import distinct
 from tilestep.graph.nodes import Node, Value
-from tilestep.graph.recurrent import recurrent
 from tilestep.graph.scan.body import Body
 from tilestep.graph.views import unviewed
 from tilestep.ops.recurrent import MAX_FEATURES, CellDefinition, Description
@@ -154,7 +154,7 @@ class _Form:
         for name, state in zip(cell.states, self.states, strict=True):
             arrays[f"{name}0"] = self.first[self.body.carry.index(state)]
         call = Description(cell, reverse=reverse, save=tuple([f"y{number}" for number in range(len(self.saved))]))
-        y, *others = recurrent(call, arrays)
+        y, *others = gated(call, arrays)
         stacks = dict(zip([self.following[0], *self.saved], [y, *others[len(self.states) :]], strict=True))
         return [
             *[others[self.states.index(state)] for state in self.body.carry],

@@ -4,8 +4,9 @@
 """
 
 # ruff: noqa: F401
-from tilestep.ops.recurrent.core.definition import CellDefinition, Dimension, Sizes
+from tilestep.ops.recurrent.core.definition import CellDefinition
 from tilestep.ops.recurrent.core.layer import UnsupportedOnGpu
+from tilestep.ops.recurrent.core.plain import PlainCall
 from tilestep.ops.recurrent.core.signature import (
     INDICES,
     NOT_DIFFERENTIABLE,
@@ -15,5 +16,5 @@ from tilestep.ops.recurrent.core.signature import (
     initial_states,
     refuse_unknown,
 )
-from tilestep.ops.recurrent.core.step import PlainStep
-from tilestep.ops.recurrent.core.weights import MAX_FEATURES, PRECISIONS, TORCH_NAMES, FrozenWeights, expect, torch_name
+from tilestep.ops.recurrent.core.sizes import MAX_FEATURES, Declared, Sizes
+from tilestep.ops.recurrent.core.weights import PRECISIONS, TORCH_NAMES, FrozenWeights, expect, torch_name

@@ -3,27 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 import tilestep.language as ts
+from tilestep.ops.recurrent.core.plain import PlainCall
 from tilestep.ops.recurrent.core.signature import Description
-from tilestep.ops.recurrent.core.step import PlainStep
-from tilestep.ops.recurrent.core.weights import direction_of
 from tilestep.ops.recurrent.results import Result
 from tilestep.runtime.arrays import Array, as_array
 
 Step = Callable[..., tuple[list[Array], dict[str, Array]]]
-_MEANINGS: dict[str, Any] = {
-    **ts.MEANINGS,
-    "const": lambda value, device: value,
-    "arange": lambda size, dtype, device: np.arange(size).astype(dtype),
-    # All of every tile is valid, whatever number of rows the cell was traced with.
-    "fill": lambda x, *_: x,
-    **dict.fromkeys(["dot", "batched_dot"], lambda a, b, *_: a @ b),
-}
 
 
 def _sigmoid(x: Array) -> Array:
@@ -60,53 +50,34 @@ def lstm(
     return _recur(step, {"h": h0, "c": c0}, *tensors, **options)
 
 
+class _InNumpy(PlainCall):
+    meanings = {  # noqa: RUF012
+        **ts.MEANINGS,
+        # All of every tile is valid, whatever number of rows the cell was traced with.
+        "fill": lambda x, *_: x,
+        **dict.fromkeys(["dot", "batched_dot"], lambda a, b, *_: a @ b),
+    }
+
+    def live_rows(self) -> Array:
+        steps, batch = np.arange(self.signature.steps), np.arange(self.signature.batch)
+        if "lengths" in self.arrays:
+            return steps[:, None] < self.arrays["lengths"]
+        return batch < self.arrays["batch_sizes"][:, None]
+
+    def padded(self, rows: Array) -> Array:
+        array = np.zeros((self.signature.steps, self.signature.batch, *rows.shape[1:]), rows.dtype)
+        array[self.live_rows()] = rows
+        return array
+
+    def packed(self, array: Array) -> Array:
+        return array[self.live_rows()]
+
+
 def run(call: Description, arrays: Mapping[str, Array]) -> list[Array]:
     """The results of a call of any cell."""
-    signature = call.with_values(arrays).check(arrays)
-    cell, packed = signature.cell, "batch_sizes" in arrays
-    plain, arrays = PlainStep(call.cell, cell.sizes, ts.float64, _MEANINGS), {k: _wide(v) for k, v in arrays.items()}
-    results = {name: np.zeros(shape) for name, shape in signature.shapes.items()}
-
-    def by_step(array: Array) -> Array:
-        return array if packed else signature.by_step(array)
-
-    def step(params: dict[str, Array], x: Array, u: Array, *states: Array, **inputs: Array) -> Any:
-        u_gates = np.split(u, cell.hidden_gates, 1) if cell.hidden_gates else []
-        named = plain.apply_cell(np.split(x, cell.gates, 1), u_gates, states, params | inputs)
-        return [named[name] for name in cell.states], {f"gates.{name}": named[name] for name in call.save}
-
-    shared: dict[str, Any] = {name: by_step(arrays[name]) for name in ("mask", "reset") if name in arrays}
-    shared |= {name: arrays[name].astype(int) for name in ("lengths", "batch_sizes") if name in arrays}
-    inputs = [{name: by_step(arrays[name]) for name in cell.step_inputs}]
-    inputs.append({name: signature.by_sequence(arrays[name]) for name in cell.sequence_inputs})
-    x = by_step(arrays["x"])
-    for layer in range(call.layers):
-        sides = []
-        for d in range(call.directions):
-            number = layer * call.directions + d
-            w_ih, w_hh, b_ih, b_hh, params = direction_of(
-                call.cell, arrays, partial(call.weight_name, layer=layer, direction=d)
-            )
-            given = ["keep", *(f"{name}0" for name in cell.states)]
-            own = {name: signature.by_layer(arrays[name])[number] for name in given if name in arrays}
-            initial = {k: own.get(f"{k}0", np.zeros((signature.batch, width))) for k, width in cell.states.items()}
-            weights = w_ih, np.zeros((0, cell.output)) if w_hh is None else w_hh, b_ih, b_hh
-            options: dict[str, Any] = shared | {
-                "keep": own.get("keep"),
-                "reverse": call.reverse or d == 1,
-                "save_gates": True,
-                "inputs": inputs,
-            }
-            result = _recur(partial(step, params), initial, x, *weights, **options)
-            sides.append(result.y)
-            for name in cell.states:
-                signature.by_layer(results[name])[number] = result[name]
-            for name, saved in zip(call.save, result.gates or (), strict=True):
-                np.split(by_step(results[f"gates.{name}"]), signature.depth, -1)[number][...] = saved
-        x = np.concatenate(sides, -1)
-    if "y" in results:
-        by_step(results["y"])[...] = x
-    return list(results.values())
+    wide = {name: _wide(array) if array.dtype in ts.FLOATS else array for name, array in arrays.items()}
+    with np.errstate(all="ignore"):  # the cell is applied to the padding too
+        return _InNumpy(call.with_values(arrays).check(wide), wide, differentiated=False).results()
 
 
 def _wide(value: Any, default: Any = None) -> Any:
@@ -129,9 +100,7 @@ def _recur(
     keep: Any = None,
     reverse: bool = False,
     save_gates: bool = False,
-    inputs: Sequence[Mapping[str, Array]] = ({}, {}),
 ) -> Result:
-    """`inputs` are the cell's own: those for each step, and those for each sequence."""
     x, w_ih, w_hh, b_ih, b_hh = _wide(x), _wide(w_ih), _wide(w_hh), _wide(b_ih, 0), _wide(b_hh, 0)
     width, leading = w_hh.shape[1], x.shape[:-1]
     if batch_sizes is None:
@@ -147,13 +116,11 @@ def _recur(
 
     x, keep = as_rows(x), _wide(keep, np.ones((batch, width)))
     mask, reset = as_rows(_wide(mask, np.ones(leading))) != 0, as_rows(_wide(reset, np.zeros(leading))) != 0
-    by_step = {name: as_rows(array) for name, array in inputs[0].items()}
     states = [_wide(state, np.zeros((batch, width))) for state in initial.values()]
 
     def advance(rows: Array, at: Array) -> dict[str, Array]:
         old = [np.where(reset[at], 0, state[rows]) for state in states]
-        own = {name: array[at] for name, array in by_step.items()} | {k: v[rows] for k, v in inputs[1].items()}
-        new, gates = step(x[at] @ w_ih.T + b_ih, (old[0] * keep[rows]) @ w_hh.T + b_hh, *old, **own)
+        new, gates = step(x[at] @ w_ih.T + b_ih, (old[0] * keep[rows]) @ w_hh.T + b_hh, *old)
         for state, before, after in zip(states, old, new, strict=True):
             state[rows] = np.where(mask[at], after, before)
         return {name: np.where(mask[at], value, 0) for name, value in ({"y": new[0]} | gates).items()}

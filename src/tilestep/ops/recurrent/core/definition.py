@@ -3,28 +3,25 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import count
 from typing import Any, NamedTuple, Self, cast
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 import tilestep.language as ts
 from tilestep.laziness import cached_property
+from tilestep.ops.recurrent.core.by_row import traced_rule
+from tilestep.ops.recurrent.core.sizes import Declared, Dimension, Dimensions, Sizes, dimensions
 from tilestep.runtime.kernel import Kernel
 
-Dimension = int | str  # a number, "H" (the hidden units) or "P" (the first state's width, if it is projected)
 _ARGUMENTS = ("x", "w_ih", "w_hh", "b_ih", "b_hh", "state", "lengths", "batch_sizes", "mask", "reset", "keep")
 _RESERVED = {*_ARGUMENTS, "y", "reverse", "save", "out", "recompute", "tape"}
 _MOST_VARIANTS, _MOST_SIZES = 32, 256  # that a cell keeps
 _COSTLY = ("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "sin", "cos", "arctan2", "power")
-
-
-class Sizes(NamedTuple):
-    hidden: int
-    output: int  # the width of the first state, which is also the output
-
-    def of(self, dimension: Dimension) -> int:
-        return self.hidden if dimension == "H" else self.output if dimension == "P" else int(dimension)
 
 
 class CellDefinition:
@@ -36,20 +33,25 @@ class CellDefinition:
         gates: int,
         hidden_gates: int | None = None,
         projected: bool = False,
-        params: Mapping[str, Sequence[Dimension]] | None = None,
-        step_inputs: Mapping[str, Dimension] | None = None,
-        sequence_inputs: Mapping[str, Dimension] | None = None,
+        params: Mapping[str, Declared] | None = None,
+        step_inputs: Mapping[str, Declared] | None = None,
+        sequence_inputs: Mapping[str, Declared] | None = None,
+        shapes: Mapping[str, Declared] | None = None,
+        dtypes: Mapping[str, Any] | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> None:
         self.body, self.gates, self.projected = body, gates, projected
         self.name = getattr(body, "__name__", "cell")
         self.hidden_gates = gates if hidden_gates is None else hidden_gates
-        self.params = {
-            name: tuple([shape] if isinstance(shape, Dimension) else shape) for name, shape in (params or {}).items()
-        }
+        self.params = {name: dimensions(name, shape) for name, shape in (params or {}).items()}
         self.step_inputs, self.sequence_inputs = dict(step_inputs or {}), dict(sequence_inputs or {})
+        self._own_shapes = dict(shapes or {})
+        self.dtypes = {name: np.dtype(dtype) for name, dtype in (dtypes or {}).items()}
         self.options = dict(options or {})
         self.states = self._state_names()
+        self.output = "y" if "y" in self._own_shapes else self.states[0]
+        self.shapes = self._shapes()
+        """For one sequence: of the states, the cell's inputs, x if it has no gates, and y if that is not a state."""
         self._check_declaration()
         self.root = self
         """The same cell with no options."""
@@ -70,11 +72,29 @@ class CellDefinition:
             raise ValueError(f"{self.name} cannot have a state called 'y': the name is taken")
         return states
 
+    def _shapes(self) -> dict[str, Dimensions]:
+        usual: dict[str, Declared] = {} if self.gates else {"x": "H"}
+        usual |= {name: "H" if i or not self.projected else "P" for i, name in enumerate(self.states)}
+        free = [name for name in (*usual, "y") if name != self.states[0] or not self.hidden_gates]
+        if wrong := [name for name in self._own_shapes if name not in free]:
+            why = {"x": ", which has gates", self.states[0]: ", which feeds the hidden product"}.get(wrong[0], "")
+            raise ValueError(f"shapes names {wrong[0]!r}{why}; expected some of {', '.join(free)}")
+        declared = usual | self._own_shapes | self.step_inputs | self.sequence_inputs
+        return {name: dimensions(name, shape) for name, shape in declared.items()}
+
+    @property
+    def x_rank(self) -> int:
+        """The axes of x for one step of one sequence."""
+        return 1 if self.gates else len(self.shapes["x"])
+
+    @property
+    def has_weights(self) -> bool:
+        return bool(self.gates or self.hidden_gates or self.params)
+
     def _check_declaration(self) -> None:
-        if type(self.gates) is not int or self.gates < 1 or not 0 <= self.hidden_gates <= self.gates:
+        if any(type(count) is not int or count < 0 for count in (self.gates, self.hidden_gates)):
             raise ValueError(
-                f"{self.name} has gates={self.gates}, hidden_gates={self.hidden_gates}; "
-                "expected 0 <= hidden_gates <= gates, and gates >= 1"
+                f"{self.name} has gates={self.gates}, hidden_gates={self.hidden_gates}; expected ints, 0 or more"
             )
         names = [*self.params, *self.step_inputs, *self.sequence_inputs]
         # Initial states, the results' gradients and a second direction's weights go by name too.
@@ -82,17 +102,29 @@ class CellDefinition:
         taken |= {f"{name}_reverse" for name in (*_ARGUMENTS, *self.params)}
         if clash := next((name for name in names if name in taken or names.count(name) > 1), None):
             raise ValueError(f"{self.name} cannot have a parameter or input called {clash!r}: the name is taken")
-        shapes = [*self.params.values(), *((width,) for width in (self.step_inputs | self.sequence_inputs).values())]
-        for name, shape in zip(names, shapes, strict=True):
-            known = all(n in ("H", "P") or (type(n) is int and n > 0) for n in shape)
-            if not known or len(shape) not in (1, 2):
-                raise ValueError(f'{name} has shape {shape}; expected one or two of "H", "P" or a positive int')
-        if self.projected and not self.hidden_gates and not any("P" in shape for shape in self.params.values()):
-            raise ValueError(f'{self.name} is projected, but no weight has a dimension "P"')
+        inputs = self.step_inputs | self.sequence_inputs
+        if bare := [name for name, shape in (self.params | self.shapes).items() if not shape and name not in inputs]:
+            raise ValueError(f"{bare[0]} has shape (); expected at least one axis")
+        for name, dtype in self.dtypes.items():
+            if name not in inputs or dtype.kind not in "biu":
+                raise ValueError(f"dtypes has {name}: {dtype}; expected the cell's inputs, with integer types or bool")
+        self._check_sizes_are_given()
         try:
             inspect.signature(self.body).bind((), (), *self.states, **dict.fromkeys(names), **self.options)
         except TypeError as error:
             raise TypeError(f"{self.name} does not take what it declares: {error}") from None
+
+    def _check_sizes_are_given(self) -> None:
+        def alias(n: Dimension) -> Dimension:
+            return "H" if n == "P" and not self.projected else n
+
+        results = {name: self.shapes[name] for name in (*self.states, self.output)}
+        given = [shape for name, shape in (self.params | self.shapes).items() if name not in results]
+        given += [("H",)] * bool(self.gates) + [("H", "P")] * bool(self.hidden_gates)
+        known = {alias(n) for shape in given for n in shape}
+        for name, shape in results.items():
+            if unknown := [n for n in shape if isinstance(n, str) and alias(n) not in known]:
+                raise ValueError(f"{name} has shape {shape}, but no weight or input has a dimension {unknown[0]!r}")
 
     def with_options(self, **options: Any) -> Self:
         """The same cell with compile-time values for some of its keyword arguments."""
@@ -101,7 +133,7 @@ class CellDefinition:
             return root
         key = ts.constants_key(options)
         if (variant := root._variants.get(key)) is None:
-            shapes = self.params, self.step_inputs, self.sequence_inputs
+            shapes = self.params, self.step_inputs, self.sequence_inputs, self._own_shapes, self.dtypes
             variant = type(self)(self.body, self.gates, self.hidden_gates, self.projected, *shapes, options)
             variant.root = root
             variant = root._variants.setdefault(key, variant)
@@ -142,16 +174,20 @@ class SizedCell:
     def __init__(self, definition: CellDefinition, sizes: Sizes) -> None:
         self.definition, self.name, self.sizes = definition, definition.name, sizes
         self.gates, self.hidden_gates = definition.gates, definition.hidden_gates
-        self.hidden, self.output = sizes
-        self.states = {name: sizes.hidden if i else sizes.output for i, name in enumerate(definition.states)}
-        self.params = {name: tuple(map(sizes.of, shape)) for name, shape in definition.params.items()}
-        self.step_inputs = {name: sizes.of(width) for name, width in definition.step_inputs.items()}
-        self.sequence_inputs = {name: sizes.of(width) for name, width in definition.sequence_inputs.items()}
+        self.hidden, self.output, self.dtypes = sizes.hidden, sizes.output, definition.dtypes
+        self.params = {name: sizes.of(shape) for name, shape in definition.params.items()}
+        self.shapes = {name: sizes.of(shape) for name, shape in definition.shapes.items()}
+        self.states, self.step_inputs, self.sequence_inputs = (
+            {name: math.prod(self.shapes[name]) for name in names}
+            for names in (definition.states, definition.step_inputs, definition.sequence_inputs)
+        )
         self.extra_widths = {name: shape[-1] for name, shape in self.params.items()}
         self.extra_widths |= self.step_inputs | self.sequence_inputs
-        taken = {*sizes, *self.extra_widths.values(), *(shape[0] for shape in self.params.values())}
-        self.sample_rows = next(rows for rows in range(13, 1 << 30) if rows not in taken)
-        """A number of rows that no other axis has, so that any mixing of rows shows in a trace."""
+        taken = [self.hidden or 1, *ts.leaves([self.params, self.shapes])]
+        # Few, where the states may be large: a tile's size has a limit.
+        choices = count(13 if self._declares_gates else 3, 2)
+        self.sample_rows = next(rows for rows in choices if all(math.gcd(rows, size) == 1 for size in taken))
+        """A number of rows that no other axis has a factor of, so that any mixing of rows shows in a trace."""
         self.memo: dict[Hashable, Any] = {}
 
     def __repr__(self) -> str:
@@ -167,59 +203,98 @@ class SizedCell:
         self, x: Sequence[ts.Tile], u: Sequence[ts.Tile], states: Sequence[ts.Tile], extras: Mapping[str, ts.Tile]
     ) -> dict[str, ts.Tile]:
         """Traces the body. Gives the new states, and the values that it names for saving."""
-        body = self.definition.body
-        result = body(tuple(x), tuple(u), *states, **extras, **self.definition.options)
+        declared, dtype = self.definition, states[0].dtype
+        result = declared.body(tuple(x) if self.gates else x[0], tuple(u), *states, **extras, **declared.options)
         new = list(result) if isinstance(result, tuple | list) else [result]
         exposed = new.pop() if new and isinstance(new[-1], dict) else {}
         found = [value.shape if isinstance(value, ts.Tile) else value for value in new]
         if found != [state.shape for state in states] or not all(isinstance(v, ts.Tile) for v in exposed.values()):
-            code = getattr(body, "__code__", None)
-            raise ts.KernelError(
-                f"{self.name} must return a tile for each of {', '.join(self.states)}, shaped as it was given them "
-                f"({[state.shape for state in states]}), and perhaps a dict of tiles; it returned {found}",
-                ts.Location(code.co_filename, code.co_firstlineno) if code else None,
+            raise self._mistake(
+                f"must return a tile for each of {', '.join(self.states)}, shaped as it was given them "
+                f"({[state.shape for state in states]}), and perhaps a dict of tiles; it returned {found}"
             )
-        return exposed | {name: value.astype(states[0].dtype) for name, value in zip(self.states, new, strict=True)}
+        if declared.output == "y":
+            expected, given = (states[0].shape[0], *self.shapes["y"]), exposed["y"].shape if "y" in exposed else "none"
+            if given != expected:
+                raise self._mistake(f'must return a dict whose "y" has shape {expected}; it returned {given}')
+        return exposed | {name: value.astype(dtype) for name, value in zip(self.states, new, strict=True)}
 
-    def sample(self, dtype: ts.DType = ts.float32) -> Sample:
-        """For `ts.Formula`. Its inputs are x, u, the states and the extras, in that order."""
+    def _mistake(self, message: str) -> ts.KernelError:
+        code = getattr(self.definition.body, "__code__", None)
+        return ts.KernelError(f"{self.name} {message}", code and ts.Location(code.co_filename, code.co_firstlineno))
 
-        def by_row(width: int) -> ts.Tile:
-            return ts.sample((self.sample_rows, width), dtype)
+    def sample(self, dtype: ts.DType = ts.float32, rows: int = 0) -> Sample:
+        """For `ts.Formula`. Its inputs are x, u, the states, the cell's inputs and its parameters, in that order."""
 
-        x = [by_row(self.hidden) for _ in range(self.gates)]
-        u = [by_row(self.hidden) for _ in range(self.hidden_gates)]
-        states = [by_row(width) for width in self.states.values()]
-        extras = {name: ts.sample(shape, dtype) for name, shape in self.params.items()}
-        extras |= {name: by_row(width) for name, width in (self.step_inputs | self.sequence_inputs).items()}
+        def by_row(name: str) -> ts.Tile:
+            shape = self.shapes[name] if name else (self.hidden,)
+            return ts.sample((rows or self.sample_rows, *shape), self.dtypes.get(name, dtype))
+
+        x = [by_row("") for _ in range(self.gates)] or [by_row("x")]
+        u = [by_row("") for _ in range(self.hidden_gates)]
+        states = list(map(by_row, self.states))
+        extras = {name: by_row(name) for name in self.step_inputs | self.sequence_inputs}
+        extras |= {name: ts.sample(shape, dtype) for name, shape in self.params.items()}
         return Sample(x, u, states, extras, self.apply(x, u, states, extras))
+
+    def for_one_row(self, dtype: ts.DType) -> ts.Formula:
+        """Its result is the named values."""
+        if dtype not in self.memo:
+            self.saved_shapes  # noqa: B018 (one row cannot show that rows are mixed)
+            self.memo[dtype] = ts.Formula(lambda: self.sample(dtype, 1).named)
+        return self.memo[dtype]
 
     @cached_property
     def _formula(self) -> ts.Formula:
         formula = ts.Formula(self.sample)
+        by_row = set(formula.inputs[: len(formula.inputs) - len(self.params)])
         for op in formula.operations:
-            self._refuse_what_no_schedule_runs(op)
+            if not op.is_formula:
+                message = "a cell is a formula: it cannot use memory, the grid, ts.range or ts.when"
+                raise ts.KernelError(message, op.where)
+            if not by_row.isdisjoint(op.operands):
+                self._refuse_mixing(op, by_row)
+                by_row.add(op.result)
         for name, tile in formula.result.named.items():
-            if tile.ndim != 2 or tile.shape[0] != self.sample_rows:
+            if tile.ndim < 2 or tile.shape[0] != self.sample_rows:
                 raise ValueError(f"{self.name} names {name!r} for saving, but it is not of shape (rows, width)")
         return formula
 
-    def _refuse_what_no_schedule_runs(self, op: ts.Op) -> None:
-        if not op.is_formula:
-            raise ts.KernelError("a cell is a formula: it cannot use memory, the grid, ts.range or ts.when", op.where)
-        rows = (self.sample_rows,)
-        along_rows = op.name in ("reduce", "cumsum") and op.attrs["axis"] == 0
-        if any(value.shape[:1] == rows for value in op.operands) and (along_rows or op.result.shape[:1] != rows):
+    def _refuse_mixing(self, op: ts.Op, by_row: set[ts.Value]) -> None:
+        """The rows stay outermost. A reshape may merge them with what follows, as a product of stacks does."""
+        first = (*op.result.shape, 1)[0]
+        is_kept = all(value.shape[0] == first for value in by_row.intersection(op.operands))
+        is_moved = op.attrs.get("axis") == 0 or op.attrs.get("axes", (0,))[0] != 0
+        is_summed = op.name == "dot" and op.operands[1] in by_row
+        if is_moved or is_summed or (first % self.sample_rows if op.name == "reshape" else not is_kept):
             raise ts.KernelError(
-                f"{self.name} mixes the rows of the batch, which are separate sequences; reduce with "
-                "`axis=-1, keepdims=True`",
+                f"{self.name} mixes the rows of the batch, which are separate sequences; keep them on axis 0, and "
+                "reduce with `axis=-1, keepdims=True`",
                 op.where,
             )
 
     @cached_property
+    def saved_shapes(self) -> dict[str, ts.Shape]:
+        """For one sequence: of each state, and each other value that can be saved."""
+        return {name: tile.shape[1:] for name, tile in self._formula.result.named.items()}
+
+    @cached_property
     def widths(self) -> dict[str, int]:
-        """Of each state, and each other value that can be saved."""
-        return {name: tile.shape[1] for name, tile in self._formula.result.named.items()}
+        return {name: math.prod(shape) for name, shape in self.saved_shapes.items()}
+
+    @property
+    def _declares_gates(self) -> bool:
+        declared = self.definition
+        has_usual_states = not declared._own_shapes and self.hidden_gates <= self.gates > 0
+        has_flat_inputs = all(len(shape) == 1 for shape in self.shapes.values()) and not self.dtypes
+        return has_usual_states and has_flat_inputs and all(len(shape) < 3 for shape in self.params.values())
+
+    @cached_property
+    def is_gated(self) -> bool:
+        """Whether the step is an input product, perhaps a hidden one, and work on rows. Any other runs as a scan."""
+        shapes = [op.result.shape for op in self._formula.operations if op.result.shape]
+        merges_rows = any(shape[0] > self.sample_rows and not shape[0] % self.sample_rows for shape in shapes)
+        return self._declares_gates and not merges_rows and all(len(s) == 1 for s in self.saved_shapes.values())
 
     @cached_property
     def has_product(self) -> bool:
@@ -246,8 +321,7 @@ class SizedCell:
     def coupled(self) -> bool:
         """A hidden unit depends on others, so a step cannot be divided among units."""
         declared = self.definition
-        last_axes = [shape[-1] for shape in declared.params.values()]
-        last_axes += (declared.step_inputs | declared.sequence_inputs).values()
+        last_axes = [shape[-1] for shape in (declared.params | declared.shapes).values()]
         return (
             declared.projected
             or any(map(_mixes_units, self._formula.operations))
@@ -263,7 +337,7 @@ class SizedCell:
         def outline(formula: ts.Formula) -> list[tuple[str, str]]:
             return [(op.name, repr(op.attrs.get("value"))) for op in formula.operations]
 
-        wider = SizedCell(self.definition, Sizes(2 * self.hidden, 2 * self.output))
+        wider = SizedCell(self.definition, self.sizes._replace(hidden=2 * self.hidden, output=2 * self.output))
         try:
             return outline(self._formula) != outline(ts.Formula(wider.sample))
         except ts.KernelError:
@@ -284,11 +358,6 @@ class SizedCell:
             products = len(most.outers) if by_row and len(least.outers) == len(most.outers) else 0
             uses[name] = ParameterUse(products, bool(most.parts()) or not products)
         return uses
-
-
-def traced_rule(op: ts.Op) -> ts.Formula:
-    """Of a custom gradient: from the result's gradient, the result and the arguments, to the arguments' gradients."""
-    return ts.Formula(lambda: op.attrs["rule"](*(ts.sample(v.shape, v.dtype) for v in (op.result, *op.operands))))
 
 
 def _mixes_units(op: ts.Op) -> bool:

@@ -12,10 +12,19 @@ from typing import Any, Literal, NamedTuple, Self, TypeVar
 import numpy as np
 
 import tilestep.language as ts
-from tilestep.ops.recurrent.core.definition import CellDefinition, Sizes
+from tilestep.ops.recurrent.core.definition import CellDefinition
 from tilestep.ops.recurrent.core.layer import ALL
+from tilestep.ops.recurrent.core.sizes import Sizes, learn
 from tilestep.ops.recurrent.core.tape import checkpoint_count, tape_width
-from tilestep.ops.recurrent.core.weights import TORCH_NAMES, FrozenWeights, Shaped, check_weights, expect, torch_name
+from tilestep.ops.recurrent.core.weights import (
+    TORCH_NAMES,
+    FrozenWeights,
+    Shaped,
+    check_weights,
+    direction_of,
+    expect,
+    torch_name,
+)
 from tilestep.runtime.arrays import Array, as_array
 from tilestep.runtime.program import Buffer
 
@@ -58,33 +67,41 @@ class Description(NamedTuple):
         part = name.removesuffix("_l0")
         return name if self.form == "stack" else next((k for k, v in TORCH_NAMES.items() if v == part), part)
 
-    def sizes(self, inputs: Mapping[str, Shaped]) -> Sizes:
-        """Checks only the weights."""
-        return check_weights(self.cell, inputs, self.layers, self.directions, self.weight_name)
-
     def check(self, inputs: Mapping[str, Shaped], frozen: FrozenWeights | None = None) -> Signature:
         """The shape rule. The numbers of steps and of sequences may be symbols, ours or PyTorch's."""
         return Signature(self, inputs, frozen)
 
-    def _step_axis(self, rank: int) -> int:
-        return int(self.batch_first and rank == 3)
+    def leading_rank(self, x_shape: Sequence[int]) -> int:
+        """How many axes x has for the steps and the batch."""
+        return len(x_shape) - self.cell.x_rank
 
-    def step_axes(self, inputs: Mapping[str, Shaped]) -> dict[str, int]:
-        """The axis that grows with the sequences, in each input that has one."""
-        if self.form == "step" or "x" not in inputs:
+    def step_axis(self, x_shape: Sequence[int]) -> int:
+        return int(self.batch_first and self.leading_rank(x_shape) == 2)
+
+    def varying_axes(self, inputs: Mapping[str, Shaped], frozen: FrozenWeights | None = None) -> dict[str, Any]:
+        """For a planner: the axis that grows with the sequences, in each input that has one.
+
+        A scan's kernels are compiled for the sizes that are not symbols, so for that the batch's axis is among them.
+        """
+        signature, cell = self.check(inputs, frozen), self.cell
+        names = ["x", "mask", "reset", *cell.step_inputs, "dy", *(f"dgates.{name}" for name in self.save)]
+        if not signature.cell.is_gated:
+            states = ["keep", *[f"{name}0" for name in cell.states], *[f"d{name}" for name in cell.states]]
+            batch = dict.fromkeys(states, int(self.form == "stack")) | dict.fromkeys(cell.sequence_inputs, 0)
+            by_step = dict.fromkeys(names, range(len(signature.leading)))
+            return by_step | dict.fromkeys(INDICES, 0) | (batch if signature.is_batched else {})
+        if self.form == "step":
             return {}
-        names = ["x", "mask", "reset", *self.cell.step_inputs, "dy", *(f"dgates.{name}" for name in self.save)]
-        axes = dict.fromkeys(names, self._step_axis(len(inputs["x"].shape))) | {"batch_sizes": 0, "tape": 0}
-        return {name: axis for name, axis in axes.items() if name in inputs and axis < len(inputs[name].shape)}
+        return dict.fromkeys(names, self.step_axis(inputs["x"].shape)) | {"batch_sizes": 0, "tape": 0}
 
     def with_indices(self, x_shape: Sequence[int], lengths: Any = None, batch_sizes: Any = None) -> Self:
         """Sets `packed_batch`, and checks what the kernels also do, but with the offending value named."""
-        if lengths is not None and len(x_shape) > 1:
-            _check_lengths(_as_indices(lengths, "lengths"), x_shape[self._step_axis(len(x_shape))])
+        if lengths is not None and self.leading_rank(x_shape) > 0:
+            _check_lengths(_as_indices(lengths, "lengths"), x_shape[self.step_axis(x_shape)])
         if batch_sizes is None:
             return self
         batch_sizes = _as_indices(batch_sizes, "batch_sizes")
-        if len(x_shape) == 2:
+        if self.leading_rank(x_shape) == 1:
             _check_batch_sizes(batch_sizes, x_shape[0])
         return self._replace(packed_batch=int(batch_sizes[:1].sum()))
 
@@ -134,40 +151,53 @@ class Signature:
         self.call, self.depth = call, call.layers * call.directions
         if call.form != "stack" and self.depth != 1:
             raise ValueError(f"a call of form {call.form!r} has one layer and one direction")
+        weights, name_of = (inputs, call.weight_name) if frozen is None else (frozen.arrays, torch_name)
         if frozen is None:
-            self.sizes = call.sizes(inputs)
-            first: Shaped = inputs[call.weight_name("w_ih")]
+            sizes = check_weights(call.cell, inputs, call.layers, call.directions, call.weight_name)
         elif (frozen.cell, frozen.layers, frozen.directions) == (call.cell, call.layers, call.directions):
-            self.sizes, first = frozen.sizes, frozen.arrays["weight_ih_l0"]
+            sizes = frozen.sizes
         else:
             raise ValueError("the frozen weights are for another cell, or other numbers of layers and directions")
-        self.cell, self.dtype = call.cell.sized(self.sizes), first.dtype
+        first, *_ = *ts.leaves(direction_of(call.cell, weights, lambda part: name_of(part, 0, 0))), inputs["x"]
+        if first.dtype not in ts.FLOATS:
+            raise TypeError(f"x has type {first.dtype}; expected float16, bfloat16, float32 or float64")
+        self.cell, self.dtype = call.cell.sized(_with_inputs(call.cell, sizes, inputs)), first.dtype
         self.tape_dtype = ts.arithmetic_type(self.dtype)
-        self._check_batch(inputs, first.shape[1])
+        self._check_batch(inputs, first.shape[1:] if call.cell.gates else self.cell.shapes["x"])
         self._check_extras(inputs)
-        if unknown := [name for name in call.save if name not in self.cell.widths or call.save.count(name) > 1]:
-            known = ", ".join(self.cell.widths)
-            raise ValueError(f"save names {unknown[0]!r}; expected each at most once, out of {known}")
-        shapes = {"y": (*self.leading, call.directions * self.cell.output)}
-        shapes |= {name: self._state_shape(width) for name, width in self.cell.states.items()}
-        shapes |= {f"gates.{name}": (*self.leading, self.depth * self.cell.widths[name]) for name in call.save}
-        self.shapes = {name: shapes[name] for name in call.results}
+        self.shapes = self._result_shapes()
         self._keeps = "keep" in inputs
 
-    def _check_batch(self, inputs: Mapping[str, Shaped], features: int) -> None:
+    def _result_shapes(self) -> dict[str, ts.Shape]:
+        call, cell = self.call, self.cell
+
+        def side_by_side(shape: ts.Shape, count: int) -> ts.Shape:
+            return *shape[:-1], count * shape[-1]
+
+        y = side_by_side(cell.saved_shapes[call.cell.output], call.directions)
+        if call.layers > 1 and not cell.gates and y != cell.shapes["x"]:
+            raise ValueError(f"a layer of {cell.name} gives shape {y}, and the next one takes {cell.shapes['x']}")
+        if unknown := [name for name in call.save if name not in cell.widths or call.save.count(name) > 1]:
+            raise ValueError(f"save names {unknown[0]!r}; expected each at most once, out of {', '.join(cell.widths)}")
+        shapes = {"y": (*self.leading, *y)} | {name: self._state_shape(cell.shapes[name]) for name in cell.states}
+        shapes |= {f"gates.{k}": (*self.leading, *side_by_side(cell.saved_shapes[k], self.depth)) for k in call.save}
+        return {name: shapes[name] for name in call.results}
+
+    def _check_batch(self, inputs: Mapping[str, Shaped], features: ts.Shape) -> None:
         call, shape = self.call, tuple(inputs["x"].shape)
+        rank = call.leading_rank(shape)
         if "batch_sizes" in inputs:
             self.axes: tuple[str, ...] = ("rows",)
         elif call.form == "step":
-            self.axes = () if len(shape) == 1 else ("batch",)
-        elif call.form == "stack" and len(shape) == 2:
+            self.axes = () if rank == 0 else ("batch",)
+        elif call.form == "stack" and rank == 1:
             self.axes = ("steps",)
         else:
             self.axes = ("batch", "steps") if call.batch_first else ("steps", "batch")
-        if len(shape) != len(self.axes) + 1:
-            raise ValueError(f"x has shape {shape}; expected ({', '.join(self.axes)}, {features})")
-        self.leading, self._batched = shape[:-1], self.axes not in ((), ("steps",))
-        self._expect_by_step(inputs, "x", features)
+        if rank != len(self.axes):
+            raise ValueError(f"x has shape {shape}; expected ({', '.join(map(str, [*self.axes, *features]))})")
+        self.leading, self.is_batched = shape[:rank], self.axes not in ((), ("steps",))
+        self._expect(inputs, "x", self.axes, (*self.leading, *features))
         sizes = dict(zip(self.axes, self.leading, strict=True))
         self.steps, self.batch = sizes.get("steps", 1), sizes.get("batch", 1)
         for name in INDICES:
@@ -182,30 +212,35 @@ class Signature:
             expect("lengths", inputs["lengths"], (self.batch,), "one for each sequence")
 
     def _check_extras(self, inputs: Mapping[str, Shaped]) -> None:
-        cell, leading = self.cell, self.leading
-        axes = ["layers * directions"] * (self.call.form == "stack") + ["batch"] * self._batched + ["width"]
-        for name, width in [*((f"{name}0", width) for name, width in cell.states.items()), ("keep", cell.output)]:
-            if name in inputs:
-                expect(name, inputs[name], self._state_shape(width), f"that is ({', '.join(axes)})", self.dtype)
-        if missing := [name for name in cell.step_inputs | cell.sequence_inputs if name not in inputs]:
-            raise TypeError(f"{missing[0]} is missing: it is an input of {cell.name}")
-        for name, width in cell.step_inputs.items():
-            self._expect_by_step(inputs, name, width)
-        for name, width in cell.sequence_inputs.items():
-            expect(name, inputs[name], (*[self.batch] * self._batched, width), "a row for each sequence", self.dtype)
+        cell, leading, batch = self.cell, self.leading, ["batch"] * self.is_batched
+        states = {f"{name}0": cell.shapes[name] for name in cell.states} | {"keep": (cell.output,)}
+        for name in [name for name in states if name in inputs]:
+            axes = ["layers * directions"] * (self.call.form == "stack") + batch
+            self._expect(inputs, name, axes, self._state_shape(states[name]))
+        for name in cell.step_inputs:
+            self._expect(inputs, name, self.axes, (*leading, *cell.shapes[name]))
+        for name in cell.sequence_inputs:
+            self._expect(inputs, name, batch, (*[self.batch] * self.is_batched, *cell.shapes[name]))
         if "reset" in inputs:
             expect("reset", inputs["reset"], leading, f"that is ({', '.join(self.axes)})")
+        self.masks_units = False
         if "mask" in inputs:
-            by_unit = [] if cell.definition.projected else [(*leading, cell.hidden)]
+            results = [cell.definition.shapes[name] for name in (*cell.states, cell.definition.output)]
+            by_unit = [(*leading, cell.hidden)] if all(shape == ("H",) for shape in results) else []
             found = tuple(inputs["mask"].shape)
             if not any(len(found) == len(shape) and found == shape for shape in [leading, (*leading, 1), *by_unit]):
                 raise ValueError(f"mask has shape {found}; expected {' or '.join(map(str, [leading, *by_unit]))}")
+            self.masks_units = len(found) > len(leading) and found[-1] != 1
 
-    def _expect_by_step(self, inputs: Mapping[str, Shaped], name: str, width: int) -> None:
-        expect(name, inputs[name], (*self.leading, width), f"that is ({', '.join([*self.axes, 'width'])})", self.dtype)
+    def _expect(self, inputs: Mapping[str, Shaped], name: str, axes: Sequence[str], shape: ts.Shape) -> None:
+        declared, dtype = self.cell.definition.shapes.get(name.removesuffix("0"), ("H",)), self.cell.dtypes.get(name)
+        meaning = f"that is ({', '.join([*axes, *(['width'] if len(declared) == 1 else map(str, declared))])})"
+        expect(name, inputs[name], shape, meaning, self.dtype if dtype is None else None)
+        if dtype is not None and not np.can_cast(inputs[name].dtype, dtype):
+            raise TypeError(f"{name} has type {inputs[name].dtype}; expected {dtype}, as {self.cell.name} declares")
 
-    def _state_shape(self, width: int) -> ts.Shape:
-        return (*[self.depth] * (self.call.form == "stack"), *[self.batch] * self._batched, width)
+    def _state_shape(self, shape: ts.Shape) -> ts.Shape:
+        return (*[self.depth] * (self.call.form == "stack"), *[self.batch] * self.is_batched, *shape)
 
     @property
     def tape_shapes(self) -> list[ts.Shape]:
@@ -220,26 +255,36 @@ class Signature:
 
     @property
     def tape_size(self) -> int:
-        """In elements of `tape_dtype`."""
-        return sum([math.prod(shape) for shape in self.tape_shapes])
+        """In elements of `tape_dtype`. A scan's backward pass makes its own."""
+        return sum([math.prod(shape) for shape in self.tape_shapes]) if self.cell.is_gated else 0
 
     def by_step(self, array: Viewable) -> Viewable:
         """Sees an array over steps as [steps, batch, ...], or as [1, rows, ...] if it is packed."""
         if self.axes == ("batch", "steps"):
             return array.transpose(1, 0, *range(2, len(array.shape)))
-        return _indexed(array, ALL if "steps" in self.axes else None, ALL if self._batched else None)
+        return _indexed(array, ALL if "steps" in self.axes else None, ALL if self.is_batched else None)
 
     def by_layer(self, array: Viewable) -> Viewable:
         """Sees a state as [layers * directions, batch, width]."""
-        return _indexed(array, ALL if self.call.form == "stack" else None, ALL if self._batched else None)
+        return _indexed(array, ALL if self.call.form == "stack" else None, ALL if self.is_batched else None)
 
     def by_sequence(self, array: Viewable) -> Viewable:
-        return _indexed(array, ALL if self._batched else None)
+        return _indexed(array, ALL if self.is_batched else None)
 
     def mask(self, array: Viewable) -> Viewable:
         """As [steps, batch, 1 or hidden]."""
         array = self.by_step(array)
         return array if len(array.shape) == 3 else _indexed(array, ALL, ALL, None)
+
+
+def _with_inputs(cell: CellDefinition, sizes: Sizes, inputs: Mapping[str, Shaped]) -> Sizes:
+    """The sizes that no weight gives come from the inputs."""
+    known = sizes.known
+    for name in [*["x"] * (not cell.gates), *cell.step_inputs, *cell.sequence_inputs]:
+        if name not in inputs:
+            raise TypeError(f"{name} is missing: it is an input of {cell.name}")
+        learn(known, name, cell.shapes[name], inputs[name].shape)
+    return Sizes.named(known, cell.projected)
 
 
 def _indexed(array: Viewable, *key: slice | None) -> Viewable:

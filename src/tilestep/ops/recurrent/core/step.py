@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import tilestep.language as ts
-from tilestep.ops.recurrent.core.definition import CellDefinition, SizedCell, Sizes, traced_rule
+from tilestep.ops.recurrent.core.definition import SizedCell
 from tilestep.ops.recurrent.core.layer import A, Extras, Results
 from tilestep.ops.recurrent.core.tape import StepGradients, Tape
 
@@ -23,7 +23,8 @@ def only_where(taken: Any, value: A, otherwise: Any, where: Where = ts.where) ->
     return value if taken is None else where(taken, value, otherwise)
 
 
-def both(a: ts.Tile | None, b: ts.Tile | None) -> ts.Tile | None:
+def both(a: Any, b: Any) -> Any:
+    """None stands for everywhere."""
     return a if b is None else b if a is None else a & b
 
 
@@ -242,56 +243,3 @@ class Step:
             (top, left), (height, width) = (0, *start)[-2:], (1, *piece.shape)[-2:]
             own = ts.span(columns.start + left, width, columns.valid - left)
             self.add_to_parameter(name, ts.span(top, height, height), own, piece)
-
-
-class PlainStep:
-    """The forward step on another library's arrays, whose rows are the whole batch.
-
-    `meanings` has that library's function for each row of the op table. Those of "const" and "arange" also get the
-    arrays' `device`, and that of "custom_gradient" gets a `rule` on its own arrays.
-    """
-
-    def __init__(
-        self, cell: CellDefinition, sizes: Sizes, dtype: ts.DType, meanings: Mapping[str, Callable[..., Any]]
-    ) -> None:
-        self.cell, self.meanings = cell.sized(sizes), meanings
-        self._formula = ts.Formula(lambda: self.cell.sample(dtype).named)
-
-    def __call__(
-        self,
-        x: Sequence[A],
-        states: Sequence[A],
-        extras: Mapping[str, A],
-        hidden_product: Callable[[A], Sequence[A]],
-        taken: A | None = None,
-        reset: A | None = None,
-        keep: A | None = None,
-        names: Iterable[str] | None = None,
-    ) -> tuple[list[A], dict[str, A]]:
-        """Gives the next states, and the step's values in `names`: by default, all."""
-        where = self.meanings["select"]
-        old = after_reset(reset, states, where)
-        u = hidden_product(fed(old[0], keep)) if self.cell.hidden_gates else ()
-        named = self.apply_cell(x, u, old, extras, taken)
-        return settled(self.cell, named, old, taken, named if names is None else names, where)
-
-    def apply_cell(
-        self, x: Sequence[Any], u: Sequence[Any], states: Sequence[Any], extras: Mapping[str, Any], taken: Any = None
-    ) -> dict[str, Any]:
-        """What the body gives in rows that are not `taken` is never used."""
-        given = [*x, *u, *states, *(extras[name] for name in self.cell.extra_widths)]
-        return self._evaluate(self._formula, x[0], given)
-
-    def _evaluate(self, formula: ts.Formula, like: Any, given: Sequence[Any]) -> Any:
-        """`like` has the batch's rows, and its device."""
-        values = dict(zip(formula.inputs, given, strict=True))
-        for op in formula.operations:
-            attrs = dict(op.attrs)
-            if not op.operands:
-                attrs["device"] = like.device
-            if attrs.get("shape", ())[:1] == (self.cell.sample_rows,):
-                attrs["shape"] = (like.shape[0], *attrs["shape"][1:])
-            if "rule" in attrs:
-                attrs["rule"] = lambda *arrays, op=op: self._evaluate(traced_rule(op), like, arrays)
-            values[op.result] = self.meanings[op.name](*[values[operand] for operand in op.operands], **attrs)
-        return ts.rebuilt(formula.result, [values[tile.value] for tile in ts.leaves(formula.result)])

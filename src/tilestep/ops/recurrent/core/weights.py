@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import tilestep.language as ts
-from tilestep.ops.recurrent.core.definition import CellDefinition, Sizes
+from tilestep.ops.recurrent.core.definition import CellDefinition
 from tilestep.ops.recurrent.core.layer import A, Direction
+from tilestep.ops.recurrent.core.sizes import MAX_FEATURES, Sizes, learn
 from tilestep.runtime.arrays import Array
 
-MAX_FEATURES = 1 << 16  # inputs or hidden units
 PRECISIONS = ("int16", "int8")
 TORCH_NAMES = {"w_ih": "weight_ih", "w_hh": "weight_hh", "b_ih": "bias_ih", "b_hh": "bias_hh"}
 _KEY = re.compile(r"(.+)_l(0|[1-9]\d*)(_reverse)?")
@@ -46,41 +46,51 @@ def direction_of(cell: CellDefinition, arrays: Mapping[str, A], name_of: Callabl
     return Direction(w_ih, w_hh, b_ih, b_hh, {name: arrays.get(name_of(name)) for name in cell.params})
 
 
-def _check_direction(cell: CellDefinition, direction: Direction[S], label: Callable[[str], str]) -> Sizes:
-    w_ih, w_hh, gates = direction.w_ih, direction.w_hh, cell.gates
-    if w_ih is None:
-        raise TypeError(f"{label('w_ih')} is missing")
-    described = f"{label('w_ih')} has shape {tuple(w_ih.shape)}"
-    if w_ih.dtype not in ts.FLOATS:
-        raise TypeError(f"{label('w_ih')} has type {w_ih.dtype}; expected float16, bfloat16, float32 or float64")
-    if len(w_ih.shape) != 2 or w_ih.shape[0] % gates or not all(w_ih.shape):
-        raise ValueError(f"{described}; expected ({gates} * hidden, inputs), neither 0, for {cell.name}")
-    if cell.hidden_gates and w_hh is None:
-        raise TypeError(f"{label('w_hh')} is missing")
-    if not cell.hidden_gates and (w_hh is not None or direction.b_hh is not None):
-        raise TypeError(f"{label('w_hh')} and {label('b_hh')} must be None: {cell.name} has no hidden product")
-    if w_hh is not None and (len(w_hh.shape) != 2 or not all(w_hh.shape)):
-        raise ValueError(f"{label('w_hh')} has shape {w_hh.shape}; expected ({cell.hidden_gates} * hidden, hidden)")
-    projections = [] if w_hh is None else [w_hh.shape[1]]
+def _check_presence(cell: CellDefinition, direction: Direction[S], label: Callable[[str], str]) -> None:
+    w_ih, w_hh, b_ih, b_hh, params = direction
+    for kind, weights, bias, count in (("ih", w_ih, b_ih, cell.gates), ("hh", w_hh, b_hh, cell.hidden_gates)):
+        if count and weights is None:
+            raise TypeError(f"{label(f'w_{kind}')} is missing")
+        if not count and (weights is not None or bias is not None):
+            product = "input" if kind == "ih" else "hidden"
+            names = f"{label(f'w_{kind}')} and {label(f'b_{kind}')}"
+            raise TypeError(f"{names} must be None: {cell.name} has no {product} product")
     for name, shape in cell.params.items():
-        if (param := direction.params[name]) is None:
+        if params[name] is None:
             raise TypeError(f"{label(name)} is missing: {cell.name} needs it, with shape {shape}")
-        if len(param.shape) != len(shape):
-            raise ValueError(f"{label(name)} has shape {param.shape}; expected {shape}")
-        projections += [size for size, dimension in zip(param.shape, shape, strict=True) if dimension == "P"]
-    hidden = int(w_ih.shape[0]) // gates
-    sizes = Sizes(hidden, int(projections[0]) if cell.projected else hidden)
-    if not sizes.output or max(*sizes, w_ih.shape[1]) > MAX_FEATURES:
-        raise ValueError(f"{described}; the limit is {MAX_FEATURES:,} inputs or hidden units")
-    why = f"as {label('w_ih')} of shape {tuple(w_ih.shape)} gives {cell.name} {hidden} hidden units"
-    expected = {
-        "w_hh": (w_hh, (cell.hidden_gates * hidden, sizes.output)),
-        "b_ih": (direction.b_ih, (gates * hidden,)),
-        "b_hh": (direction.b_hh, (cell.hidden_gates * hidden,)),
-    } | {name: (direction.params[name], tuple(map(sizes.of, shape))) for name, shape in cell.params.items()}
-    for name, (array, wanted) in expected.items():
-        if array is not None:
-            expect(label(name), array, wanted, why, w_ih.dtype)
+        if len(params[name].shape) != len(shape):
+            raise ValueError(f"{label(name)} has shape {params[name].shape}; expected {shape}")
+
+
+def _check_direction(cell: CellDefinition, direction: Direction[S], label: Callable[[str], str]) -> Sizes:
+    _check_presence(cell, direction, label)
+    arrays = {k: v for k, v in zip(TORCH_NAMES, direction, strict=False) if v is not None} | direction.params
+    if not arrays:
+        return Sizes(0, 0)
+    lead, first = next(iter(arrays.items()))
+    described, known = f"{label(lead)} has shape {tuple(first.shape)}", dict[str, int]()
+    if first.dtype not in ts.FLOATS:
+        raise TypeError(f"{label(lead)} has type {first.dtype}; expected float16, bfloat16, float32 or float64")
+    if lead in TORCH_NAMES:
+        gates, columns = (cell.gates, "inputs") if cell.gates else (cell.hidden_gates, "hidden")
+        if len(first.shape) != 2 or first.shape[0] % gates or not all(first.shape):
+            raise ValueError(f"{described}; expected ({gates} * hidden, {columns}), neither 0, for {cell.name}")
+        known["H"] = int(first.shape[0]) // gates
+        if max(known["H"], first.shape[1]) > MAX_FEATURES:
+            raise ValueError(f"{described}; the limit is {MAX_FEATURES:,} inputs or hidden units")
+    if (w_hh := direction.w_hh) is not None:
+        if len(w_hh.shape) != 2 or not all(w_hh.shape):
+            raise ValueError(f"{label('w_hh')} has shape {w_hh.shape}; expected ({cell.hidden_gates} * hidden, hidden)")
+        learn(known, label("w_hh"), ("P",) * cell.projected, w_hh.shape)
+    for name, shape in cell.params.items():
+        learn(known, label(name), shape, arrays[name].shape)
+    sizes = Sizes.named(known, cell.projected)
+    expected = {name: sizes.of(shape) for name, shape in cell.params.items()}
+    expected |= {"b_ih": (cell.gates * sizes.hidden,), "b_hh": (cell.hidden_gates * sizes.hidden,)}
+    expected |= {"w_hh": (cell.hidden_gates * sizes.hidden, sizes.output)}
+    why = f"as {label(lead)} of shape {tuple(first.shape)} gives {cell.name} {sizes.hidden} hidden units"
+    for name in [name for name in arrays if name in expected]:
+        expect(label(name), arrays[name], expected[name], why if lead in TORCH_NAMES else "", first.dtype)
     return sizes
 
 
@@ -99,9 +109,16 @@ def check_weights(
                 raise ValueError(f"the weights have one of {first(part)} and {label(part)} without the other")
             if array is not None and model is not None:
                 follows_a_layer = part == "w_ih" and number >= directions
-                shape = (model.shape[0], directions * sizes.output) if follows_a_layer else tuple(model.shape)
+                shape = (model.shape[0], directions * _fed_upward(cell, sizes)) if follows_a_layer else (*model.shape,)
                 expect(label(part), array, shape, f"to go with {first(part)}", model.dtype)
     return sizes
+
+
+def _fed_upward(cell: CellDefinition, sizes: Sizes) -> int:
+    width, *more = shape = sizes.of(cell.shapes[cell.output])
+    if more:
+        raise ValueError(f"{cell.name} gives a y of shape {shape}, and the next layer's input product takes a row")
+    return width
 
 
 class FrozenWeights:
@@ -123,7 +140,10 @@ class FrozenWeights:
         self.sizes = check_weights(cell, arrays, self.layers, self.directions, torch_name)
         if precision is not None and precision not in PRECISIONS:
             raise ValueError(f"precision is {precision!r}; expected 'int16', 'int8', or None for that of the weights")
-        if precision and arrays["weight_ih_l0"].dtype == ts.float64:
+        if not arrays:
+            raise ValueError(f"{cell.name} has no weights to freeze; call the cell itself")
+        self.dtype = next(iter(arrays.values())).dtype
+        if precision and self.dtype == ts.float64:
             raise ValueError(f"precision is {precision!r}, but the weights are float64; convert them to float32")
         self.cell, self.arrays, self.precision = cell, dict(arrays), precision
         self.packed: dict[Hashable, Any] = {}

@@ -58,7 +58,14 @@ class CellCost(NamedTuple):
     def of(cell: SizedCell) -> CellCost:
         own = sum(prod(shape) for shape in cell.params.values() if len(shape) == 2) * cell.has_product
         return CellCost(
-            cell.gates, cell.hidden_gates, *cell.sizes, cell.coupled, cell.operations, cell.has_product, own
+            cell.gates,
+            cell.hidden_gates,
+            cell.hidden,
+            cell.output,
+            cell.coupled,
+            cell.operations,
+            cell.has_product,
+            own,
         )
 
 

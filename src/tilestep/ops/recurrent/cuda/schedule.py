@@ -52,8 +52,8 @@ class Choice:
     """The ways to run one pass of a layer."""
 
     def __init__(self, gpu: Gpu, cell: SizedCell, dtype: DType, batch: int, directions: int, backward: bool) -> None:
-        self.gpu, self.cell, self.sizes, self.batch, self.directions = gpu, cell, cell.sizes, batch, directions
-        self.width, self.depth = reversed(cell.sizes) if backward else cell.sizes
+        self.gpu, self.cell, self.sizes, self.batch, self.directions = gpu, cell, cell.sizes[:2], batch, directions
+        self.width, self.depth = reversed(self.sizes) if backward else self.sizes
         self.gates, self.backward, self.itemsize = cell.hidden_gates, backward, dtype.itemsize
         self.tensor_cores = gpu.uses_tensor_cores(dtype)
         self.coupled = cell.coupled

@@ -213,7 +213,13 @@ class Recurrent(nn.Module):
                     raise ValueError(f"{name}0 has shape {tuple(found.shape)}; expected {(*leading, *own)}")
 
     def extra_repr(self) -> str:
-        usual = {"num_layers": 1, "bias": True, "batch_first": False, "dropout": 0, "bidirectional": False}
+        usual: dict[str, Any] = {
+            "num_layers": 1,
+            "bias": True,
+            "batch_first": False,
+            "dropout": 0,
+            "bidirectional": False,
+        }
         usual |= {"proj_size": 0, "recurrent_dropout": 0, "recompute": False, "sizes": {}}
         unusual = [f"{name}={getattr(self, name)}" for name, value in usual.items() if getattr(self, name) != value]
         return ", ".join([repr(self.cell), str(self.input_size), str(self.hidden_size), *unusual])

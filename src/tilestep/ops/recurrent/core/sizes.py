@@ -18,7 +18,7 @@ def dimensions(name: str, declared: Declared) -> Dimensions:
     found = tuple(declared) if isinstance(declared, tuple | list) else (declared,)
     if not all((type(n) is str and n.isidentifier()) or (type(n) is int and n > 0) for n in found):
         raise ValueError(f'{name} has shape {found}; expected positive ints, and names such as "H"')
-    return found  # type: ignore[return-value]
+    return found
 
 
 class Sizes(NamedTuple):

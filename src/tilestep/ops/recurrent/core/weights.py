@@ -64,7 +64,7 @@ def _check_presence(cell: CellDefinition, direction: Direction[S], label: Callab
 
 def _check_direction(cell: CellDefinition, direction: Direction[S], label: Callable[[str], str]) -> Sizes:
     _check_presence(cell, direction, label)
-    arrays = {k: v for k, v in zip(TORCH_NAMES, direction, strict=False) if v is not None} | direction.params
+    arrays = {k: v for k, v in zip(TORCH_NAMES, direction[:4], strict=True) if v is not None} | direction.params
     if not arrays:
         return Sizes(0, 0)
     lead, first = next(iter(arrays.items()))

@@ -53,7 +53,7 @@ class Choice:
 
     def __init__(self, gpu: Gpu, cell: SizedCell, dtype: DType, batch: int, directions: int, backward: bool) -> None:
         self.gpu, self.cell, self.sizes, self.batch, self.directions = gpu, cell, cell.sizes[:2], batch, directions
-        self.width, self.depth = reversed(self.sizes) if backward else self.sizes
+        self.width, self.depth = (cell.output, cell.hidden) if backward else (cell.hidden, cell.output)
         self.gates, self.backward, self.itemsize = cell.hidden_gates, backward, dtype.itemsize
         self.tensor_cores = gpu.uses_tensor_cores(dtype)
         self.coupled = cell.coupled

@@ -7,14 +7,6 @@ import tilestep.torch as tt
 from tilestep.torch import repeat
 
 
-@pytest.fixture(autouse=True, params=["by size", "planned"], scope="module")
-def way(request):
-    with pytest.MonkeyPatch.context() as patch:
-        if request.param == "planned":
-            patch.setattr(repeat, "small_repeat", lambda *_: None)
-        yield request.param
-
-
 @settings(max_examples=20)
 @given(st.randoms(use_true_random=True))
 def test_matches_pytorch(random):
@@ -32,20 +24,29 @@ def test_matches_pytorch(random):
         torch.testing.assert_close(*(torch.autograd.grad(y, x, seed) for y in (found, expected)))
 
 
-def test_indices(launches, way):
+def test_indices(launches):
     counts = torch.tensor([2, 0, 3], dtype=torch.int32)
     torch.testing.assert_close(tt.repeat_interleave(counts), torch.repeat_interleave(counts))
-    assert bool(launches) == (way == "planned")
+    assert launches
 
 
-def test_only_large_or_frequent_calls_are_planned(launches, way):
-    x, counts = torch.randn(50_000), torch.randint(3, (50_000,))
-    for rows, repeats, planned in [(50_000, counts, 1), (7, counts[:7] << 16, 1), (7, counts[:7], 0), (7, 2, 0)]:
-        launches.clear()
-        assert torch.equal(tt.repeat_interleave(x[:rows], repeats), x[:rows].repeat_interleave(repeats))
-        assert len(launches) == (planned or way == "planned")
-    assert all(torch.equal(tt.repeat_interleave(x[:7], 2), x[:7].repeat_interleave(2)) for _ in range(20))
-    assert len(launches) > 10
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("way", ["one count", "counts", "counts and size", "a count in a tensor"])
+def test_changing_sizes_take_the_shortcut(way, trains, monkeypatch):
+    def check(rows, dim, transposed):
+        x = (torch.randn(40, rows).T if transposed else torch.randn(rows, 40)).requires_grad_(trains)
+        repeats = {"one count": 2, "a count in a tensor": torch.tensor(2)}.get(way, torch.arange(rows) % 3)
+        size = int(repeats.sum()) if way == "counts and size" else None
+        found, expected = (module.repeat_interleave(x, repeats, dim, output_size=size) for module in (tt, torch))
+        assert torch.equal(found, expected)
+        if trains:
+            seed = torch.randn_like(found)
+            torch.testing.assert_close(*(torch.autograd.grad(y, x, seed) for y in (found, expected)))
+
+    for rows in (5, 9, 14, 70, 90):
+        check(rows, 0, False), check(rows, -2, True)
+    monkeypatch.setattr(repeat, "_checked_call", None)
+    check(8, 0, False), check(80, 0, False), check(11, -2, True)
 
 
 @pytest.mark.parametrize("size", [0, 16])
@@ -89,6 +90,8 @@ def test_compile_with_a_size_that_depends_on_the_counts():
     ],
 )
 def test_wrong_counts(counts, size, message):
+    for rows in (2, 4, 3):  # so that a shortcut sees them first
+        tt.repeat_interleave(torch.ones(rows), torch.full((rows,), 3), output_size=None if size is None else 3 * rows)
     with pytest.raises(RuntimeError, match=message):
         tt.repeat_interleave(torch.ones(3), torch.tensor(counts), output_size=size)
 

@@ -33,8 +33,8 @@ class Timing(NamedTuple):
 class Plan:
     """Call it with the program's inputs, in order, to get its outputs as a tuple. Printing it says why it was chosen.
 
-    A `hosted` plan is for framework adapters: it takes addresses in place of arrays, on trust, and may run on the
-    framework's threads.
+    A `hosted` plan is for framework adapters: its `entry` takes and gives the framework's tensors, and may run on
+    the framework's threads.
     """
 
     entry: Callable[..., Any]

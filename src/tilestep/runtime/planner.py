@@ -36,7 +36,7 @@ _FEWEST_TEMPLATES = 16
 _PLAN_BYTES, _TEMPLATE_BYTES = 8 << 20, 32 << 20  # what a planner keeps, by the estimates below
 
 
-def _plan_bytes(planned: tuple[Plan, object]) -> int:
+def _plan_bytes(planned: tuple[Plan, _Variant | None]) -> int:
     return 2048 + (0 if planned[0].table is None else planned[0].table.nbytes)
 
 
@@ -44,6 +44,7 @@ class _Variant(NamedTuple):
     """A template, and the call that it was built for."""
 
     call: _Call
+    family: Hashable
     symbols: list[int]  # the positions among the call's numbers of those that may differ
     template: Template
     recipe: Filled | None
@@ -91,7 +92,7 @@ class Planner:
         self.build, self.varying, self.hosted, self.symbolic, self.key = build, varying, hosted, symbolic, key
         self.recent = Recent()
         """`recent[kind]` is like `Plan.entry`, for any sizes that the latest plans of that kind hold for."""
-        self._plans: memo.PlanCache[tuple[Plan, Filled | None]] = memo.PlanCache(_PLAN_BYTES, _plan_bytes)
+        self._plans: memo.PlanCache[tuple[Plan, _Variant | None]] = memo.PlanCache(_PLAN_BYTES, _plan_bytes)
         self.clear()
         memo.register(self)
 
@@ -100,10 +101,17 @@ class Planner:
 
         `recent` takes the sizes of each input from the array in its position. It checks only what `build` does.
         """
-        plan, recipe = self._plans.get((details, *inputs.items()), lambda: self._new_plan(inputs, details))
-        if kind is not None and plan.table is not None:
-            self.recent.add(kind, plan.table, recipe)
+        plan, variant = self._plans.get((details, *inputs.items()), lambda: self._new_plan(inputs, details))
+        if kind is not None and plan.table is not None and variant:
+            self.recent.add(kind, plan.table, variant.recipe)
         return plan
+
+    def plan_with_family(self, inputs: Mapping[str, Layout], *details: Hashable) -> tuple[Plan, Callable[..., Any]]:
+        """Also gives the entry of `recent` for the calls that differ from this one only in sizes that may vary."""
+        plan, variant = self._plans.get((details, *inputs.items()), lambda: self._new_plan(inputs, details))
+        if plan.table is None or variant is None:
+            return plan, plan.entry
+        return plan, self.recent.add(variant.family, plan.table, variant.recipe)
 
     def clear(self) -> None:
         self.recent.clear()
@@ -118,14 +126,14 @@ class Planner:
         """Plans hold addresses, so a copy starts empty."""
         return type(self), (self.build, self.varying, self.hosted, self.symbolic, self.key)
 
-    def _new_plan(self, inputs: Mapping[str, Layout], details: tuple[Hashable, ...]) -> tuple[Plan, Filled | None]:
+    def _new_plan(self, inputs: Mapping[str, Layout], details: tuple[Hashable, ...]) -> tuple[Plan, _Variant | None]:
         call = _Call(inputs, details)
         if memo.is_interpreting():
             return Plan(self.build(call.layouts({}), *details), self.hosted), None
         for variant in self._candidates(call):
             if plan := variant.plan(call):
                 self._latest = [variant]
-                return plan, variant.recipe
+                return plan, variant
         raise AssertionError("a variant holds for the call that it was built for")
 
     def _candidates(self, call: _Call) -> Iterator[_Variant]:
@@ -137,17 +145,16 @@ class Planner:
         family = self._families.get(key := call.without(free)) or _Family(numbers, symbolic)
         yield from sorted(family.variants, key=lambda variant: variant.call.magnitudes != call.magnitudes)
         family.changed |= {position for position in free if numbers[position] != family.first[position]}
-        variant = self._new_variant(call, sorted(family.changed))
+        variant = self._new_variant(call, key, sorted(family.changed))
         self._keep(key, family, variant)
         yield variant
 
-    def _new_variant(self, call: _Call, symbols: list[int]) -> _Variant:
+    def _new_variant(self, call: _Call, family: Hashable, symbols: list[int]) -> _Variant:
         values, build, details = [call.numbers[position] for position in symbols], self.build, call.details
         name = self.key and repr((self.key, call.without(symbols), self.hosted, _settings()))
 
         def variant(template: Template, program_for: Callable[..., Program]) -> _Variant:
-            recipe = None if self.hosted else recipe_for(template, call.roots(symbols))
-            return _Variant(call, symbols, template, recipe, program_for)
+            return _Variant(call, family, symbols, template, recipe_for(template, call.roots(symbols)), program_for)
 
         if name and (template := stored.load(name, values)):
             return variant(template, lambda inputs, _: build(inputs, *details))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilestep.ir.symbols import OPERATIONS
-from tilestep.runtime.native.layout import RECENT_TABLES
+from tilestep.runtime.native.layout import RECENT_TABLES, Table
 from tilestep.runtime.template import Filled, Template
 from tilestep.runtime.threads import RUNTIME
 
@@ -21,16 +21,17 @@ class Recent(dict[Hashable, Callable[..., Any]]):
     def __missing__(self, kind: Hashable) -> Callable[..., None]:
         return _nothing_fits
 
-    def add(self, kind: Hashable, table: Filled, recipe: Filled | None) -> None:
+    def add(self, kind: Hashable, table: Filled, recipe: Filled | None) -> Callable[..., Any]:
         if (entry := self.get(kind)) is None:
             if len(self) >= _KINDS:
                 self.clear()
-            entry = self[kind] = RUNTIME.first_that_fits([], [])
+            entry = self[kind] = RUNTIME.first_that_fits([], [], bool(table[Table.HOSTED]))
         tables, recipes = entry.__self__  # type: ignore[attr-defined]
         tables[:] = [table, *[other for other in tables if other is not table][: RECENT_TABLES - 1]]
         if recipe is not None and all(other is not recipe for other in recipes):
             # The first stays, as it was built for the first sizes alone and may be faster for them.
             recipes[:] = [*recipes[:1], *recipes[1:][2 - _RECIPES :], recipe]
+        return entry
 
     def clear(self) -> None:
         for entry in list(self.values()):

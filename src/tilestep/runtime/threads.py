@@ -6,7 +6,8 @@ import _thread
 import ctypes
 import operator
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -16,13 +17,13 @@ from tilestep.backends.cpu.target import host
 from tilestep.runtime import cache, system
 from tilestep.runtime.compiled import Library
 from tilestep.runtime.memo import forget_plans
-from tilestep.runtime.native.layout import MAX_THREADS, Seat, Team
+from tilestep.runtime.native.layout import HOST_TYPES, MAX_THREADS, Host, HostType, Seat, Table, Team
 
 _PYTHON_FUNCTIONS = """
     PyErr_CheckSignals PyErr_NoMemory PyEval_RestoreThread PyEval_SaveThread PyLong_AsVoidPtr PyLong_FromLongLong
     PyMem_RawFree PyMem_RawMalloc PyObject_CallOneArg PyThread_acquire_lock PyThread_release_lock PyTuple_New
     PyErr_Clear PyList_GetItem PyList_Insert PyList_SetSlice PyList_Size PyTuple_GetItem
-    PyTuple_SetItem Py_DecRef Py_IncRef
+    PyObject_CallObject PyTuple_SetItem PyType_IsSubtype Py_DecRef Py_IncRef
 """
 _NEW_FROM_DESCR = 94  # its place in NumPy's C API, which is fixed
 _METH_FASTCALL = 0x80
@@ -54,6 +55,8 @@ class _Runtime:
         words = Team.SEATS + MAX_THREADS * Seat.SIZE
         self.team_address = _immortal(8 * words + 128) + 127 & -128
         self.team = (ctypes.c_int64 * words).from_address(self.team_address)
+        host_words = Host.TYPES + HOST_TYPES * HostType.SIZE
+        self.host = (ctypes.c_int64 * host_words).from_address(_immortal(8 * host_words))
         self._grow = self.grow
         self.team[Team.STARTED], self.team[Team.LIMIT], self.team[Team.GROW] = 1, _default_limit(), id(self._grow)
         self._library: Library | None = None
@@ -66,8 +69,14 @@ class _Runtime:
         numpy_api = capsule(np._core._multiarray_umath._ARRAY_API, None)  # type: ignore[attr-defined]
         symbols = {name: system.address(getattr(ctypes.pythonapi, name)) for name in _PYTHON_FUNCTIONS.split()}
         symbols["PyArray_NewFromDescr"] = ctypes.c_int64.from_address(numpy_api + 8 * _NEW_FROM_DESCR).value
-        symbols["tilestep_yield"] = system.yield_function()
-        objects = {"None": None, "int": int, "ndarray": np.ndarray, "uint8": np.dtype(np.uint8)}
+        symbols["tilestep_yield"], symbols["tilestep_host"] = system.yield_function(), ctypes.addressof(self.host)
+        objects = {
+            "None": None,
+            "int": int,
+            "function": FunctionType,
+            "ndarray": np.ndarray,
+            "uint8": np.dtype(np.uint8),
+        }
         for name, address in (symbols | {f"tilestep_{name}": id(value) for name, value in objects.items()}).items():
             llvm.add_symbol(name, address)
         key = cache.key(f"runtime {header} {host()!r}", (*cache.COMPILER, "runtime/native"))
@@ -81,16 +90,19 @@ class _Runtime:
         self._bundle = library.address("tilestep_bundle")
         self._entry = _method(library.address("tilestep_entry"))
         self._first_that_fits = _method(library.address("tilestep_first_that_fits"))
+        self._on_tensors = _method(library.address("tilestep_on_tensors"))
         self._library = library
 
     def entry(self, table: np.ndarray[Any, Any]) -> Callable[..., Any]:
         """The entry point as a built-in function, with `table` as its `self`."""
         self._load_once()
+        if table[Table.HOSTED]:
+            return self.first_that_fits([table], [], hosted=True)
         return _new_function(self._entry, table, None)
 
-    def first_that_fits(self, tables: list[Any], recipes: list[Any]) -> Callable[..., Any]:
+    def first_that_fits(self, tables: list[Any], recipes: list[Any], hosted: bool) -> Callable[..., Any]:
         self._load_once()
-        return _new_function(self._first_that_fits, (tables, recipes), None)
+        return _new_function(self._on_tensors if hosted else self._first_that_fits, (tables, recipes), None)
 
     def bundle(self) -> int:
         """The address of the kernel that runs several launches side by side."""
@@ -146,6 +158,15 @@ def set_num_threads(count: int) -> None:
     if _checked(count, "the thread count") != get_num_threads():
         RUNTIME.team[Team.LIMIT] = int(count)
         forget_plans()
+
+
+def describe_host(words: Mapping[Host, int], types: Mapping[int, tuple[np.dtype[Any], object]]) -> None:
+    """`types` has NumPy's and the framework's own for each of its numbers. The caller keeps all the objects alive."""
+    for field, word in words.items():
+        RUNTIME.host[field] = word
+    for number, (ours, theirs) in types.items():
+        at = Host.TYPES + number * HostType.SIZE
+        RUNTIME.host[at : at + HostType.SIZE] = [id(ours), id(theirs), ours.itemsize]
 
 
 def borrow_openmp(library: ctypes.CDLL) -> None:

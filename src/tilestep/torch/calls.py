@@ -54,15 +54,21 @@ def run(route: Route, call: Call, given: Mapping[str, Tensor], dropout: float = 
     if route != DIRECT:
         return run_loop(call.recurrence, given)
     call, given = call.on(given), resolved(given)
-    key = shortcut_key(call.recurrence, given["x"].shape)
+    key = shortcut_key(call.recurrence, fixed_sizes(given["x"].shape, call.recurrence.batch_first))
     try:
-        return call.runner.run_again(key, given) or call.runner.run_and_remember(key, given, direct(call, given))
+        found = call.runner.run_again(key, given)
+        return found or call.runner.run_and_remember(key, given, direct(call, given), any_sizes=True)
     except UnsupportedOnGpu:
         return run_loop(call.recurrence, given)
 
 
+def fixed_sizes(shape: Sequence[int], batch_first: bool) -> Hashable:
+    """What a shortcut's key needs of x's shape: a plan is for one batch size, and PyTorch refuses no steps."""
+    return (shape[0 if batch_first else 1] if len(shape) == 3 else None), 0 in shape
+
+
 def direct(call: Call, given: Mapping[str, Tensor]) -> Run:
-    """A differentiable function from tensors like these to the results."""
+    """A differentiable function from tensors like these to the results. It checks their sizes, as a plan does."""
     if call.runner.frozen_parameters is not None:
         return untrainable(prepare(call, "inference", given), call.runner.frozen_parameters)
     if needs_gradient([*given.values()]):
@@ -85,19 +91,22 @@ def prepare(
     plan = call.runner.plan(given, call.recurrence, phase, wanted)
     if phase != "forward":
         return plan
-    (size,), _, dtype = plan.outputs[-1]
-    return lambda tensors: plan(tensors, new_tape(size, dtype=dtype, device=tapes.CPU))
+    allocators = (
+        *[None] * len(call.recurrence.results),
+        lambda shape, _, dtype: new_tape(*shape, dtype=dtype, device=tapes.CPU),
+    )
+    return lambda tensors: plan(tensors, allocators)
 
 
 def _train(forward: Run, backward: Backward, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    return internals.apply_function(_Fused, (forward, backward), *tensors)
+    return (outputs := forward(tensors)) and internals.apply_function(_Fused, (outputs, backward), *tensors)
 
 
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, passes: tuple[Run, Backward], *tensors: Tensor) -> tuple[Tensor, ...]:
-        *results, tape = passes[0](tensors)
-        passes[1].record(ctx, tensors, tape)
+    def forward(ctx: Any, done: tuple[Sequence[Tensor], Backward], *tensors: Tensor) -> tuple[Tensor, ...]:
+        (*results, tape), backward = done
+        backward.record(ctx, tensors, tape)
         return tuple(results)
 
     @staticmethod
@@ -151,6 +160,6 @@ def run_backward(
     try:
         if not inputs["tape"].numel() and signature_of(call.recurrence, given).tape_size:
             key, inputs = None, {**inputs, "tape": prepare(call, "forward", given)([*given.values()])[-1]}
-        return call.runner.run_and_remember(key, inputs, prepare(call, "backward", inputs, wanted))
+        return call.runner.run_and_remember(key, inputs, prepare(call, "backward", inputs, wanted), any_sizes=True)
     except UnsupportedOnGpu:
         return loop_gradients(call.recurrence, inputs, wanted)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
-from itertools import starmap
 from typing import Any
 
 import torch
@@ -12,19 +11,18 @@ from torch import Tensor
 
 import tilestep.graph as g
 from tilestep.graph.training import add_training
-from tilestep.ir.types import dense_strides, uint8
-from tilestep.runtime.arrays import view_of
-from tilestep.runtime.memo import is_interpreting
+from tilestep.ir.types import uint8
 from tilestep.runtime.plan import Plan
 from tilestep.runtime.planner import Axes
 from tilestep.runtime.program import Layout, Program
 from tilestep.runtime.threads import get_num_threads
-from tilestep.torch import internals, tapes
-from tilestep.torch.plans import TORCH_TYPES, Run, Runner, TensorPlan, layout_of, refuse_freed, resolved, shortcut_key
+from tilestep.torch import tapes
+from tilestep.torch.plans import TORCH_TYPES, Run, Runner, TensorPlan, layout_of, resolved, run_on, shortcut_key
 from tilestep.torch.routes import DIRECT, in_memory, route_of
 
 SIZES = "sizes"
 _FLAGS = torch.tensor([False, True], device="cpu").unbind()
+_UNUSED = 0  # as the address of a buffer of the other pass
 
 
 class Differentiable(Runner):
@@ -91,40 +89,31 @@ class _Passes:
     def __init__(self, plan: Plan, given: Mapping[str, Tensor], plain: Callable[..., Sequence[Tensor]]) -> None:
         self.plan, self.names, self.plain = plan, tuple(given), plain
         self.inputs = [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in given.values()]
-        self._extents = [buffer.bounds()[1] for buffer in plan.buffers[: len(given)]]  # in bytes
         _, tape, *buffers = plan.buffers[len(given) :]
         self.tape_bytes = tape.size
         kinds: dict[str, dict[str, Any]] = {"seed": {}, "result": {}, "gradient": {}}
         for buffer in buffers:
             kind, name = buffer.allocation.name.split(" ", 1)
-            kinds[kind][name] = buffer.shape, dense_strides(buffer.shape), TORCH_TYPES[buffer.dtype]
+            kinds[kind][name] = buffer.shape, TORCH_TYPES[buffer.dtype]
         self.seeds, self.results, self.gradients = kinds.values()
         self.seeded = list(map(int, self.seeds))
         self.constants = [n for n in range(len(self.results)) if n not in self.seeded]
 
-    def forward(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
+    def forward(self, tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], Tensor]:
         tape = tapes.new_tape(self.tape_bytes, torch.uint8, tapes.CPU)
-        results = [*starmap(internals.empty_strided, self.results.values())]
-        self._run(tensors, [_FLAGS[False], tape, *_unused(self.seeds), *results, *_unused(self.gradients)])
-        return results, tape
+        outputs = *[None] * len(self.results), *[_UNUSED] * len(self.gradients)
+        arguments = *tensors, _FLAGS[False], tape, *[_UNUSED] * len(self.seeds), *outputs
+        return run_on(self.plan, self.names, arguments)[: len(self.results)], tape
 
     def backward(self, tensors: Sequence[Tensor], tape: Tensor, seeds: Sequence[Tensor | None]) -> dict[str, Tensor]:
         dense = [
             torch.zeros(shape, dtype=dtype, device="cpu")
             if seed is None
             else in_memory(seed).resolve_neg().contiguous()
-            for seed, (shape, _, dtype) in zip([seeds[n] for n in self.seeded], self.seeds.values(), strict=True)
+            for seed, (shape, dtype) in zip([seeds[n] for n in self.seeded], self.seeds.values(), strict=True)
         ]
-        gradients = [*starmap(internals.empty_strided, self.gradients.values())]
-        self._run(tensors, [_FLAGS[True], tape, *dense, *_unused(self.results), *gradients])
-        return dict(zip(self.gradients, gradients, strict=True))
-
-    def _run(self, tensors: Sequence[Tensor], others: Sequence[Tensor]) -> None:
-        for tensor, extent in zip(tensors, self._extents, strict=True):
-            if tensor.storage_offset() * tensor.itemsize + extent > tensor.untyped_storage().nbytes():
-                refuse_freed(dict(zip(self.names, tensors, strict=True)))
-        argument = (lambda tensor: view_of(tensor, "a tensor")) if self.plan.table is None else Tensor.data_ptr
-        self.plan.finish(self.plan.entry(*map(argument, tensors), *map(argument, others)))
+        outputs = run_on(self.plan, self.names, (*tensors, _FLAGS[True], tape, *dense, *[_UNUSED] * len(self.results)))
+        return dict(zip(self.gradients, outputs[len(self.results) :], strict=True))
 
     def relaid(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Hooks on saved tensors may give them back with other strides."""
@@ -142,11 +131,6 @@ def _with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
     once = tuple([slice(None if stride else 1) for stride in strides])
     copy[once] = tensor[once]
     return copy
-
-
-def _unused(layouts: Mapping[str, Any]) -> Sequence[Tensor]:
-    """For the buffers of the other pass. Native code takes any address for them."""
-    return [*starmap(internals.empty_strided, layouts.values())] if is_interpreting() else _FLAGS[:1] * len(layouts)
 
 
 class _Fused(torch.autograd.Function):

@@ -14,11 +14,10 @@ from torch.nn.utils.rnn import PackedSequence
 
 from tilestep.ops.recurrent import MAX_FEATURES, TORCH_NAMES
 from tilestep.recurrent import Recurrence, cells
-from tilestep.runtime.memo import is_interpreting
 from tilestep.torch import calls, gpu, internals, operators  # noqa: F401 (registers the operators)
 from tilestep.torch.calls import Call
 from tilestep.torch.cells import runner_of
-from tilestep.torch.plans import Run, Shortcuts, TensorPlan, resolved, shortcut_key
+from tilestep.torch.plans import Run, Shortcuts, resolved, shortcut_key
 from tilestep.torch.routes import DIRECT, FLOATS, FOREIGN, autocast_type, cast, promoted, route_of
 from tilestep.torch.sequences import reordered, repacked, rows_of, sequences_in
 
@@ -60,7 +59,7 @@ def run_sequence(module: Any, input: Any, hx: Any, reset: Any) -> Any:
         results = _run_packed(module, input, hx, more or {})
     else:
         settings = module.mode, module.num_layers, module.bidirectional, module.dropout, module.batch_first
-        results = _run(module, settings, input, hx, more, internals.flat_weights)
+        results = _run(module, settings, input, hx, more, internals.flat_weights, module.batch_first)
     if results is None:
         return None
     return results[0], results[1] if len(results) == 2 else (results[1], results[2])
@@ -79,7 +78,7 @@ def _run_packed(module: Any, packed: PackedSequence, hx: Any, more: dict[str, Te
         hx = ordered if len(ordered) == 2 else ordered[0]
     settings = module.mode, module.num_layers, module.bidirectional, module.dropout, batch
     more = more | {"batch_sizes": packed.batch_sizes}
-    if (results := _run(module, settings, packed.data, hx, more, internals.flat_weights)) is None:
+    if (results := _run(module, settings, packed.data, hx, more, internals.flat_weights, False)) is None:
         return None
     return [repacked(results[0], packed), *[reordered(state, packed.unsorted_indices) for state in results[1:]]]
 
@@ -87,7 +86,7 @@ def _run_packed(module: Any, packed: PackedSequence, hx: Any, more: dict[str, Te
 def run_step(module: Any, input: Any, hx: Any, reset: Any) -> Any:
     more = None if reset is None else {"reset": rows_of("reset", reset, input)}
     settings = module.nonlinearity if issubclass(type(module), nn.RNNCell) else type(module)
-    final = _run(module, settings, input, hx, more, internals.step_weights)
+    final = _run(module, settings, input, hx, more, internals.step_weights, None)
     return None if final is None else final[0] if len(final) == 1 else (final[0], final[1])
 
 
@@ -98,23 +97,28 @@ def _run(
     hx: Any,
     more: dict[str, Tensor] | None,
     get_weights: Callable[[Any], Sequence[Any]],
+    batch_first: bool | None,
 ) -> Sequence[Tensor] | None:
     """A stream pays for each line here at every step, so the checks wait until no shortcut is found.
 
-    `settings` is for the shortcut's key. `more` holds any `reset` and `batch_sizes`.
+    `settings` is for the shortcut's key. `more` holds any `reset` and `batch_sizes`. One step has no `batch_first`.
     """
     if not isinstance(x, Tensor) or (x.is_cuda and not more and gpu.is_left_to_pytorch(x)):
         return None
     tensors = [x] if hx is None else [x, *hx] if isinstance(hx, (tuple, list)) else [x, hx]
     if more:
         settings, tensors = (settings, *more), [*tensors, *more.values()]
-    key = shortcut_key(settings, module.input_size, module.hidden_size, module.training, type(hx), x.shape)
+    sizes = x.shape if batch_first is None else calls.fixed_sizes(x.shape, batch_first)
+    key = shortcut_key(settings, module.input_size, module.hidden_size, module.training, type(hx), sizes)
     packed = module._acceleration.packed_weights
     if packed and key and (frozen := packed.current(module)) and (found := frozen.shortcuts.run_again(key, tensors)):
         return found
     tensors.extend(get_weights(module))
     if internals.is_autocast_on() and (narrow := autocast_type(x)):
-        return _run_under_autocast(module, hx, more or (), tensors, key, narrow)
+        # Over a few rows, narrowing the weights would take longer than the call.
+        has_few_rows = key is not None and x.is_cpu and x.numel() < _FEW_ROWS * module.input_size
+        found = not packed and _SHORTCUTS.run_again(key and (key, narrow, has_few_rows), tensors)
+        return found or _run_under_autocast(module, hx, more or (), tensors, key, narrow, has_few_rows)
     return (not packed and _SHORTCUTS.run_again(key, tensors)) or _checked_run(module, hx, more or (), tensors, key)
 
 
@@ -129,7 +133,13 @@ def _states_in(module: Any, hx: Any, more: Collection[str]) -> dict[str, Tensor]
 
 
 def _run_under_autocast(
-    module: Any, hx: Any, more: Collection[str], tensors: Sequence[Any], key: Hashable, narrow: torch.dtype
+    module: Any,
+    hx: Any,
+    more: Collection[str],
+    tensors: Sequence[Any],
+    key: Hashable,
+    narrow: torch.dtype,
+    has_few_rows: bool,
 ) -> Sequence[Tensor] | None:
     if (states := _states_in(module, hx, more)) is None or not all([isinstance(each, Tensor) for each in tensors]):
         return None
@@ -137,15 +147,22 @@ def _run_under_autocast(
     # Where PyTorch blends the new state with the old one, it keeps the type of that. Its fused kernels do not.
     is_fused = x.is_cuda or mode.startswith("RNN") or (mode == "LSTM" and is_stack and "batch_sizes" not in more)
     dtype = narrow if is_fused else promoted(narrow, [tensors[len(states)]])
-    # Over a few rows, narrowing the weights would take longer than the call.
-    is_brief = key is not None and x.is_cpu and x.numel() < _FEW_ROWS * module.input_size
-    is_brief = is_brief and tensors[-1].dtype == torch.float32
-    tensors = [*cast(dict(enumerate(tensors)), torch.float32 if is_brief else dtype).values()]
-    results = module._acceleration.packed_weights is None and _SHORTCUTS.run_again(key, tensors)
-    if not (results := results or _checked_run(module, hx, more, tensors, key)):
+    inside = torch.float32 if has_few_rows and tensors[-1].dtype == torch.float32 else dtype
+    converted = [*cast(dict(enumerate(tensors)), inside).values()]
+    places = [place for place, tensor in enumerate(tensors) if tensor.dtype != converted[place].dtype]
+    if not (results := _checked_run(module, hx, more, converted, key)):
         return None
-    *products, last = results  # a projected LSTM's y and h come out of a product
-    return [*[result.to(narrow if mode == "projected LSTM" else dtype) for result in products], last.to(dtype)]
+    # A projected LSTM's y and h come out of a product.
+    types = [*[narrow if mode == "projected LSTM" else dtype] * (len(results) - 1), dtype]
+
+    def again(own: Sequence[Tensor]) -> Sequence[Tensor]:
+        own = [*own]
+        for place in places:
+            own[place] = own[place].to(dtype=inside)
+        return [result.to(dtype=kind) for result, kind in zip(_SHORTCUTS.run_again(key, own) or (), types)]  # noqa: B905
+
+    _SHORTCUTS.remember(key and (key, narrow, has_few_rows), tensors, again, any_sizes=True)
+    return [result.to(kind) for result, kind in zip(results, types, strict=True)]
 
 
 def _checked_run(
@@ -160,7 +177,7 @@ def _checked_run(
     swapped = [name for name in ("x", "reset") if name in given and is_stack and module.batch_first and x.dim() == 3]
     if "reset" in swapped and given["reset"].shape != x.shape[:2]:
         raise ValueError(f"reset has shape {tuple(given['reset'].shape)}; expected {tuple(x.shape[:2])}")
-    given = _steps_first(given, swapped)
+    given |= {name: given[name].transpose(0, 1) for name in swapped}
     if is_stack:
         recurrence = Recurrence(runner.cell, "stack", module.num_layers, 1 + module.bidirectional)
     else:
@@ -177,7 +194,7 @@ def _checked_run(
     call, given = Call(frozen or runner, recurrence), given if frozen else given | weights
     names, tensors = tuple(given), tensors[: len(given)]
 
-    if route == DIRECT and not x.is_cuda and not dropout and resolved(given) is given:
+    if is_planned := route == DIRECT and not x.is_cuda and not dropout and resolved(given) is given:
         run = calls.direct(call.on(given), given)
     else:
 
@@ -187,23 +204,18 @@ def _checked_run(
     run = _batch_first(run, names, swapped) if swapped else run
     if route != DIRECT or (packed and not frozen):
         return run(tensors)
-    return (frozen.shortcuts if frozen else _SHORTCUTS).run_and_remember(key, tensors, run)
-
-
-def _steps_first(given: dict[str, Tensor], swapped: Sequence[str]) -> dict[str, Tensor]:
-    return given | {name: given[name].transpose(0, 1) for name in swapped}
+    return (frozen.shortcuts if frozen else _SHORTCUTS).run_and_remember(key, tensors, run, any_sizes=is_planned)
 
 
 def _batch_first(run: Run, names: Sequence[str], swapped: Sequence[str]) -> Run:
     """From a function whose y and `swapped` arguments have the steps first."""
-    if isinstance(run, TensorPlan) and not is_interpreting():  # it goes by addresses, so needs no views
-        (steps, batch, width), (per_step, per_row, _), dtype = run.outputs[0]
-        run.outputs[0] = (batch, steps, width), (per_row, per_step, 1), dtype
-        return run
+    places = [names.index(name) for name in swapped]
 
     def transposing(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        y, *final = run([*_steps_first(dict(zip(names, tensors, strict=True)), swapped).values()])
-        return [y.transpose(0, 1), *final]
+        own = [*tensors]
+        for place in places:
+            own[place] = own[place].transpose(0, 1)
+        return (results := run(own)) and [results[0].transpose(0, 1), *results[1:]]
 
     return transposing
 

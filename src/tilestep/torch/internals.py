@@ -38,9 +38,16 @@ is_tracing = torch._C._is_tracing
 stands_for_zeros = Tensor._is_zerotensor
 
 
-def extension() -> ctypes.CDLL:
-    """A look-up in it reaches the libraries that PyTorch links."""
-    return ctypes.CDLL(torch._C.__file__)
+def c_interface() -> ctypes.CDLL:
+    """It has PyTorch's stable C functions. Outside Windows, a look-up in it reaches all that PyTorch links."""
+    return ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
+
+
+def handle_word() -> int:
+    """Which word of a tensor's Python object is the `at::Tensor`, whose address those functions take."""
+    tensor = empty_strided((0,), (1,), torch.uint8)
+    words = (ctypes.c_size_t * (torch._C.TensorBase.__basicsize__ // 8)).from_address(id(tensor))
+    return [*words].index(tensor._cdata)
 
 
 def has_no_values(tensor: Tensor) -> bool:
@@ -61,16 +68,17 @@ def is_watched() -> bool:
     return not all(mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack())
 
 
-def guard_of(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+def guard_of(tensors: Sequence[Tensor], any_sizes: bool = False) -> Callable[..., bool]:
     """Tells whether other tensors are like these, in the time that Python takes to look at one.
 
     It compares class, type, device, shape, strides, `requires_grad` and dispatch keys: the thread's too, so that any
-    mode or transform shows.
+    mode or transform shows. With `any_sizes`, it compares ranks in place of shapes and strides.
     """
     if len(set(map(id, tensors))) < len(tensors):  # one guard refuses a tensor that comes twice
-        guards = [guard_of([tensor]) for tensor in tensors]
+        guards = [guard_of([tensor], any_sizes) for tensor in tensors]
         return lambda *others: all(map(operator.call, guards, others))
-    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    free = [[None] * tensor.dim() for tensor in tensors] if any_sizes else None
+    return TensorGuards(*tensors, dynamic_dims_sizes=free, dynamic_dims_strides=free).check
 
 
 def current_weights(module: nn.Module, names: Iterable[str]) -> list[Any]:

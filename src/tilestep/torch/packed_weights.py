@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -66,15 +65,17 @@ class PackedWeights:
 def untrainable(run: Run, parameters: Sequence[Tensor]) -> Run:
     if not torch.is_grad_enabled():
         return run
-    return lambda tensors: internals.apply_function(_Untrainable, partial(run, tensors), *tensors, *parameters)
+    return lambda tensors: (
+        (found := run(tensors)) and internals.apply_function(_Untrainable, found, *tensors, *parameters)
+    )
 
 
 class _Untrainable(torch.autograd.Function):
     """Its results depend on the tensors, so that a backward pass raises, and does not leave their gradients out."""
 
     @staticmethod
-    def forward(ctx: Any, run: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(run())
+    def forward(ctx: Any, results: Sequence[Tensor], *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *seeds: Tensor) -> Any:

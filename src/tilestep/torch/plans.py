@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from itertools import starmap
 from typing import Any
 
 import torch
@@ -12,25 +11,43 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tilestep.ir.types import DTYPES
+from tilestep.runtime import system
 from tilestep.runtime.arrays import check_storage, view_of
-from tilestep.runtime.memo import PlanCache, is_interpreting
+from tilestep.runtime.memo import PlanCache
+from tilestep.runtime.native.layout import Host
 from tilestep.runtime.plan import Plan
 from tilestep.runtime.planner import Axes, Planner
 from tilestep.runtime.program import Layout, Program
-from tilestep.runtime.threads import borrow_openmp, get_num_threads
+from tilestep.runtime.threads import borrow_openmp, describe_host, get_num_threads
 from tilestep.torch import internals
 from tilestep.torch.internals import empty_strided
-
-if hasattr(_library := internals.extension(), "GOMP_parallel"):  # not every build links GNU's OpenMP interface
-    borrow_openmp(_library)
 
 TORCH_TYPES = {dtype: getattr(torch, dtype.name) for dtype in DTYPES}
 OUR_TYPES = {theirs: ours for ours, theirs in TORCH_TYPES.items()}
 _MOST_KEYS, _GUARDS_PER_KEY = 256, 4
-# Looking a method up on a tensor takes half as long as calling it.
-_storage, _storage_offset, _storage_bytes = Tensor.untyped_storage, Tensor.storage_offset, torch.UntypedStorage.nbytes
 
 Run = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+
+def _introduce_pytorch() -> None:
+    """To the native runtime, which then reads and allocates its tensors, and borrows its threads."""
+    library = internals.c_interface()
+    getters = {
+        Host.TYPE: "dtype",
+        Host.RANK: "dim",
+        Host.SHAPE: "sizes",
+        Host.STRIDES: "strides",
+        Host.DATA: "data_ptr",
+    }
+    getters |= {Host.OFFSET: "storage_offset", Host.STORAGE_BYTES: "storage_size"}
+    words = {field: system.address(library[f"aoti_torch_get_{name}"]) for field, name in getters.items()}
+    words |= {Host.TENSOR_CLASS: id(Tensor), Host.ALLOCATE: id(empty_strided), Host.HANDLE: internals.handle_word()}
+    describe_host(words, {library[f"aoti_torch_dtype_{pair[0].name}"](): pair for pair in TORCH_TYPES.items()})
+    if hasattr(library, "GOMP_parallel"):  # not every build links GNU's OpenMP interface
+        borrow_openmp(library)
+
+
+_introduce_pytorch()
 
 
 def layout_of(name: str, tensor: Tensor) -> Layout:
@@ -57,46 +74,72 @@ def refuse_freed(given: Mapping[str, Tensor]) -> None:
                 raise RuntimeError(str(error)) from None
 
 
+def run_on(plan: Plan, names: Sequence[str], arguments: Sequence[Any]) -> Sequence[Any]:
+    """`arguments` are as a hosted plan's entry takes them, and `names` are those of the first. They may be refused."""
+    if plan.table is not None:
+        return _results(plan.entry(*arguments), names, arguments)
+    refuse_freed(dict(zip(names, arguments, strict=False)))
+    given, made = [*arguments, *[None] * len(plan.buffers)][: len(plan.buffers)], []
+    for position, buffer in enumerate(plan.buffers):
+        if not isinstance(item := given[position], Tensor):
+            given[position] = (item or empty_strided)(buffer.shape, buffer.strides, TORCH_TYPES[buffer.dtype])
+        if buffer.allocation.kind == "output":
+            made.append(given[position])
+    return () if plan.entry(*[view_of(tensor, "a tensor") for tensor in given]) is None else made
+
+
+def _results(outcome: Any, names: Sequence[str], arguments: Sequence[Any]) -> Sequence[Tensor]:
+    if isinstance(outcome, int):
+        name = names[outcome] if outcome < len(names) else "a tensor"
+        refuse_freed({name: arguments[outcome]})
+        raise RuntimeError(f"{name} has no memory of its own to read")
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome or ()
+
+
 class TensorPlan:
-    """Call it with tensors that are laid out like those `given`, to get the program's outputs."""
+    """Call it with tensors that are laid out like those `given`, to get the program's outputs.
 
-    def __init__(self, plan: Plan, given: Mapping[str, Tensor]) -> None:
-        self.plan, self._names, self._extents = plan, tuple(given), [*map(extent_of, given.values())]
-        self.outputs = [(b.shape, b.strides, TORCH_TYPES[b.dtype]) for b in plan.buffers[len(given) :]]
-        self._argument = (lambda tensor: view_of(tensor, "a tensor")) if is_interpreting() else Tensor.data_ptr
+    For others it tries the `family`, an entry of the planner's `recent`. If that has no plan either, it gives nothing.
+    """
 
-    def __call__(self, tensors: Sequence[Tensor], last: Tensor | None = None) -> list[Tensor]:
-        """`last` is where to put the last output."""
-        for tensor, extent in zip(tensors, self._extents):  # noqa: B905 (a keyword costs 0.2 us)
-            if offset := _storage_offset(tensor):
-                extent += offset * tensor.itemsize  # type: ignore[assignment]
-            if extent > _storage_bytes(_storage(tensor)):
-                refuse_freed(dict(zip(self._names, tensors, strict=True)))
-        if last is None:
-            outputs = [*starmap(empty_strided, self.outputs)]
-        else:
-            outputs = [*starmap(empty_strided, self.outputs[:-1]), last]
-        if type(outcome := self.plan.entry(*map(self._argument, [*tensors, *outputs]))) is not tuple:
-            self.plan.finish(outcome)
-        return outputs
+    def __init__(self, plan: Plan, given: Mapping[str, Tensor], family: Callable[..., Any] | None = None) -> None:
+        self.plan, self._names, self._family = plan, tuple(given), family or plan.entry
+        self._is_native = plan.table is not None
+
+    def __call__(self, tensors: Sequence[Tensor], allocators: Sequence[Any] = ()) -> Sequence[Tensor]:
+        """`allocators` may have a function for each output, which takes its shape, strides and type; or None."""
+        if self._is_native:
+            if type(outcome := self._family(*tensors, *allocators)) is tuple:
+                return outcome
+            if outcome is not None:
+                return _results(outcome, self._names, tensors)
+        return run_on(self.plan, self._names, [*tensors, *allocators])
 
 
 class Shortcuts(PlanCache[list[tuple[Callable[..., bool], Run]]]):
     """What was run before, by a `shortcut_key` and a guard on its tensors."""
 
-    def run_and_remember(self, key: Hashable, tensors: Sequence[Tensor], run: Run) -> Sequence[Tensor]:
+    def run_and_remember(
+        self, key: Hashable, tensors: Sequence[Tensor], run: Run, any_sizes: bool = False
+    ) -> Sequence[Tensor]:
         results = run(tensors)
+        self.remember(key, tensors, run, any_sizes)
+        return results
+
+    def remember(self, key: Hashable, tensors: Sequence[Tensor], run: Run, any_sizes: bool = False) -> None:
+        """With `any_sizes`, `run` checks the shapes and strides itself, and gives nothing for those that it refuses."""
         if key is not None and tensors and tensors[0].is_cpu:  # what a GPU runs also depends on switches
             known = self.get((key, len(tensors)), list)
-            known[:] = [(internals.guard_of(tensors), run), *known[: _GUARDS_PER_KEY - 1]]
-        return results
+            known[:] = [(internals.guard_of(tensors, any_sizes), run), *known[: _GUARDS_PER_KEY - 1]]
 
     def run_again(self, key: Hashable, tensors: Sequence[Any]) -> Sequence[Tensor] | None:
         """Repeats what was run under this key on tensors like these, with no further checks; or gives None."""
         if key is not None:
             for fits, run in self._plans.get((key, len(tensors)), ()):
-                if fits(*tensors):
-                    return run(tensors)
+                if fits(*tensors) and (results := run(tensors)):
+                    return results
         return None
 
 
@@ -112,15 +155,13 @@ class Runner:
                 raise RuntimeError(f"{name} is on {tensor.device}; expected cpu, where {next(iter(given))} is")
         inputs = {name: layout_of(name, tensor) for name, tensor in given.items()}
         threads = min(torch.get_num_threads(), get_num_threads())
-        return TensorPlan(self._planner.plan(inputs, threads, *details), given)
+        plan, family = self._planner.plan_with_family(inputs, threads, *details)
+        return TensorPlan(plan, given, family)
 
-    def run(self, given: Mapping[str, Tensor], *details: Hashable) -> Sequence[Tensor]:
-        given = resolved(given)
-        key = shortcut_key(*details, *[tensor.shape for tensor in given.values()])
-        return self.run_again(key, given) or self.run_and_remember(key, given, self.plan(given, *details))
-
-    def run_and_remember(self, key: Hashable, given: Mapping[str, Tensor], run: Run) -> Sequence[Tensor]:
-        return self.shortcuts.run_and_remember(key and (key, *given), [*given.values()], run)
+    def run_and_remember(
+        self, key: Hashable, given: Mapping[str, Tensor], run: Run, any_sizes: bool = False
+    ) -> Sequence[Tensor]:
+        return self.shortcuts.run_and_remember(key and (key, *given), [*given.values()], run, any_sizes)
 
     def run_again(self, key: Hashable, given: Mapping[str, Any]) -> Sequence[Tensor] | None:
         return self.shortcuts.run_again(key and (key, *given), [*given.values()])

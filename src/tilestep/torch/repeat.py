@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tilestep.ops.repeat_interleave.arguments import Repeats
-from tilestep.ops.repeat_interleave.gradient import add_gradient
-from tilestep.ops.repeat_interleave.schedule import add_repeat
-from tilestep.ops.repeat_interleave.shapes import repeated_shape, row_strides
-from tilestep.runtime.program import Layout, Program
+from tilestep.ops.repeat_interleave.shapes import repeated_shape
 from tilestep.torch import gpu, internals
-from tilestep.torch.plans import OUR_TYPES, Runner, refuse_freed, shortcut_key
+from tilestep.torch.plans import OUR_TYPES, Run, refuse_freed, resolved, shortcut_key
+from tilestep.torch.repeat_plans import MOST_INDICES, RUNNER, Form, planned, sized
 from tilestep.torch.routes import DIRECT, FOREIGN, OPERATOR, Route, in_memory, needs_gradient, route_of
-from tilestep.torch.small_repeats import small_repeat
+
+_FEW_COPIES = 2048  # of elements
 
 
 class RepeatError(RuntimeError, ValueError):
@@ -28,48 +28,90 @@ def repeat_interleave(
     input: Tensor, repeats: Tensor | int | None = None, dim: int | None = None, *, output_size: int | None = None
 ) -> Tensor:
     """As `torch.repeat_interleave`. Without `repeats`, `input` holds the counts of the indices 0, 1, ..."""
-    shortcut = None
-    if type(repeats) is int and type(input) is Tensor and output_size is None and (dim is None or type(dim) is int):
-        shortcut = shortcut_key(repeats, dim, input.shape)
-        if results := _RUNNER.shortcuts.run_again(shortcut, (input,)):
-            return results[0]
-    if (result := small_repeat(input, repeats, dim, output_size, shortcut)) is not None:
-        return result
+    key = None
+    if (dim is None or type(dim) is int) and (output_size is None or type(output_size) is int):
+        is_uniform = type(repeats) is int
+        key = shortcut_key(repeats if is_uniform else type(repeats), dim, output_size is None)
+        tensors = (input,) if is_uniform or repeats is None else (input, repeats)
+        try:
+            if results := key and _again(key, tensors if output_size is None else (*tensors, sized(output_size))):
+                return results[0]
+        except (ValueError, RuntimeError):  # the checks say what is wrong
+            pass
+    return _checked_call(input, repeats, dim, output_size, key)
+
+
+_again = RUNNER.shortcuts.run_again
+
+
+def _checked_call(input: Tensor, repeats: Any, dim: Any, output_size: Any, key: Hashable) -> Tensor:
     if not isinstance(input, Tensor):
         raise TypeError(f"input has type {type(input).__name__}; expected a tensor")
-    if repeats is None:
-        if input.dim() != 1:
-            raise RepeatError(f"input has shape {tuple(input.shape)}; expected counts along one axis")
-        input, repeats = torch.arange(input.shape[0], dtype=input.dtype, device=input.device), input
-    counts = repeats if isinstance(repeats, Tensor) else None
-    route = FOREIGN if gpu.is_left_to_pytorch(input) else route_of([input] if counts is None else [input, counts])
-    if (route != DIRECT and route != OPERATOR) or not (input.dtype in OUR_TYPES or input.is_complex()):
+    given = {"repeats": input} if repeats is None else {"x": input}
+    if isinstance(repeats, Tensor):
+        given["repeats"] = repeats
+    elif repeats is None and input.dim() != 1:
+        raise RepeatError(f"input has shape {tuple(input.shape)}; expected counts along one axis")
+    route = FOREIGN if gpu.is_left_to_pytorch(input) else route_of([*given.values()])
+    is_ours = route in (DIRECT, OPERATOR) and (input.dtype in OUR_TYPES or input.is_complex())
+    if not is_ours and repeats is None:
+        return torch.repeat_interleave(input, output_size=output_size)
+    if not is_ours:
         return torch.repeat_interleave(input, repeats, dim, output_size=output_size)
     if route == DIRECT:
-        refuse_freed({"input": input} if counts is None else {"input": input, "repeats": counts})  # before any copy
-    original = input
-    if dim is None:
-        input, dim = input if input.dim() == 1 else input.reshape(-1), 0
-    if not -input.dim() <= dim < input.dim():
+        refuse_freed({"input": input} | given)  # before any copy
+    if dim is not None and not -input.dim() <= dim < input.dim():
         raise IndexError(f"dim is {dim}; expected one of the {input.dim()} axes of input")
-    axis, size = operator.index(dim) % input.dim(), output_size
+    axis, size = None if dim is None else operator.index(dim) % input.dim(), output_size
+    rows, count, counts = input.numel() if axis is None else input.shape[axis], None, given.get("repeats")
     if counts is None:
         count = repeats if isinstance(repeats, (int, torch.SymInt)) else operator.index(repeats)
-        size = count * input.shape[axis]
+        size = count * rows
         if count < 0:
             raise RepeatError(f"repeats is {count}; expected a count of 0 or more")
         if output_size is not None and output_size != size:
             raise RepeatError(f"output_size is {output_size}; expected {size}, the sum of the counts")
     else:
-        counts = _checked_counts(counts, input.shape[axis])
-    if input.is_complex():
-        return torch.view_as_complex(_apply(route, torch.view_as_real(input.resolve_conj()), counts, axis, size, False))
-    repeatable = shortcut and route == DIRECT and input is original and not input.is_cuda
-    if repeatable and input.is_contiguous() and not input.is_neg() and not needs_gradient([input]):
-        return _RUNNER.shortcuts.run_and_remember(shortcut, (input,), _RUNNER.plan({"x": input}, axis, repeats, False))[
-            0
-        ]
-    return _apply(route, input, counts, axis, size, False)
+        counts = _checked_counts(counts, rows)
+    is_plain = key and route == DIRECT and input.is_cpu and not input.is_complex() and resolved(given) is given
+    if is_plain and (count is None or type(repeats) is int):
+        _explain(counts, input.shape, axis, size)
+        given |= {} if output_size is None else {"rows": sized(output_size)}
+        run = (_trainable if needs_gradient([input]) else planned)(given, Form("repeat", axis, count))
+        return RUNNER.shortcuts.run_and_remember(key, [*given.values()], run, any_sizes=True)[0]
+    x = torch.arange(rows, dtype=input.dtype, device=input.device) if repeats is None else input
+    x, axis = (x.reshape(-1), 0) if axis is None else (x, axis)
+    if x.is_complex():
+        return torch.view_as_complex(_apply(route, torch.view_as_real(x.resolve_conj()), counts, axis, size, False))
+    return _apply(route, x, counts, axis, size, False)
+
+
+def _explain(counts: Tensor | None, shape: Sequence[int], axis: int | None, size: int | None) -> None:
+    """Checks what native code also does, but with the offending count named."""
+    if counts is not None:
+        try:
+            Repeats(counts.cpu().clone(), tuple(shape), axis, size).explain()  # what NumPy has seen cannot be resized
+        except ValueError as error:
+            raise RepeatError(str(error)) from None
+
+
+def _trainable(given: Mapping[str, Tensor], form: Form) -> Run:
+    """Over a few elements, one of PyTorch's gathers costs less than a node of our own in its graph."""
+    x, axis = given["x"], form.axis
+    most = MOST_INDICES if form.repeats is None else _FEW_COPIES // max(1, form.repeats)
+    most *= x.itemsize >= 4  # a gather's gradient would add up halves as halves
+    is_few, is_flat = 0 < x.numel() <= most, x.dim() == 1
+    inner = planned(given, form._replace(operation="indices") if is_few else form)
+
+    def run(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        if (0 < (x := tensors[0]).numel() <= most) != is_few or not (found := inner(tensors)):
+            return ()
+        if is_few:
+            return (x.take(found[0]) if axis is None and not is_flat else x.index_select(axis or 0, found[0]),)
+        counts = tensors[1].reshape(-1) if form.repeats is None else None
+        return (internals.apply_function(_Repeat, x.flatten() if axis is None else x, counts, axis or 0, found, False),)
+
+    return run
 
 
 def _checked_counts(counts: Tensor, rows: int) -> Tensor:
@@ -80,10 +122,11 @@ def _checked_counts(counts: Tensor, rows: int) -> Tensor:
     return counts.reshape(-1).contiguous()
 
 
-def _apply(route: Route, x: Tensor, *rest: Any) -> Tensor:
+def _apply(route: Route, x: Tensor, counts: Tensor | None, axis: int, size: Any, summed: bool) -> Tensor:
     if route != DIRECT:
-        return torch.ops.tilestep.repeat_rows(x, *rest)
-    return internals.apply_function(_Repeat, x, *rest) if needs_gradient([x]) else _run(x, *rest)
+        return torch.ops.tilestep.repeat_rows(x, counts, axis, size, summed)
+    y = _run(x, counts, axis, size, summed)
+    return internals.apply_function(_Repeat, x, counts, axis, [y], summed) if needs_gradient([x]) else y
 
 
 def _run(x: Tensor, counts: Tensor | None, axis: int, size: Any, summed: bool) -> Tensor:
@@ -93,39 +136,18 @@ def _run(x: Tensor, counts: Tensor | None, axis: int, size: Any, summed: bool) -
             return gpu.repeat_rows(x, counts, axis, size, summed)
         except ValueError as error:
             raise RepeatError(str(error)) from None
-    if not x.is_contiguous() and (summed or row_strides(x.shape, x.stride(), axis, 1) is None):
-        x = x.contiguous()
-    if counts is None:
-        few, many = (size, x.shape[axis]) if summed else (x.shape[axis], size)
-        return _RUNNER.run({"x": x, "rows": _sized(size)}, axis, many // max(1, few), summed)[0]
-    try:
-        if size is None or (counts.is_cpu and not summed and (len(counts) == 1 or not 0 <= size * x.numel() < 1 << 32)):
-            size = Repeats(counts.cpu(), tuple(x.shape), axis, size).total
-        try:
-            return _RUNNER.run({"x": x, "repeats": counts.contiguous(), "rows": _sized(size)}, axis, None, summed)[0]
-        except ValueError:  # native code has refused the counts before writing anything; this says which was wrong
-            if not summed:
-                Repeats(counts.cpu(), tuple(x.shape), axis, size).explain()
-            raise
-    except ValueError as error:
-        raise RepeatError(str(error)) from None
-
-
-def _sized(rows: int) -> Tensor:
-    """An input with no elements, whose shape brings the result's rows: the planner can then let those vary."""
-    return internals.empty_strided((rows, 0), (0, 1), torch.uint8)
-
-
-def _build(inputs: Mapping[str, Layout], threads: int, axis: int, count: Any, summed: bool) -> Program:
-    program = Program.taking(inputs, threads=threads)
-    x = program.inputs[0]
-    rows = inputs["rows"].shape[0] if "rows" in inputs else x.shape[axis] * count
-    y = program.output("y", repeated_shape(x.shape, axis, rows), x.dtype)
-    (add_gradient if summed else add_repeat)(program, x, program.inputs[1] if count is None else count, axis, y)
-    return program
-
-
-_RUNNER = Runner(_build)
+    given = {"x": x} if counts is None else {"x": x, "repeats": counts}
+    if size is not None:
+        given["rows"] = sized(size)
+    rows = x.shape[axis]
+    count = None if counts is not None else rows // max(1, size) if summed else size // max(1, rows)
+    key = shortcut_key(form := Form("gradient" if summed else "repeat", axis, count))
+    with suppress(ValueError, RuntimeError):
+        if results := RUNNER.run_again(key, given):
+            return results[0]
+    _explain(counts, repeated_shape(x.shape, axis, size) if summed else x.shape, axis, rows if summed else size)
+    given = {**resolved(given)}
+    return RUNNER.run_and_remember(key, given, planned(given, form), any_sizes=True)[0]
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any = None) -> None:
@@ -143,8 +165,9 @@ def _backward(ctx: Any, seed: Tensor) -> tuple[Tensor | None, ...]:
 class _Repeat(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
+        """They are `_run`'s, but with a list of the result in the place of its size."""
         _setup_context(ctx, inputs)
-        return _run(*inputs)
+        return inputs[3][0]
 
     backward = staticmethod(_backward)
 

@@ -13,6 +13,7 @@ from tilestep.runtime.program import Buffer, Program
 from tilestep.runtime.sizes import maximum, minimum
 
 _BLOCK = 1024  # counts that are added up between checks; that many sizes of real arrays cannot overflow
+_MOST_ROWS = 1 << 52  # more than any memory holds
 _SMALLEST_SHARE, _LONG_SHARE = 32 << 10, 16 << 20  # bytes
 BAD_COUNTS = "repeats must not be negative, and must add up to the size of the output"
 
@@ -51,6 +52,24 @@ def single_count(program: Program, counts: int | Buffer, rows: int, total: int) 
         return 0
     offsets_of(program, counts, total // rows)
     return total // rows
+
+
+def check_total(counts: int | Buffer, rows: int, total: int) -> None:
+    """What the sizes alone can show. A program serves all calls whose sizes compare as its own do."""
+    if isinstance(counts, Buffer):
+        agrees = counts.size == rows or (counts.size == 1 and total == (rows and total // rows * rows))
+    else:
+        agrees = total == rows * counts
+    if not agrees:
+        raise ValueError(BAD_COUNTS)
+
+
+def add_total(program: Program, counts: Buffer, rows: int, total: Buffer) -> None:
+    """Adds the launch that checks the counts of so many rows, and puts the number of their copies in `total`."""
+    if counts.size not in (1, rows):
+        raise ValueError(BAD_COUNTS)
+    times = rows if counts.size == 1 else 1
+    program.launch(_add_up, 1, counts, total.view(None), times, seconds=counts.size * 1.5e-10)
 
 
 def offsets_of(program: Program, counts: Buffer, total: int, slabs: int = 1) -> Buffer:
@@ -109,12 +128,21 @@ def _prefix_sums(counts: ts.Tensor, offsets: ts.Tensor, total: ts.Tile) -> None:
 
 @kernel(checked=False)
 def _share_sums(counts: ts.Tensor, sums: ts.Tensor, total: ts.Tile) -> None:
-    (first, last), so_far = share_of(counts.shape[0], 0), ts.var(0)
+    sums[ts.worker()] = _checked_sum(counts, *share_of(counts.shape[0], 0), total)
+
+
+@kernel(checked=False)
+def _add_up(counts: ts.Tensor, total: ts.Tensor, times: ts.Tile) -> None:
+    total[0] = _checked_sum(counts, 0, counts.shape[0], _MOST_ROWS // ts.maximum(times, 1)) * times
+
+
+def _checked_sum(counts: ts.Tensor, first: Any, last: Any, most: ts.Tile) -> ts.Tile:
+    so_far = ts.var(0)
     for block in ts.range(first, last, _BLOCK):
         some = counts[ts.span(block, _BLOCK, last - block)].astype(ts.int64)
         so_far += some.sum()
-        ts.check(at_most(some.astype(ts.uint64).max(), total) & at_most(so_far, total), BAD_COUNTS, ValueError)
-    sums[ts.worker()] = so_far
+        ts.check(at_most(some.astype(ts.uint64).max(), most) & at_most(so_far, most), BAD_COUNTS, ValueError)
+    return so_far.get()
 
 
 def exact_sum(counts: Array, name: str) -> int:

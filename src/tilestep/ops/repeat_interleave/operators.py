@@ -11,17 +11,16 @@ import numpy as np
 import tilestep.language as ts
 from tilestep.ops.operator import Operator
 from tilestep.ops.repeat_interleave.arguments import Repeats, checked_shape, index_type
-from tilestep.ops.repeat_interleave.counts import BAD_COUNTS
+from tilestep.ops.repeat_interleave.counts import BAD_COUNTS, check_total
 from tilestep.ops.repeat_interleave.gradient import add_gradient
 from tilestep.ops.repeat_interleave.schedule import add_repeat
-from tilestep.ops.repeat_interleave.shapes import folded, repeated_shape, row_strides
+from tilestep.ops.repeat_interleave.shapes import folded, reads_in_place, repeated_shape
 from tilestep.runtime.arrays import Array, OnGpu, as_array, as_target, is_on_gpu, view_of
 from tilestep.runtime.plan import Plan
 from tilestep.runtime.planner import Planner
 from tilestep.runtime.program import Buffer, Layout, Program
 
 _NATIVE = frozenset(ts.DTYPES)
-_WORTH_STRIDES = 64  # bytes in a row; shorter ones are quicker to pack together first
 
 
 class _Form(NamedTuple):
@@ -50,13 +49,8 @@ def _build(inputs: Mapping[str, Layout], form: _Form) -> Program:
     else:
         shape, parts, total = result.shape[:rank], result.shape[rank:], first.shape[axis or 0]
         out = program.output(result_name, result.shape, first.dtype)
-    rows = folded(shape, axis)[1]
-    # `Repeats` has checked this call, but the program also serves others whose sizes compare in the same way.
-    if isinstance(counts, Buffer):
-        agrees = counts.size == rows or (counts.size == 1 and total == (rows and total // rows * rows))
-    else:
-        agrees = total == rows * counts
-    if not agrees or (form.operation == "gradient" and first.shape != (*repeated_shape(shape, axis, total), *parts)):
+    check_total(counts, folded(shape, axis)[1], total)
+    if form.operation == "gradient" and first.shape != (*repeated_shape(shape, axis, total), *parts):
         raise ValueError(BAD_COUNTS)
     if axis is None and parts:
         axis, first, out = 0, *(buffer.reshape(math.prod(buffer.shape[:-1]), *parts) for buffer in (first, out))
@@ -173,15 +167,13 @@ class _Repeat(_Request):
         if x.dtype.hasobject:
             raise TypeError(f"x has type {x.dtype}, which refers to Python objects; expected elements of a fixed size")
         self.repeats, self.out = Repeats(repeats, x.shape, axis, output_size), out
-        if not x.flags.c_contiguous and not self.reads_in_place(x):
+        if not x.flags.c_contiguous and not reads_in_place(
+            x.shape, x.strides, self.repeats.axis, x.itemsize, x.itemsize
+        ):
             x = x.copy()
         x, self.part = (as_array(x, "x"), None) if x.dtype in _NATIVE else (x, ts.uint8)
         self.inputs = dict(zip(("x", "repeats"), (x, *self.repeats.arrays), strict=False))
         self.shape, self.dtype = self.repeats.shape, x.dtype
-
-    def reads_in_place(self, x: Array) -> bool:
-        wide, axis = self.repeats.inner * x.itemsize > _WORTH_STRIDES, self.repeats.axis
-        return wide and row_strides(x.shape, x.strides, axis, x.itemsize) is not None
 
 
 def _request(x: Any, repeats: Any, axis: Any, output_size: Any, out: Any) -> _Request:

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 
 from tilestep.runtime.program import Buffer
 
+_WORTH_STRIDES = 64  # bytes in a row; shorter ones are quicker to pack together first
+
 
 def repeated_shape(shape: Sequence[int], axis: int | None, total: int) -> tuple[int, ...]:
     return (total,) if axis is None else (*shape[:axis], total, *shape[axis + 1 :])
@@ -31,6 +33,11 @@ def row_strides(
             return None
         merged.append(long[-1][1] if long else itemsize)
     return (merged[0], merged[1]) if merged[2] == itemsize else None
+
+
+def reads_in_place(shape: Sequence[int], strides: Sequence[int], axis: int | None, unit: int, itemsize: int) -> bool:
+    """Whether strided rows are worth repeating where they lie. `unit` is the stride of dense elements."""
+    return folded(shape, axis)[2] * itemsize > _WORTH_STRIDES and row_strides(shape, strides, axis, unit) is not None
 
 
 def as_rows(buffer: Buffer, axis: int | None) -> Buffer:

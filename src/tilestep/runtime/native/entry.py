@@ -3,41 +3,25 @@
 `entry(table, *inputs[, *outputs[, workspace]])` checks each array against the plan's table, allocates the outputs
 that are missing or None, and runs the launches without the GIL. It returns the outputs as a tuple; None if an array
 does not fit, before anything has run; or, if a kernel failed, the exception that says why.
+
+A hosted plan's new outputs are the framework's tensors. A Python function in the place of one allocates it, and one
+that is given comes back as None.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
-from tilestep.backends.cpu.emit import Code, Local, Module, Reg
+from tilestep.backends.cpu.emit import Local, Module, Reg
 from tilestep.backends.cpu.interface import INTERRUPTED
 from tilestep.runtime.native.fields import Fields
 from tilestep.runtime.native.layout import ALIGNMENT, FIRST_ARRAY_BASE, WORKSPACE_BASE, Array, Table, Team
+from tilestep.runtime.native.objects import C_CONTIGUOUS, WRITEABLE, ArrayFields, new_reference, symbol
 from tilestep.runtime.native.team import Job
+from tilestep.runtime.native.tensors import new_tensor
 
 _LARGEST_SPARE = 64 << 20
-_WRITEABLE, _C_CONTIGUOUS = 0x400, 0x1
-
-
-class ArrayFields(NamedTuple):
-    """The type pointer ends CPython's object header. The fields of NumPy's array follow, as its ABI fixes them."""
-
-    type: int
-    data: int
-    rank: int
-    shape: int
-    strides: int
-    base: int
-    dtype: int
-    flags: int
-
-
-def symbol(code: Code, name: str) -> Reg:
-    """The address of one of Python's objects."""
-    code.module.declarations[name] = f'declare void @"{name}"()'
-    return Fields(code.address_of(name)).word
 
 
 class Entry:
@@ -49,7 +33,7 @@ class Entry:
         self.team = table.follow(Table.TEAM)
         self.inputs = table[Table.INPUTS]
         self.arrays = self.inputs + table[Table.OUTPUTS]
-        self.bases, self.lows, self.highs = (self.words(self.arrays + FIRST_ARRAY_BASE) for _ in range(3))
+        self.bases, self.lows, self.highs = (Fields.on_stack(self.arrays + FIRST_ARRAY_BASE) for _ in range(3))
         self.misfit = code.label()
 
         code.jump_if((self.given < self.inputs) | (self.given > self.arrays + 1), self.misfit)
@@ -65,14 +49,7 @@ class Entry:
             code.give(0)
         code.give(self.call_python(table[Table.EXPLAIN], outcome))
         code.place(self.misfit)
-        code.give(self.new_reference(symbol(self.code, "tilestep_None")))
-
-    def words(self, count: Reg) -> Fields:
-        return Fields(self.code.value(f"alloca i64, {count}, align 64", "ptr"))
-
-    def new_reference(self, item: Reg) -> Reg:
-        self.code.call("Py_IncRef", "void", item)
-        return item
+        code.give(new_reference(symbol(self.code, "tilestep_None")))
 
     def call_python(self, function: Reg, number: Reg) -> Reg:
         code = self.code
@@ -86,7 +63,16 @@ class Entry:
     def is_given(self, i: Reg) -> Reg:
         found = Local(self.code, self.code.constant(False, "i1"))
         with self.code.when(i < self.given):
-            found.set((i < self.inputs) | self.args[i].differs(symbol(self.code, "tilestep_None")))
+            is_left_to_us = self.args[i].equals(symbol(self.code, "tilestep_None")) | self.allocator(i).differs(0)
+            found.set((i < self.inputs) | ~is_left_to_us)
+        return found.get()
+
+    def allocator(self, i: Reg) -> Reg:
+        """The function in the place of an array, or 0."""
+        code, found = self.code, Local(self.code, 0)
+        with code.when((i < self.given) & self.table[Table.HOSTED].differs(0)):
+            is_function = self.args.follow(i)[self.fields.type].equals(symbol(code, "tilestep_function"))
+            found.set(code.select(is_function, self.args[i], 0))
         return found.get()
 
     @contextmanager
@@ -128,7 +114,7 @@ class Entry:
             self.misfit,
         )
         code.jump_if(
-            spec[Array.WRITTEN].differs(0) & (array.small(self.fields.flags) & _WRITEABLE).equals(0), self.misfit
+            spec[Array.WRITTEN].differs(0) & (array.small(self.fields.flags) & WRITEABLE).equals(0), self.misfit
         )
         has_elements = spec[Array.HIGH] > spec[Array.LOW]
         with code.loop(0, rank) as axis:
@@ -138,7 +124,7 @@ class Entry:
 
     def check_workspace(self, array: Fields) -> None:
         """Enough bytes, in one dense row."""
-        code, wanted = self.code, _WRITEABLE | _C_CONTIGUOUS
+        code, wanted = self.code, WRITEABLE | C_CONTIGUOUS
         code.jump_if(array[self.fields.type].differs(symbol(self.code, "tilestep_ndarray")), self.misfit)
         code.jump_if(array[self.fields.dtype].differs(symbol(self.code, "tilestep_uint8")), self.misfit)
         code.jump_if(
@@ -164,27 +150,36 @@ class Entry:
             code.call("Py_DecRef", "void", result)
 
     def make_outputs(self) -> Reg:
-        code = self.code
-        outputs = code.call("PyTuple_New", "i64", self.table[Table.OUTPUTS])
-        with code.when(outputs.equals(0), rare=True):
-            code.give(0)
+        code, is_hosted = self.code, self.table[Table.HOSTED].differs(0)
+        outputs, failed, done = code.call("PyTuple_New", "i64", self.table[Table.OUTPUTS]), code.label(), code.label()
+        code.jump_if(outputs.equals(0), failed, rare=True)
         with self.each_array() as (i, spec), code.when(i >= self.inputs):
             for given in code.either(self.is_given(i)):
                 if given:
-                    array = self.new_reference(self.args[i])
-                else:
-                    dtype, rank = self.new_reference(spec[Array.DTYPE]), code.resize(spec[Array.RANK], "i32")
-                    layout = (dtype, rank, spec.at(Array.SIZE).pointer, 0, 0, code.constant(0, "i32"), 0)
-                    array = code.call("PyArray_NewFromDescr", "i64", symbol(self.code, "tilestep_ndarray"), *layout)
-                    self.give_up_if(array.equals(0), outputs)
-                    self.bases[i + FIRST_ARRAY_BASE] = Fields(array)[self.fields.data]
-                code.call("PyTuple_SetItem", "i32", outputs, i - self.inputs, array)
+                    array = new_reference(code.select(is_hosted, symbol(code, "tilestep_None"), self.args[i]))
+                    code.call("PyTuple_SetItem", "i32", outputs, i - self.inputs, array)
+                    continue
+                for hosted in code.either(is_hosted):
+                    made = new_tensor(spec, self.allocator(i), failed) if hosted else self.new_array(spec, failed)
+                    array, self.bases[i + FIRST_ARRAY_BASE] = made
+                    code.call("PyTuple_SetItem", "i32", outputs, i - self.inputs, array)
+        code.jump(done)
+        code.place(failed)
+        code.call("Py_DecRef", "void", outputs)
+        code.give(0)
+        code.place(done)
         return outputs
 
-    def give_up_if(self, failed: Reg, outputs: Reg) -> None:
-        with self.code.when(failed, rare=True):
-            self.code.call("Py_DecRef", "void", outputs)
-            self.code.give(self.code.call("PyErr_NoMemory", "i64"))
+    def new_array(self, spec: Fields, failed: str) -> tuple[Reg, Reg]:
+        """With its address."""
+        code = self.code
+        dtype, rank = new_reference(spec[Array.DTYPE]), code.resize(spec[Array.RANK], "i32")
+        layout = (dtype, rank, spec.at(Array.SIZE).pointer, 0, 0, code.constant(0, "i32"), 0)
+        array = code.call("PyArray_NewFromDescr", "i64", symbol(code, "tilestep_ndarray"), *layout)
+        with code.when(array.equals(0), rare=True):
+            code.call("PyErr_NoMemory", "i64")
+            code.jump(failed)
+        return array, Fields(array)[self.fields.data]
 
     @contextmanager
     def workspace(self, outputs: Reg) -> Iterator[None]:
@@ -198,7 +193,9 @@ class Entry:
                 code.jump_if(Fields(block.get())[0] >= size, enough)
                 code.call("PyMem_RawFree", "void", block.get())
             block.set(code.call("PyMem_RawMalloc", "i64", size + 8))
-            self.give_up_if(block.get().equals(0), outputs)
+            with code.when(block.get().equals(0), rare=True):
+                code.call("Py_DecRef", "void", outputs)
+                code.give(code.call("PyErr_NoMemory", "i64"))
             Fields(block.get())[0] = size
             code.place(enough)
             start.set(block.get() + 8)
@@ -212,7 +209,7 @@ class Entry:
 
     def run(self) -> Reg:
         code, table = self.code, self.table
-        job, arguments = Fields(code.allocate(f"[{Job.SIZE} x i64]")), self.words(table[Table.MOST_WORDS])
+        job, arguments = Fields(code.allocate(f"[{Job.SIZE} x i64]")), Fields.on_stack(table[Table.MOST_WORDS])
         job[Job.TEAM], job[Job.ARGUMENTS], job[Job.HOSTED] = self.team.word, arguments.word, table[Table.HOSTED]
         job[Job.STATUS] = job[Job.NEXT_SIGNAL_CHECK] = 0
         python_thread = job[Job.PYTHON_THREAD] = code.call("PyEval_SaveThread", "i64")

@@ -12,6 +12,10 @@ class Fields:
         self.code = pointer.code
         self.pointer = self.code.cast("inttoptr", pointer, "ptr")
 
+    @staticmethod
+    def on_stack(count: Reg) -> Fields:
+        return Fields(count.code.value(f"alloca i64, {count}, align 16", "ptr"))
+
     @property
     def word(self) -> Reg:
         return self.code.cast("ptrtoint", self.pointer, "i64")

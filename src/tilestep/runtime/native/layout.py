@@ -6,6 +6,7 @@ LINE = 16  # words that keep two threads' fields off one cache line, and off its
 MAX_THREADS = 1024
 ALIGNMENT = 128
 RECENT_TABLES = 16
+HOST_TYPES = 64
 MOST_BUNDLED, STATUS_BITS = 128, 24  # the status of a bundle of launches says, above those bits, which one failed
 
 
@@ -39,6 +40,29 @@ class Seat(_Record):
     DOORBELL = auto()  # a lock that a sleeping thread waits for
     PROGRESS = LINE  # in this launch: barriers reached or, if there are none, workers of its share that are taken
     SIZE = 2 * LINE
+
+
+class Host(_Record):
+    """The framework whose tensors hosted plans take and give. A `HostType` for each number of a type follows."""
+
+    TENSOR_CLASS = auto()
+    ALLOCATE = auto()  # a Python callable that takes a shape, strides and a type
+    HANDLE = auto()  # the word of a tensor's object whose address the functions below take
+    TYPE = auto()  # each is `int32 function(handle, answer *)`, and gives 0 if it has an answer
+    RANK = auto()
+    SHAPE = auto()
+    STRIDES = auto()  # these two count elements
+    OFFSET = auto()
+    STORAGE_BYTES = auto()
+    DATA = auto()
+    TYPES = auto()
+
+
+class HostType(_Record):
+    OURS = auto()  # these two are Python objects
+    THEIRS = auto()
+    ITEMSIZE = auto()
+    SIZE = auto()
 
 
 class Table(_Record):

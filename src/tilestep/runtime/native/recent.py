@@ -11,16 +11,16 @@ from collections.abc import Callable
 
 from tilestep.backends.cpu.emit import Code, Local, Module, Reg
 from tilestep.ir.symbols import OPERATIONS
-from tilestep.runtime.native.entry import ArrayFields, symbol
 from tilestep.runtime.native.fields import Fields
 from tilestep.runtime.native.layout import RECENT_TABLES, Arithmetic, Recipe, Root
+from tilestep.runtime.native.objects import ArrayFields, symbol
 
 _EXACT = 2.0**53  # the slots are doubles, which hold every integer below this
 
 
 def define_first_that_fits(module: Module, fields: ArrayFields) -> None:
     _define_table_from(module, fields)
-    code = module.function("tilestep_first_that_fits", "i64", ["ptr", "ptr", "i64"])
+    code = module.function("tilestep_first_that_fits", "i64", ["ptr", "ptr", "i64"], traits="noinline")
     both, args, given = code.params
     tables, recipes = (code.call("PyTuple_GetItem", "i64", both, i) for i in range(2))
     none = symbol(code, "tilestep_None")
@@ -57,7 +57,7 @@ def _define_table_from(module: Module, fields: ArrayFields) -> None:
     code = module.function("table_from", "i64", ["i64", "ptr", "i64"], "internal", "noinline")
     holder, args, given = Fields(code.params[0]), Fields(code.params[1]), code.params[2]
     recipe, refused = holder.follow(fields.data), code.label()
-    slots = Fields(code.value(f"alloca i64, {recipe[Recipe.SLOTS]}", "ptr"))
+    slots = Fields.on_stack(recipe[Recipe.SLOTS])
     cursor = Local(code, int(Recipe.SIZE))
 
     def following(words: int) -> Fields:

@@ -192,6 +192,15 @@ def shuffle(x: ts.Tensor, out: ts.Tensor, steps: Steps, sizes: Sizes, *, lanes: 
 
 
 @kernel(checked=False)
+def sum_few_copies(grad: ts.Tensor, out: ts.Tensor) -> None:
+    """`grad` is [rows, copies], and dense."""
+    (first, last), wide = share_of(out.shape[0], 0), ts.arithmetic_type(out.dtype)
+    for start in ts.range(first, last, _BLOCK):
+        rows = ts.span(start, _BLOCK, last - start)
+        out[rows] = sum([grad[rows, copy].astype(wide) for copy in range(grad.static_size(1))]).astype(out.dtype)
+
+
+@kernel(checked=False)
 def sum_copies(grad: ts.Tensor, out: ts.Tensor, runs: Runs, *, lanes: int) -> None:
     """If `grad` has no axis of columns, a tile lies along the copies."""
     outer, rows, width = out.shape

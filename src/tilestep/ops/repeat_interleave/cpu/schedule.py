@@ -16,6 +16,7 @@ from tilestep.runtime.program import Buffer, Program
 from tilestep.runtime.sizes import maximum, minimum
 
 _LONG_RUN = 4  # vectors of copies of one row, beyond which it pays to loop over them
+_FEW_COPIES = 8
 _SMALL_VECTOR = 16  # bytes
 _SLAB_BYTES = 2 << 10  # that a table of shuffles should cover, to outweigh the work of starting it
 _SECONDS_PER_BYTE = 2e-11
@@ -40,6 +41,11 @@ def add_repeat(program: Program, x: Buffer | None, counts: int | Buffer, rows: i
 def add_gradient(program: Program, grad: Buffer, counts: int | Buffer, rows: int, out: Buffer) -> None:
     outer, total, width = grad.shape
     count = single_count(program, counts, rows, total)
+    if count is not None and width == 1 and 0 < count <= _FEW_COPIES and out.size:
+        program.notes.append("schedule: sums with rows to a tile, because each has a few copies of one element")
+        workers = workers_for(program, (grad.size + out.size) * out.dtype.itemsize)
+        args = grad.reshape(out.size, int(count)), out.reshape(out.size)
+        return program.launch(kernels.sum_few_copies, workers, *args, seconds=grad.size * 1e-10)
     runs = Runs(count, offsets_of(program, counts, total) if count is None and isinstance(counts, Buffer) else None)
     lanes = program.target.lanes * (1 if width < 2 * program.target.lanes else 4)
     across, length = ("copies", "one element") if width == 1 else ("columns", "several")

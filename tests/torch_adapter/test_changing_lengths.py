@@ -56,3 +56,7 @@ def test_a_new_length_takes_the_shortcut_and_is_still_checked(trains, monkeypatc
                 theirs(torch.randn(shape), state)
             with pytest.raises(RuntimeError, match=re.escape(str(expected.value))):
                 ours(torch.randn(shape, requires_grad=trains), state)
+        x = torch.randn(3, 45, 3, requires_grad=trains)[1:]
+        x.untyped_storage().resize_(x.untyped_storage().nbytes() - 4)
+        with pytest.raises(RuntimeError, match="storage"):
+            ours(x, h)

@@ -8,6 +8,7 @@ import torch
 from graph_checks import assert_close, check, normal, plan_for, planner_for
 
 import tilestep.graph as g
+from tilestep.graph.scan import segments
 from tilestep.graph.scan.operator import Scan
 from tilestep.runtime.program import Layout
 
@@ -95,6 +96,22 @@ def test_a_large_carry_is_recomputed(steps, reverse):
     both, arrays, expected = with_gradients(*models, arrays)
     check(both, arrays, expected, folds=False, interpret=False)
     assert all(any(isinstance(n.operator, Scan) for n in body.block.nodes) for body in steps_of(both, arrays))
+
+
+@pytest.mark.parametrize(("rows", "reverse"), [(12, False), (12, True), (6, False)])
+def test_a_long_scan_goes_in_segments(rows, reverse, monkeypatch):
+    """Of 4 steps of 3 rows, with a remainder or none; or of one step."""
+    for name, limit in {"_FEWEST_ROWS": rows, "_SEGMENT_BYTES": 0, "_BYTES_IN_CACHE": 0}.items():
+        monkeypatch.setattr(segments, name, limit)
+    models = elman(g, partial(scanned, reverse=reverse)), elman(torch, partial(looped, reverse=reverse))
+    planner, workspaces = None, set()
+    for steps in (13, 41) if reverse else (16, 40):
+        both, arrays, expected = with_gradients(*models, [normal(steps, 3, 4), *ELMAN[1:]])
+        planner = planner or planner_for(both)
+        assert_close(plan_for(planner, *arrays)(*arrays), expected)
+        forward = plan_for(planner_for(models[0]), *arrays[:5])
+        workspaces.add(forward.workspace_bytes)
+    assert len(workspaces) == 1
 
 
 def test_lengths_and_batches_become_symbols():

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from tilestep.graph.arithmetic import Product
-from tilestep.graph.blocks import depending_on
+from tilestep.graph.arithmetic import Map, Product
+from tilestep.graph.blocks import depending_on, readers_in
 from tilestep.graph.nodes import Block, Node, Value
 from tilestep.graph.views import unviewed
 from tilestep.ir.symbols import recorded
@@ -65,6 +66,16 @@ class Body:
     def changing(self) -> set[Value]:
         """The values that differ from step to step."""
         return depending_on(self.block, [*self.carry, *self.xs])
+
+    @cached_property
+    def state(self) -> list[Value]:
+        """The carry, without the totals that the step only adds to."""
+        readers = readers_in(self.block)
+        return [
+            old
+            for old, new in zip(self.carry, self.following, strict=True)
+            if not (new.operator == Map(operator.add) and readers[old] == [new.node] and readers[new] == [None])
+        ]
 
     def uses_weights(self, node: Node) -> bool:
         """Whether it is a product with a fixed operand, which for many steps at once is one large product."""

@@ -11,7 +11,7 @@ from tilestep.graph.functions import zeros
 from tilestep.graph.nodes import Unsupported, Value, types_of
 from tilestep.graph.scan.body import Body
 from tilestep.graph.scan.cells import as_cell
-from tilestep.graph.scan.hoisting import hoisted
+from tilestep.graph.scan.segments import hoisted
 from tilestep.graph.scan.splitting import with_split_products
 from tilestep.ir.types import TileType, bool_
 

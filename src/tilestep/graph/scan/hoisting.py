@@ -29,11 +29,6 @@ from tilestep.ir.types import arithmetic_type
 _FEW = 8  # elements, which fill vectors only when the steps lie side by side
 
 
-def hoisted(body: Body, inputs: Sequence[Array], length: int, reverse: bool, summed: int) -> list[Array]:
-    """What a scan of the body gives, but that its last `summed` ys are added up over the steps."""
-    return _Division(body, inputs, length, reverse).outputs(summed)
-
-
 def _before(body: Body) -> set[Node]:
     block, on_carry = body.block, depending_on(body.block, body.carry)
     able: set[Value] = set(body.xs)
@@ -80,24 +75,32 @@ def _after(body: Body, before: set[Node]) -> set[Node]:
     return {node for node in free if node.outputs[0] in results}
 
 
-class _Division:
-    def __init__(self, body: Body, inputs: Sequence[Array], length: int, reverse: bool) -> None:
-        self.body, self.length, self.reverse = body, length, reverse
+class Division:
+    """A scan of the body, but that its last `summed` ys are added up over the steps.
+
+    Unless it `hoists`, all products stay in the loop.
+    """
+
+    def __init__(
+        self, body: Body, inputs: Sequence[Array], length: int, reverse: bool, summed: int, hoists: bool = True
+    ) -> None:
+        self.body, self.length, self.reverse, self.hoists = body, length, reverse, hoists
         self.first, xs, self.fixed = body.split(inputs)
-        is_short = body.stops or (type(length) is int and length == 1)  # most steps may never be made
+        is_short = not hoists or body.stops or (type(length) is int and length == 1)  # most steps may never be made
         self.before = set() if is_short else _before(body)
         self.outside = set() if is_short else self.before | _after(body, self.before)
         self.whole = dict(zip([*body.xs, *body.fixed], [x.value for x in (*xs, *self.fixed)], strict=True))
         self.stacked: dict[Value, None] = {}
         self.totals: dict[Value, Array] = {}  # of what the loop adds up itself
+        self.contractions: list[Node] = []  # that are summed over all steps at once
+        stacks = len(body.ys) - summed
+        self.wanted = [*map(self._stack, body.ys[:stacks]), *map(self._sum, body.ys[stacks:])]
 
-    def outputs(self, summed: int) -> list[Array]:
-        ys = self.body.ys
-        wanted = [*map(self._stack, ys[: len(ys) - summed]), *map(self._sum, ys[len(ys) - summed :])]
+    def outputs(self) -> list[Array]:
         self._vectorise(self.before)
         carry, made = self._loop()
         self._vectorise(self.outside)
-        return [*carry, *[result() for result in wanted], *made]
+        return [*carry, *[result() for result in self.wanted], *made]
 
     def _stack(self, value: Value) -> Callable[[], Array]:
         """Arranges for the value at every step to be known after the loop."""
@@ -127,10 +130,11 @@ class _Division:
         if is_zero(value):
             return lambda: zeros(value.shape, value.dtype)
         if node and value in body.changing and value not in self.stacked:
-            if _is_linear(node):
+            if _is_linear(node) and (self.hoists or not isinstance(node.operator, Reduce)):
                 parts = list(map(self._sum, node.inputs))
                 return lambda: Array(reapplied(node, [part().value for part in parts])[0])
-            if _is_contraction(node) and all(map(body.is_small, node.inputs)):
+            if self.hoists and _is_contraction(node) and all(map(body.is_small, node.inputs)):
+                self.contractions.append(node)
                 factors = list(map(self._stack, node.inputs))
                 kept = range(1, 1 + len(value.shape))
                 return lambda: summed_product([factor() for factor in factors], kept).astype(value.dtype)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,14 +59,12 @@ class Scan(Operator):
         if self.reverse:
             inputs = _flipped(inputs, self.body.carried, self.body.scanned)
             outputs = _flipped(outputs, self.body.carried, len(self.body.ys))
-        if add_fused(program, self.body, self.length, inputs, outputs):
-            return
-        graph = trace(self._as_loop, {str(number): buffer for number, buffer in enumerate(inputs)})
-        add_block(program, graph.block, inputs, outputs)
+        if not add_fused(program, self.body, self.length, inputs, outputs):
+            add_function(program, self._as_loop, inputs, outputs)
 
-    def _as_loop(self, inputs: dict[str, Array]) -> dict[str, Array]:
+    def _as_loop(self, inputs: Sequence[Array]) -> list[Array]:
         body = self.body
-        first, xs, fixed = body.split(list(inputs.values()))
+        first, xs, fixed = body.split(inputs)
 
         def step(number: Array, carry: list[Array]) -> tuple[Any, list[Array], list[Array]]:
             results = Replay(body.block, bound(body.block, [*carry, *[take(x, number, 0) for x in xs], *fixed])).results
@@ -74,7 +72,20 @@ class Scan(Operator):
             return go_on, results[: body.carried], results[body.carried :]
 
         carry, stacks, made = loop(step, first, self.length)
-        return {str(number): x for number, x in enumerate([*carry, *stacks, *[made] * body.stops])}
+        return [*carry, *stacks, *[made] * body.stops]
+
+
+def add_function(
+    program: Program,
+    function: Callable[[list[Array]], list[Array]],
+    inputs: Sequence[Buffer],
+    outputs: Sequence[Buffer],
+) -> None:
+    def named(arrays: Sequence[Any]) -> dict[str, Any]:
+        return {str(number): x for number, x in enumerate(arrays)}
+
+    graph = trace(lambda arrays: named(function([*arrays.values()])), named(inputs))
+    add_block(program, graph.block, inputs, outputs)
 
 
 def _flipped(buffers: Sequence[Buffer], first: int, count: int) -> list[Buffer]:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import tilestep.language as ts
 from tilestep.ops.dense.constants import contents, regrouped
 from tilestep.ops.dense.integers import PACKED_TYPES, in_words
-from tilestep.ops.dense.loops import block_for, share
+from tilestep.ops.dense.loops import add_copy, block_for, share
 from tilestep.ops.dense.nest import Arguments, Nest, Place, describe, is_dense_along
 from tilestep.ops.dense.panels import add_packing, in_panels, packed, panel_width
 from tilestep.ops.dense.statement import Dot, Statement, dot_of, free_axes, tidied
@@ -81,6 +81,8 @@ def _add_plain(program: Program, statement: Statement) -> None:
         return
     _, dot = dot_of(statement)
     weights, parts = contents(statement.buffers[dot.vectors]), None
+    if weights is None:
+        statement = _with_one_depth(program, statement)
     statement = tidied(statement, None if weights is None else dot.vectors)
     if weights is not None:
         weights = regrouped(weights, statement.merged)
@@ -136,6 +138,26 @@ def _add_plain(program: Program, statement: Statement) -> None:
         arguments.tensors[dot.vectors] = add_packing(program, b.transpose(*right), len(batch), width, statement.label)
     constants = {"nest": nest, "depth": Depth(number, depth, not in_place, gathers, parts)}
     program.launch(product, workers, arguments, constants=constants, seconds=seconds, label=statement.label)
+
+
+def _with_one_depth(program: Program, statement: Statement) -> Statement:
+    """Copies the second operand if many rows meet it, and only its strides keep the summed axes from merging."""
+    _, dot = dot_of(statement)
+    a, b = statement.buffers[dot.scalars], statement.buffers[dot.vectors]
+    if len(dot.axes) < 2 or recorded(statement.size(free_axes(statement.sizes, a.strides, b.strides))) < _ROWS // 2:
+        return statement
+    bound, loose = (len(dot_of(tidied(statement, each))[1].axes) for each in (None, dot.vectors))
+    if bound == loose:
+        return statement
+    depth = [axis for axis in statement.axes_of(a) if axis in dot.axes]
+    columns = [axis for axis in statement.axes_of(b) if is_zero(a.strides[axis])]
+    order = [*[axis for axis in statement.axes_of(b) if axis not in depth + columns], *depth, *columns]
+    copy = program.temporary([statement.sizes[axis] for axis in order], b.dtype)
+    add_copy(program, b.transpose(*order), copy, statement.label)
+    strides = [copy.strides[order.index(axis)] if axis in order else 0 for axis in range(len(b.shape))]
+    buffers = list(statement.buffers)
+    buffers[dot.vectors] = copy._replace(shape=b.shape, strides=tuple(strides))
+    return replace(statement, buffers=buffers)
 
 
 def _longest(statement: Statement, axes: Sequence[int]) -> int:

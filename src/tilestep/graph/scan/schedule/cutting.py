@@ -22,7 +22,7 @@ _SMALLEST_ROW = 256  # bytes
 class Cutting:
     def __init__(self, program: Program, axes: Axes) -> None:
         self.axes, self.vector_bytes = axes, program.target.vector_bytes
-        self.carry = axes.body.carry
+        self.carry = axes.body.state or axes.body.carry
         self.largest = max(self.carry, key=lambda value: recorded(value.size), default=None)
         working = [node for node in axes.nodes if not isinstance(node.operator, View | Reshape) and not body_of(node)]
         work = [(recorded(node.inputs[-1].size), axes.of(inputs_of(node)[-1])) for node in working]

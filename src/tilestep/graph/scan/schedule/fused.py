@@ -12,9 +12,9 @@ import numpy as np
 
 from tilestep.graph.arithmetic import Gather, Map, Product, Reduce
 from tilestep.graph.gradients import Custom
-from tilestep.graph.nodes import Value, pinned
+from tilestep.graph.nodes import Node, Value, pinned
 from tilestep.graph.scan.body import Body
-from tilestep.graph.scan.schedule.axes import Axes, Axis, bodies_in, body_of, distinct_shape, results_of
+from tilestep.graph.scan.schedule.axes import Axes, Axis, body_of, distinct_shape, results_of
 from tilestep.graph.scan.schedule.block import Blocked, Read, Run, multiple
 from tilestep.graph.scan.schedule.cutting import Cutting
 from tilestep.graph.training import add_block
@@ -23,6 +23,7 @@ from tilestep.ir.symbols import advice
 from tilestep.language import Tile, arithmetic_type
 from tilestep.ops import dense
 from tilestep.ops.dense import statement as terms
+from tilestep.ops.dense.constants import contents
 from tilestep.ops.dense.loops import WORTH_SHARING
 from tilestep.ops.scan import Inlined, Repeat, add_inlined
 from tilestep.runtime.program import Buffer, Program
@@ -36,13 +37,18 @@ _STEPS_WORTH_PACKING = 4
 _MARGIN = 1.15  # for what the estimates leave out: sums across the lanes, and data that crosses between cores
 
 
+def is_inlinable(node: Node) -> bool:
+    if inner := body_of(node):
+        return not inner.stops and all(map(is_inlinable, inner.block.nodes))
+    return isinstance(node.operator, _INLINED)
+
+
 def add_fused(program: Program, body: Body, length: int, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> bool:
     """Adds a scan as one kernel, unless its step has an operator with kernels of its own, or is too long."""
     if isinstance(program, Inlined):
         _add_loop(program, body, length, inputs, outputs)
         return True
-    nodes = [node for each in bodies_in(body) for node in each.block.nodes]
-    if not all(isinstance(n.operator, _INLINED) or ((inner := body_of(n)) and not inner.stops) for n in nodes):
+    if not all(map(is_inlinable, body.block.nodes)):
         return False
     axes = Axes(body)
     cutting = Cutting(program, axes)
@@ -180,7 +186,7 @@ class _Schedule:
 
     def _first(self, part: Inlined, blocked: Blocked, place: int, axes: Sequence[Axis]) -> Buffer:
         """A carry that holds partial sums starts from zero, in all blocks but one."""
-        if self._summed(self.body.carry[place]):
+        if self._summed(self.body.carry[place]) and not _holds_zeros(self.inputs[place]):
             return self._block(part, blocked, self.spread[place].firsts, axes, self.spread[place].axes)
         return self._block(part, blocked, self.inputs[place], axes)
 
@@ -212,7 +218,7 @@ class _Schedule:
     def add_to_program(self) -> None:
         program = self.program
         for place, spread in self.spread.items():
-            if place < self.body.carried and spread.summed:
+            if place < self.body.carried and spread.summed and not _holds_zeros(self.inputs[place]):
                 dense.add_copy(program, _zero(program, spread.firsts), spread.firsts)
                 once = spread.firsts.view(*[0 if axis in spread.summed else slice(None) for axis in spread.axes])
                 first = self.inputs[place].view(*[None] * (len(spread.axes) - len(spread.summed)))
@@ -234,6 +240,10 @@ def _runs(axis: Axis, width: int) -> list[Run]:
 def _zero(program: Program, like: Buffer) -> Buffer:
     zero = program.constant(np.zeros((), like.dtype))
     return zero._replace(shape=like.shape, strides=(0,) * len(like.shape))
+
+
+def _holds_zeros(buffer: Buffer) -> bool:
+    return (array := contents(buffer)) is not None and not array.any()
 
 
 def _add_total(program: Program, spread: _Spread) -> None:

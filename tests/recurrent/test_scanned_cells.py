@@ -292,3 +292,20 @@ def test_every_way_to_mix_rows_is_refused(body):
 def test_an_npu_refuses_by_name():
     with pytest.raises(ValueError, match="heads runs as a scan"):
         schedule(heads, **as_keywords(heads, arguments(heads)))
+
+
+@pytest.mark.parametrize(("batch", "threads", "is_scan"), [(1, 1, False), (1, 2, True), (16, 2, False), (16, 32, True)])
+def test_a_large_product_of_the_cells_own_is_shared_where_threads_share_a_step(batch, threads, is_scan):
+    module, x = torch.nn.LSTM(5, 400, proj_size=180).double(), torch.randn(6, batch, 5).double()
+    arrays = {"x": x.numpy()} | {name: array.numpy() for name, array in module.state_dict().items()}
+    program = ts.Program.taking({name: ts.Layout.of(array) for name, array in arrays.items()}, threads=threads)
+    plan = ts.Plan(Recurrence(ts.cells.projected_lstm, "stack").add_phase(program, "inference"))
+    assert any(note.startswith("scan") for note in program.notes) == is_scan
+    y, state = module(x)
+    assert_close(plan(*arrays.values()), [y, *state])
+
+
+def test_a_wide_projected_lstm_trains_as_torch_does():
+    theirs, x = torch.nn.LSTM(5, 400, 2, proj_size=180).double(), torch.randn(6, 2, 5).double()
+    (ours := tt.LSTM(5, 400, 2, proj_size=180).double()).load_state_dict(theirs.state_dict())
+    assert_close(*[torch.autograd.grad(each(x)[0].square().sum(), [*each.parameters()]) for each in (ours, theirs)])

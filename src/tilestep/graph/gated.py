@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import tilestep.language as ts
@@ -16,6 +17,7 @@ from tilestep.ops.recurrent import (
     TORCH_NAMES,
     Description,
     FrozenWeights,
+    Signature,
     layers,
     reference,
     torch_name,
@@ -49,6 +51,9 @@ class Gated(Operator):
         named = self._named(inputs)
         return sum(named[name].size for name in self._weight_names()) * named["x"].size // named["x"].shape[-1]
 
+    def schedules(self, program: Program, signature: Signature) -> ModuleType:
+        return layers
+
     def add_to(self, program: Program, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
         named, frozen, first = self._named(inputs), None, len(program.launches)
         known = {own: contents(named[name], whole=True) for name, own in self._weight_names().items()}
@@ -60,12 +65,14 @@ class Gated(Operator):
         if (x := named["x"]).shape[-1] > 1 and x.strides[-1] != 1:  # a tiled transpose is quicker than gathering rows
             named["x"] = program.temporary(x.shape, x.dtype)
             add_copy(program, x, named["x"])
-        results = dict(zip(self.call.results, outputs, strict=True))
-        layers.add_forward(program, self.call.check(named, frozen), named, results, frozen)
+        signature, results = self.call.check(named, frozen), dict(zip(self.call.results, outputs, strict=True))
+        self.schedules(program, signature).add_forward(program, signature, named, results, frozen)
         share_constants(program.launches[first:])
 
 
-def gated(call: Description, arrays: Mapping[str, Array], precision: str | None = None) -> list[Array]:
+def gated(
+    call: Description, arrays: Mapping[str, Array], precision: str | None = None, kind: type[Gated] = Gated
+) -> list[Array]:
     """The call's `results`, for arguments with the names that it gives them."""
-    layer = Gated(call, tuple(arrays), precision or current_precision())
+    layer = kind(call, tuple(arrays), precision or current_precision())
     return list(map(Array, apply(layer, *[x.value for x in arrays.values()])))

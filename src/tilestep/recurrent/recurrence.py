@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tilestep.ops.recurrent import Description, FrozenWeights, Signature, UnsupportedOnGpu, expect, layers
+from tilestep.ops.recurrent import Description, FrozenWeights, Signature, UnsupportedOnGpu, expect, layers, runs_as_scan
 from tilestep.runtime.program import Buffer, Program
 
 Buffers = Mapping[str, Buffer]
@@ -21,15 +21,11 @@ class Recurrence(Description):
     ) -> None:
         """The program gains an output for each of the `results`, and then a tape if `taped`."""
         signature = self.check(inputs, frozen)
-        outputs: dict[str, Buffer] = {}
-        if signature.cell.is_gated:
-            outputs = {name: program.output(name, shape, signature.dtype) for name, shape in signature.shapes.items()}
-        else:
-            _scanned(program, signature).add_forward(program, signature, inputs, frozen)
+        outputs = {name: program.output(name, shape, signature.dtype) for name, shape in signature.shapes.items()}
         if taped:
             outputs["tape"] = program.output("tape", (signature.tape_size,), signature.tape_dtype)
-        if signature.cell.is_gated:
-            layers.add_forward(program, signature, inputs, outputs, frozen)
+        is_free = not taped and not (frozen and frozen.precision)
+        _schedules(program, signature, is_free).add_forward(program, signature, inputs, outputs, frozen)
 
     def add_backward(self, program: Program, inputs: Buffers, wanted: Sequence[str]) -> None:
         """`inputs` also has the "tape", and "d" and a result's name for each result that has a gradient.
@@ -40,10 +36,8 @@ class Recurrence(Description):
         for name, shape in signature.shapes.items():
             if f"d{name}" in inputs:
                 expect(f"d{name}", inputs[f"d{name}"], shape, f"as {name} has", signature.dtype)
-        if not signature.cell.is_gated:
-            return _scanned(program, signature).add_backward(program, signature, inputs, wanted)
         outputs = {name: program.output(f"gradient of {name}", inputs[name].shape, signature.dtype) for name in wanted}
-        layers.add_backward(program, signature, inputs, outputs)
+        _schedules(program, signature).add_backward(program, signature, inputs, outputs)
 
     def add_phase(self, program: Program, phase: str, wanted: Sequence[str] = ()) -> Program:
         """Adds "inference", "forward" or "backward" on all of the program's inputs."""
@@ -59,7 +53,11 @@ def refusal_off_cpu(signature: Signature) -> str | None:
     return None if signature.cell.is_gated else f"{signature.cell.name} runs as a scan, which only CPUs have"
 
 
-def _scanned(program: Program, signature: Signature) -> Any:
+def _schedules(program: Program, signature: Signature, is_free: bool = False) -> Any:
+    """Unless the choice `is_free`, a gated cell keeps to the gated schedules, whose tape and integers it must have."""
+    prefers_scan = is_free and program.device == "cpu" and runs_as_scan(signature, program.threads)
+    if signature.cell.is_gated and not prefers_scan:
+        return layers
     if program.device != "cpu":
         raise (UnsupportedOnGpu if program.device == "cuda" else ValueError)(refusal_off_cpu(signature))
     from tilestep.graph.cells import scanned  # the graph layer would add a sixth to the start of every program

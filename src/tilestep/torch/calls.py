@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilestep.ops.recurrent import NOT_DIFFERENTIABLE, UnsupportedOnGpu
+from tilestep.ops.recurrent import NOT_DIFFERENTIABLE, UnsupportedOnGpu, runs_as_scan
 from tilestep.recurrent import Recurrence
 from tilestep.torch import gpu, internals, tapes
 from tilestep.torch.cells import CellRunner
@@ -72,7 +72,7 @@ def direct(call: Call, given: Mapping[str, Tensor]) -> Run:
     if call.runner.frozen_parameters is not None:
         return untrainable(prepare(call, "inference", given), call.runner.frozen_parameters)
     if needs_gradient([*given.values()]):
-        if given["x"].is_cpu and not signature_of(call.recurrence, given).cell.is_gated:
+        if given["x"].is_cpu and runs_as_scan(signature_of(call.recurrence, given), torch.get_num_threads()):
             return call.runner.scanned.prepare(given, call.recurrence)
         return partial(_train, prepare(call, "forward", given), Backward(call, given))
     return prepare(call, "inference", given)

@@ -5,23 +5,30 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 import tilestep.language as ts
 from tilestep.graph.array import Array, asarray, elementwise
-from tilestep.graph.cells.scanned import ScannedCall
+from tilestep.graph.cells import scanned
 from tilestep.graph.functions import matmul, stack, zeros
-from tilestep.graph.gated import gated
-from tilestep.ops.recurrent import CellDefinition, Description, torch_name
+from tilestep.graph.gated import Gated, gated
+from tilestep.ops.recurrent import CellDefinition, Description, Signature, layers, runs_as_scan, torch_name
+from tilestep.runtime.program import Program
 from tilestep.runtime.sizes import is_symbol
+
+
+class _Layers(Gated):
+    def schedules(self, program: Program, signature: Signature) -> ModuleType:
+        return scanned if not self.precision and runs_as_scan(signature, program.threads) else layers
 
 
 def recurrent(call: Description, arrays: Mapping[str, Any], precision: str | None = None) -> list[Array]:
     """The call's `results`, for arguments with the names that it gives them."""
     given = {name: asarray(x) for name, x in arrays.items() if x is not None}
     if (signature := call.check(given)).cell.is_gated:
-        return gated(call, given, precision)
-    return ScannedCall(signature, given, differentiated=False).results()
+        return gated(call, given, precision, _Layers)
+    return scanned.ScannedCall(signature, given, differentiated=False).results()
 
 
 def recurrence(

@@ -15,11 +15,14 @@ from tilestep.graph.graph import trace
 from tilestep.graph.indexing import cumsum, scatter, take
 from tilestep.graph.nodes import Operator, Value, apply
 from tilestep.graph.scan.function import StepFunction, scan
+from tilestep.graph.training import add_block
 from tilestep.ir.types import TileType
 from tilestep.laziness import cached_property
 from tilestep.ops.dense import add_copy
 from tilestep.ops.recurrent import FrozenWeights, PlainCall, Signature, cpu
 from tilestep.runtime.program import Buffer, Program
+
+Buffers = Mapping[str, Buffer]
 
 
 @dataclass(frozen=True)
@@ -80,9 +83,9 @@ class ScannedCall(PlainCall):
 
 
 def add_forward(
-    program: Program, signature: Signature, inputs: Mapping[str, Buffer], frozen: FrozenWeights | None
+    program: Program, signature: Signature, inputs: Buffers, outputs: Buffers, frozen: FrozenWeights | None = None
 ) -> None:
-    """The program gains an output for each of the call's results."""
+    """As `layers.add_forward`, but with no tape."""
     call = signature.call
     weights = {call.frozen_name(name): array for name, array in frozen.arrays.items()} if frozen else {}
 
@@ -90,18 +93,20 @@ def add_forward(
         given = arrays | {name: asarray(array) for name, array in weights.items()}
         return dict(zip(call.results, ScannedCall(signature, given, differentiated=False).results(), strict=True))
 
-    trace(results, inputs, frozen.precision if frozen else None).add_to(program, inputs)
+    graph = trace(results, inputs, frozen.precision if frozen else None)
+    add_block(program, graph.block, [*inputs.values()], [outputs[name] for name in call.results])
 
 
-def add_backward(program: Program, signature: Signature, inputs: Mapping[str, Buffer], wanted: Sequence[str]) -> None:
+def add_backward(program: Program, signature: Signature, inputs: Buffers, gradients: Buffers) -> None:
     """What a scan keeps is its schedule's choice, which two programs may make differently. So this runs both passes."""
 
-    def gradients(arrays: dict[str, Array]) -> dict[str, Array]:
+    def pulled_back(arrays: dict[str, Array]) -> dict[str, Array]:
         def results(*own: Array) -> list[Array]:
-            return ScannedCall(signature, arrays | dict(zip(wanted, own, strict=True)), differentiated=True).results()
+            given = arrays | dict(zip(gradients, own, strict=True))
+            return ScannedCall(signature, given, differentiated=True).results()
 
-        sources = [arrays[name] for name in wanted]
+        sources = [arrays[name] for name in gradients]
         found = vjp(results, *sources)[1]([arrays.get(f"d{name}") for name in signature.call.results])
-        return {f"gradient of {name}": g for name, g in zip(wanted, or_zeros(found, sources), strict=True)}
+        return dict(zip(gradients, or_zeros(found, sources), strict=True))
 
-    trace(gradients, inputs).add_to(program, inputs)
+    add_block(program, trace(pulled_back, inputs).block, [*inputs.values()], [*gradients.values()])

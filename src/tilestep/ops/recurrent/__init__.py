@@ -4,6 +4,7 @@
 """
 
 # ruff: noqa: F401
+from tilestep.ops.recurrent.choice import runs_as_scan
 from tilestep.ops.recurrent.core.definition import CellDefinition
 from tilestep.ops.recurrent.core.layer import UnsupportedOnGpu
 from tilestep.ops.recurrent.core.plain import PlainCall

@@ -81,11 +81,11 @@ class Description(NamedTuple):
     def varying_axes(self, inputs: Mapping[str, Shaped], frozen: FrozenWeights | None = None) -> dict[str, Any]:
         """For a planner: the axis that grows with the sequences, in each input that has one.
 
-        A scan's kernels are compiled for the sizes that are not symbols, so for that the batch's axis is among them.
+        A scan's kernels are compiled for the sizes that are not symbols, so if it may be one, the batch varies too.
         """
         signature, cell = self.check(inputs, frozen), self.cell
         names = ["x", "mask", "reset", *cell.step_inputs, "dy", *(f"dgates.{name}" for name in self.save)]
-        if not signature.cell.is_gated:
+        if signature.cell.has_product or not signature.cell.is_gated:
             states = ["keep", *[f"{name}0" for name in cell.states], *[f"d{name}" for name in cell.states]]
             batch = dict.fromkeys(states, int(self.form == "stack")) | dict.fromkeys(cell.sequence_inputs, 0)
             by_step = dict.fromkeys(names, range(len(signature.leading)))

@@ -195,3 +195,23 @@ def test_integer_precision(link, cpu, precision, tolerance):
     run = link(to_c(stack, "model", cpu=cpu, batch=5), cpu)
     check(run, [x, None], expected(module, x), 9, tolerance=tolerance)
     check(run, [x, None], stack(x), 9, tolerance=tolerance / 10)
+
+
+@ts.cell(gates=1, hidden_gates=0, shapes={"s": ("H", "K"), "y": "H"}, params={"keys": ("V", "K")},
+         step_inputs={"token": ()}, dtypes={"token": np.int32})  # fmt: skip
+def remembering(x, u, s, *, keys, token):
+    key = (token[:, None] == ts.arange(keys.shape[0])).astype(s.dtype) @ keys
+    s = 0.9 * s + x[0][:, :, None] * key[:, None, :]
+    return s, {"y": ts.tanh((s @ key[:, :, None])[..., 0])}
+
+
+def test_a_cell_with_a_matrix_state_and_tokens(link):
+    w_ih, keys = normal(20, 5) / 4, normal(9, 17) / 4
+    run = link(to_c(ts.Stack(remembering, {"weight_ih_l0": w_ih, "keys_l0": keys}), "model", batch=2))
+    for steps in (1, 40):
+        x, tokens = normal(steps, 2, 5), np.arange(2 * steps, dtype=np.int32).reshape(steps, 2) % 9
+        s, y = (first := normal(1, 2, 20, 17))[0].astype(np.float64), []
+        for row, key in zip(x @ w_ih.T, keys[tokens], strict=True):
+            s = 0.9 * s + np.einsum("bh,bk->bhk", row, key)
+            y.append(np.tanh(np.einsum("bhk,bk->bh", s, key)))
+        check(run, [x, first, tokens], [np.stack(y), s[None]], steps, tolerance=1e-5)

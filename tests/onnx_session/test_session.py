@@ -236,13 +236,12 @@ def test_a_large_node_between_others_is_taken_with_its_neighbours():
         assert calls(session, part) == ["ONNX", "tilestep", "ONNX"] if steps == 9 else session.report[0].taken
 
 
-@pytest.mark.parametrize(("count", "taken"), [(2, False), (1, True)])
-def test_a_wide_gru_whose_steps_cannot_be_shared_is_left(threads, count, taken):
-    threads(count)
+def test_threads_share_both_products_of_a_wide_gru(threads):
+    threads(2)
     source, feed = single("GRU", only(operands("GRU", 50, 1, hidden=400), *"XWR"))
     session = InferenceSession(source)
     assert_close(session.run(None, feed), reference(source, feed))
-    assert session.report[0].taken == taken
+    assert session.report[0].taken
 
 
 def test_large_products_are_left_by_their_shapes_alone():

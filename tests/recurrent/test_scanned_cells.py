@@ -309,3 +309,25 @@ def test_a_wide_projected_lstm_trains_as_torch_does():
     theirs, x = torch.nn.LSTM(5, 400, 2, proj_size=180).double(), torch.randn(6, 2, 5).double()
     (ours := tt.LSTM(5, 400, 2, proj_size=180).double()).load_state_dict(theirs.state_dict())
     assert_close(*[torch.autograd.grad(each(x)[0].square().sum(), [*each.parameters()]) for each in (ours, theirs)])
+
+
+@pytest.mark.parametrize(
+    "tool", [tt.freeze, lambda model, _: tt.accelerate(model, frozen=True)], ids=["whole", "packed"]
+)
+def test_frozen_models(tool):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first = tt.Recurrent(heads, INPUTS, 18, sizes={"N": 3, "D": 6})
+            self.second = tt.Recurrent(delta_rule, 6, 1, num_layers=2)
+
+        def forward(self, x):
+            y = self.first(x)[0].unflatten(2, (3, 6))
+            return self.second(y, k=y + 1, v=y, rate=y[..., 0])[0]
+
+    model, x = Model().eval().requires_grad_(False), torch.randn(STEPS, BATCH, INPUTS)
+    zeros = dict.fromkeys(["h0", "c0"], torch.zeros(BATCH, 18)) | {"s0": torch.zeros(BATCH, 3, 6, 6)}
+    y = expected = by_hand(heads, layer_of(model.first, 0) | zeros | {"x": x})[0].unflatten(2, (3, 6))
+    for _ in range(2):
+        expected = by_hand(delta_rule, zeros | {"x": expected, "k": y + 1, "v": y, "rate": y[..., 0]})[0]
+    assert_close([tool(model, (x,))(x)], [expected.double()], 1e-4)

@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 
 from tilestep.graph import Work
-from tilestep.onnx.model import RECURRENT, Model, Node
+from tilestep.onnx.model import RECURRENT, Model
 
 _SMALL = 4_000_000  # weights. Above this, products set a model's pace, and ONNX Runtime's are as fast as ours
 _WORTH_CROSSING = 50_000  # recurrent weights, for each region
 # In seconds: what tilestep saves, and what it may lose where ONNX Runtime is at its best
 _SAVED_PER_NODE, _LOST_PER_PRODUCT, _LOST_PER_ELEMENT = 1e-6, 1e-12, 3e-11
-_WIDE = 384  # hidden units
 _GATES = {"GRU": 3, "RNN": 1}
 
 
@@ -30,29 +29,20 @@ def why_not_regions(model: Model) -> str | None:
     return None
 
 
-def why_slower(model: Model, work: Work, threads: int) -> str | None:
+def why_slower(model: Model, work: Work) -> str | None:
     """For a call that does this work. Without a recurrence, the gain that tilestep is sure of is a cost per node."""
-    is_outnumbered = threads > 1 and any(map(_runs_on_one_thread, model.graph.walk()))
     # A short recurrence is traced as plain products, so `work` need not show it.
-    if (work.recurrences or _recurrent_weights(model) or _has_loop(model)) and not is_outnumbered:
+    if work.recurrences or _recurrent_weights(model) or _has_loop(model):
         return None
     nodes = max(work.nodes, sum(node.op_type != "Constant" for node in model.graph.live_nodes))
-    products = work.products + work.recurrences
-    if nodes * _SAVED_PER_NODE < products * _LOST_PER_PRODUCT + work.elements * _LOST_PER_ELEMENT:
-        amounts = f"{products:,} multiply-adds and {work.elements:,} elements in {nodes:,} node(s)"
+    if nodes * _SAVED_PER_NODE < work.products * _LOST_PER_PRODUCT + work.elements * _LOST_PER_ELEMENT:
+        amounts = f"{work.products:,} multiply-adds and {work.elements:,} elements in {nodes:,} node(s)"
         return f"its time goes into large products and arrays, where ONNX Runtime is as fast: {amounts}"
     return None
 
 
 def _has_loop(model: Model) -> bool:
     return any(node.op_type in ("Loop", "Scan") for node in model.graph.walk())
-
-
-def _runs_on_one_thread(node: Node) -> bool:
-    """Without `linear_before_reset`, a GRU has a second product. ONNX Runtime can share that among threads."""
-    if node.op_type != "GRU" or node.attributes.get("linear_before_reset"):
-        return False
-    return node.attributes.get("hidden_size", 0) > _WIDE
 
 
 def _recurrent_weights(model: Model) -> int:

@@ -190,7 +190,7 @@ class _Builder:
         model, threads = self._load_model(), min(most_threads or get_num_threads(), get_num_threads())
         values = {name: np.frombuffer(data, inputs[name].dtype).reshape(inputs[name].shape) for name, data in steering}
         graph = trace_model(model, inputs, values, precision, with_lengths=True)
-        if not insists and (reason := why_slower(model, graph.work, threads)):
+        if not insists and (reason := why_slower(model, graph.work)):
             self._load_model.cache_clear()
             raise _Left(reason, sum(math.prod(map(recorded, layout.shape)) for layout in inputs.values()))
         return graph.add_to(Program.taking(inputs, threads=threads))

@@ -74,12 +74,12 @@ def _in_torch(workload: Workload, seed: int, train: bool, way: str, threads: int
         scan = partial(_with_compiled_step, scan)
     leaves = [x.requires_grad_(train) for x in inputs if x.is_floating_point()]
     leaves += [weight for _, weight in sorted(module.named_parameters())]
-    seeds: list[Any] = []
+    with torch.no_grad():  # y's gradient is an input, as it is for JAX, and no part of the call's memory
+        like = [module(import_module(_TORCH).loop, *inputs)] if train else []
+    seeds = [torch.from_numpy(_seed_for(y)).to(y.dtype) for y in like]
 
     def call() -> list[Any]:
         y = module(scan, *inputs)
-        if train and not seeds:
-            seeds.append(torch.from_numpy(_seed_for(y)).to(y.dtype))
         return [y, *torch.autograd.grad(y, leaves, seeds)] if train else [y]
 
     setting = partial(torch_calls.setting, threads, inference=not train)

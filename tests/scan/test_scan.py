@@ -421,6 +421,24 @@ def test_a_cache_that_the_first_step_fills_is_no_obstacle():
     )
 
 
+def test_hits_in_a_cache_and_iterators_of_its_own_are_no_obstacle():
+    gain, unused = functools.lru_cache(4)(lambda number: 1 / number), itertools.count()
+
+    def step(h, x):
+        if x.dim() > 1:
+            next(unused)
+        numbers = iter([2, 4])
+        h = h * gain(next(numbers))
+        return decay(h, x * gain(next(numbers)))
+
+    assert_same(step, torch.zeros(3), torch.ones(6, 3))
+
+
+def test_an_einsum_whose_order_a_library_chooses():
+    pytest.importorskip("opt_einsum")
+    assert_same(lambda h, x: (torch.einsum("i,ij,j->j", h, x, h) + 1,) * 2, torch.zeros(3), torch.rand(4, 3, 3))
+
+
 def test_a_carry_that_keeps_growing_runs_as_the_loop():
     with pytest.warns(UserWarning, match="changes the carry's shapes"):
         assert_same(lambda h, x: (torch.cat([h, x]), h.sum()), torch.zeros(3), torch.ones(6, 3))

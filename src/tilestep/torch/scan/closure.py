@@ -49,6 +49,7 @@ _USES_OF_GLOBALS = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"}
 _TORCH, _OURS = (os.path.dirname(package.__file__ or "") + os.sep for package in (torch, ts))
 _LAYERS, _BENCH = os.path.join(_TORCH, "nn", ""), os.path.join(_OURS, "bench", "")
 _TOOLS = "<frozen importlib", *[os.path.join(_TORCH, part, "") for part in ("fx", "_subclasses", "_export")]
+_NOTATIONS = [os.path.join("-packages", name, "") for name in ("einops", "opt_einsum")]  # pure, with large caches
 _PYTHON = os.path.join(sysconfig.get_path("stdlib"), ""), "<frozen"
 
 
@@ -59,13 +60,15 @@ def author_of(filename: str) -> str:
         return "tools"
     if filename.startswith((_TORCH, _OURS)) and not filename.startswith(_BENCH):
         return "layers" if filename.startswith(_LAYERS) else "machinery"
+    if any(part in filename for part in _NOTATIONS):
+        return "machinery"
     return "python" if filename.startswith(_PYTHON) and "-packages" not in filename else "user"
 
 
 class State(NamedTuple):
     values: tuple[Hashable, ...]  # in which a tensor stands as its type alone
     tensors: list[Tensor]
-    obstacle: str | None  # something that may change with no sign of it here
+    opaque: dict[int, Any]  # by `id`: what may change with no sign of it here
 
     def is_same(self, other: State) -> bool:
         return self.values == other.values and [*map(id, self.tensors)] == [*map(id, other.tensors)]
@@ -104,8 +107,8 @@ class Reach:
         self._globals = self._globals | {id(scope): (scope, [*dict.fromkeys([*known, *names])])}
 
     @classmethod
-    def obstacle_on_line(cls, frame: types.FrameType) -> str | None:
-        """Whether the line that is about to run names something that cannot be followed."""
+    def opaque_on_line(cls, frame: types.FrameType) -> dict[int, Any]:
+        """What the line that is about to run names, and cannot be followed."""
         reach, variables, scope = cls(), set[str](), {**frame.f_globals, **frame.f_locals}
         for each in dis.get_instructions(frame.f_code):
             if each.positions and each.positions.lineno == frame.f_lineno:
@@ -114,14 +117,14 @@ class Reach:
                 if not each.opname.endswith(("_ATTR", "_METHOD")):
                     variables |= names
         named = [scope[name] for name in variables & scope.keys()]
-        return reach.state([item for item in named if not isinstance(item, types.FunctionType)]).obstacle
+        return reach.state([item for item in named if not isinstance(item, types.FunctionType)]).opaque
 
     def state(self, roots: Iterable[Any]) -> State:
         pending = [*roots, *filter(None, internals.global_hooks())]
         for scope, names in self._globals.values():
             pending += map(scope.get, names)
         values: list[Any] = []
-        tensors, seen, obstacle = [], dict[int, int](), None
+        tensors, seen, opaque = [], dict[int, int](), {}
         for item in pending:  # which grows
             kind: Any = type(item)
             if kind in _VALUES:
@@ -138,10 +141,10 @@ class Reach:
                     continue
                 own, parts = parts_of(self, item)
                 if own is NotImplemented:
-                    obstacle = f"it uses {getattr(item, '__name__', kind)}, whose state cannot be followed"
+                    opaque[id(item)] = item
                 values += kind, own, len(parts)
                 pending += parts
-        return State(tuple(values), tensors, obstacle)
+        return State(tuple(values), tensors, opaque)
 
     # Each of these gives what stands for an item itself, and the objects that it leads to.
 
@@ -185,6 +188,9 @@ class Reach:
     def _of_cache(self, cache: Any) -> Opened:
         """Only the garbage collector is shown its keys and results."""
         held = [part for part in gc.get_referents(cache) if part is not vars(cache) and part is not type(cache)]
+        if (info := cache.cache_info()).maxsize:  # a key, a result and a class for each, in an order that hits change
+            entries = [held[3 * number : 3 * number + 2] for number in range(info.currsize)]
+            held = [*sorted(entries, key=lambda entry: id(entry[0])), cache.__wrapped__]
         return None, [*held, self._named(vars(cache))]
 
     def _of_object(self, item: Any) -> Opened:
@@ -285,6 +291,4 @@ def _contents(item: Any) -> Opened:
         return NotImplemented, []
     if hasattr(item, "__dict__") or hasattr(kind, "__slots__"):
         return item if isinstance(item, np.ufunc) else None, own_class
-    if kind.__name__ == "_lru_list_elem":  # its cache shows what it holds
-        return None, []
     return item if isinstance(item, Hashable) else NotImplemented, []

@@ -121,8 +121,9 @@ class Watcher(TorchFunctionMode):
             self.line = self._callers.pop() or self.line
         else:
             self.line = Line(frame.f_code.co_filename, frame.f_lineno)
-            if self.state.obstacle and not self.obstacle and (reason := Reach.obstacle_on_line(frame)):
-                self.refuse(reason)
+            for key, item in Reach.opaque_on_line(frame).items() if self.state.opaque and not self.obstacle else ():
+                if key in self.state.opaque:  # and not made by the step itself
+                    self.refuse(f"it uses {getattr(item, '__name__', type(item))}, whose state cannot be followed")
         return self._on_line
 
     def _on_builtin(self, frame: FrameType, event: str, function: Any) -> None:

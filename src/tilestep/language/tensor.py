@@ -124,7 +124,7 @@ class Tensor:
     def prefetch(self, key: Any) -> None:
         """A hint that these elements are needed after the next products, during which a CPU then fetches them.
 
-        It is ignored unless they lie together in memory. Nothing is read, so they may be out of bounds.
+        It is ignored unless the last axis is dense. Nothing is read, so they may be out of bounds.
         """
         reach = self.reach(key)
         if not reach.scattered:

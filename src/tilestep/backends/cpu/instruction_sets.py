@@ -23,6 +23,7 @@ class InstructionSet:
     spare_registers = 1  # that a product needs besides its sums and one row of operands
     multiply_add_pipes = 2
     has_threads = True
+    prefetches = True
     needs_alignment = False  # an element that may be misaligned is slow to load
     is_position_independent = True
     rounds = True  # floats to whole numbers
@@ -138,7 +139,7 @@ class Arm32(Arm64):
 
     name, size_type = "arm", "i32"
     spare_registers, multiply_add_pipes, shuffled_bytes = 2, 1, 0
-    has_threads = rounds = converts_float16 = False
+    has_threads = prefetches = rounds = converts_float16 = False
     needs_alignment = True
     _mode = "llvm.arm.{}.fpscr"
 
@@ -153,7 +154,7 @@ class WebAssembly(InstructionSet):
 
     name, size_type = "wasm32", "i32"
     spare_registers, shuffled_bytes = 4, 16
-    has_threads = is_position_independent = False
+    has_threads = prefetches = is_position_independent = False
     multiplies_pairs = True
 
     def multiply_pairs(self, code: Code, a: Reg, b: Reg) -> Reg:

@@ -9,6 +9,7 @@ from functools import reduce
 from tilestep.backends.cpu.block_copy import copied_as_block
 from tilestep.backends.cpu.elementwise import STORED
 from tilestep.backends.cpu.emit import Code, Int, Local, Reg
+from tilestep.backends.cpu.line_queue import prefetch_line
 from tilestep.backends.cpu.nest import Cursor, Storage, packed, power_of_two_below, unpacked
 from tilestep.backends.cpu.tiles import STATEMENTS, VECTORS, Memo, Tiles, lowers
 from tilestep.ir.nodes import READS, Access, Op
@@ -87,7 +88,7 @@ def check_bounds(tiles: Tiles, op: Op) -> None:
         tiles.fail_if(reduce(operator.and_, touched, reduce(operator.or_, faults)), op)
 
 
-def _locate(tiles: Tiles, op: Op, cursor: Cursor, memo: Memo) -> tuple[Reg, Int | None]:
+def locate(tiles: Tiles, op: Op, cursor: Cursor, memo: Memo) -> tuple[Reg, Int | None]:
     """The address of the first lane if the lanes are adjacent, else of each; and how many of them to touch."""
     code, access = tiles.code, Access.of(op)
     tensor, lanes, last = tiles.storage[access.tensor], cursor.lanes, len(access.shape) - 1
@@ -118,12 +119,7 @@ def _locate(tiles: Tiles, op: Op, cursor: Cursor, memo: Memo) -> tuple[Reg, Int 
 
 def prefetch(tiles: Tiles, load: Op, cursor: Cursor) -> None:
     """Starts fetching what a load would read at the cursor, which may lie outside the tensor."""
-    prefetch_line(tiles.code, _locate(tiles, load, cursor, {})[0])
-
-
-def prefetch_line(code: Code, address: Reg, to_write: bool = False) -> None:
-    intent, nearest_cache, data = (code.constant(n, "i32") for n in (int(to_write), 3, 1))
-    code.call("llvm.prefetch.p0", "void", address, intent, nearest_cache, data)
+    prefetch_line(tiles.code, locate(tiles, load, cursor, {})[0])
 
 
 def _mask(code: Code, room: Int | None, lanes: int) -> Reg:
@@ -190,7 +186,7 @@ def _picked(code: Code, parts: list[Reg], picks: Sequence[int], lanes: int) -> R
 @lowers(VECTORS, *READS)
 def _read(tiles: Tiles, op: Op, cursor: Cursor, memo: Memo) -> Reg:
     code, element, lanes = tiles.code, STORED[op.result.dtype], cursor.lanes
-    address, room = _locate(tiles, op, cursor, memo)
+    address, room = locate(tiles, op, cursor, memo)
     if (vector := _from_aligned_vectors(tiles, op, cursor, room)) is not None:
         return unpacked(vector, op.result.dtype)
     if address.lanes == 1:
@@ -202,7 +198,7 @@ def _read(tiles: Tiles, op: Op, cursor: Cursor, memo: Memo) -> Reg:
             name = f"llvm.masked.gather.{zeros.suffix}.{address.suffix}"
             result.set(code.call(name, element, address, _mask(code, room, lanes), zeros, lanes=lanes))
             continue
-        first, _ = _locate(tiles, op, cursor._replace(lanes=1), memo)
+        first, _ = locate(tiles, op, cursor._replace(lanes=1), memo)
         starts, size = _cover(count, stride)
         parts = [code.load(code.offset(first, start, element), element, size) for start in starts]
         offsets = [start + at for start in starts for at in range(size)]
@@ -218,7 +214,7 @@ def _scatter(tiles: Tiles, op: Op, cursor: Cursor, vector: Reg, address: Reg, ro
             name = f"llvm.masked.scatter.{vector.suffix}.{address.suffix}"
             code.call(name, "void", vector, address, _mask(code, room, cursor.lanes))
             continue
-        first, _ = _locate(tiles, op, cursor._replace(lanes=1), {})
+        first, _ = locate(tiles, op, cursor._replace(lanes=1), {})
         starts, size = _cover(count, stride)
         for start in starts:
             picks = [-1 if offset % stride else offset // stride for offset in range(start, start + size)]
@@ -238,7 +234,7 @@ def _write(tiles: Tiles, op: Op) -> None:
 
     def sink(cursor: Cursor, memo: Memo) -> None:
         vector = packed(tiles.evaluate(op.operands[-1], cursor, memo))
-        address, room = _locate(tiles, op, cursor, memo)
+        address, room = locate(tiles, op, cursor, memo)
         if address.lanes == 1:
             store_some(tiles, vector, address, room)
         else:
@@ -254,7 +250,7 @@ def _scatter_add(tiles: Tiles, op: Op) -> None:
     region = tiles.limited(access.shape, access.valid)
     for index in tiles.nests.rows(region):
         cursor, memo = Cursor(index, 1), Memo()
-        address, _ = _locate(tiles, op, cursor, memo)
+        address, _ = locate(tiles, op, cursor, memo)
         value = tiles.evaluate(op.operands[-1], cursor, memo)
         if access.tensor.made_by("scratch") or not tiles.target.isa.has_threads:
             code.store(code.load(address, value.element) + value, address)

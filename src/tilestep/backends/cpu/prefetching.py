@@ -1,50 +1,39 @@
-"""`Tensor.prefetch`: the products that follow fetch the memory, a little in each pass of their inner loops.
+"""`Tensor.prefetch` puts cache lines in a queue, and the products that follow fetch a few of them now and then.
 
-All at once, it would fill the CPU's queue of misses, and take as long as reading it.
+All at once, they would fill the CPU's own queue of misses, and take as long as reading them.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterator
 
-from tilestep.backends.cpu.emit import Int, Reg
-from tilestep.backends.cpu.memory import prefetch_line
+from tilestep.backends.cpu.emit import Int
+from tilestep.backends.cpu.memory import locate
+from tilestep.backends.cpu.nest import Cursor, Index
 from tilestep.backends.cpu.tiles import STATEMENTS, Tiles, lowers
 from tilestep.ir.nodes import Access, Op
 
-_MOST_BYTES_PER_PASS = 32  # about what memory delivers meanwhile
+_PASSES_BETWEEN = 16  # memory delivers about one handful of lines meanwhile
 
 
 @lowers(STATEMENTS, "prefetch")
 def _prefetch(tiles: Tiles, op: Op) -> None:
-    code, access = tiles.code, Access.of(op)
-    tensor, counts = tiles.storage[access.tensor], [tiles.scalars[extent] for extent in access.valid]
-    elements, span = code.integer(1), code.integer(1)
-    for step, stride in zip(access.steps, tensor.strides, strict=True):
-        if step is not None:
-            elements, span = elements * counts[step], span + (counts[step] - 1) * stride
-    first = code.cast("ptrtoint", tensor.address([tiles.scalars[index] for index in access.index]), "i64")
-    position, left = tiles.prefetches[op]
-    position.set(first)
-    is_together = (span > 0) & (4 * span <= 5 * elements)  # padding apart
-    left.set(code.select(is_together, span * tensor.dtype.itemsize, 0))
+    access, queue = Access.of(op), tiles.queues.get(op)
+    last, region = len(access.shape) - 1, tiles.limited(access.shape, access.valid)
+    if queue is None or last not in access.steps or access.tensor.strides[access.steps.index(last)] != 1:
+        return
+    queue.drop_stale()
+    for row in tiles.nests.rows(region[:-1]):
+        address, _ = locate(tiles, op, Cursor((*row, Index(0)), 1), {})
+        queue.add(address, tiles.nests.least(region[-1]) * access.tensor.dtype.itemsize)
 
 
-def paced(tiles: Tiles, passes: Int, most_passes: int) -> Callable[[Int], None]:
-    """Gives a loop its share of what is left to fetch. Call the result with the number of each pass."""
-    code, written = tiles.code, tiles.function.written()
-    streams: dict[bool, tuple[Reg, Reg]] = {}  # to read, and to write: each serves its first unfinished prefetch
-    for op, (position, left) in tiles.prefetches.items():
-        is_written = op.operands[0] in written
-        idle = code.cast("ptrtoint", tiles.context, "i64"), code.integer(0)  # a line that is already here
-        start, pace = streams.get(is_written, idle)
-        own = code.select(pace > 0, 0, code.minimum(left.get() // most_passes, _MOST_BYTES_PER_PASS))
-        streams[is_written] = code.select(own > 0, position.get(), start), pace + own
-        position.set(position.get() + own * passes)
-        left.set(left.get() - own * passes)
-
-    def fetch(number: Int) -> None:
-        for is_written, (start, pace) in streams.items():
-            prefetch_line(code, code.cast("inttoptr", start + pace * number, "ptr"), is_written)
-
-    return fetch
+def paced(tiles: Tiles, start: Int, stop: Int) -> Iterator[tuple[Int, Int]]:
+    """Cuts a product's inner loop into stretches, and fetches some lines before each."""
+    if not tiles.queues:
+        yield start, stop
+        return
+    for first in tiles.code.steps(start, stop, _PASSES_BETWEEN):
+        for queue in dict.fromkeys(tiles.queues.values()):
+            queue.fetch_some()
+        yield first, tiles.code.minimum(first + _PASSES_BETWEEN, stop)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tilestep.backends.cpu.elementwise import ELEMENT, convert
 from tilestep.backends.cpu.emit import Code, Int, Local, Reg
 from tilestep.backends.cpu.fusion import moves_last_axis
+from tilestep.backends.cpu.line_queue import LINE_BYTES
 from tilestep.backends.cpu.memory import prefetch
 from tilestep.backends.cpu.nest import (
     Bounds,
@@ -30,7 +31,7 @@ _MAX_HEIGHT_OF_NARROW = {1: 16, 2: 12}  # by vectors across: these need more row
 _MOST_IN_ONE_ROW = 12  # vectors
 _ROWS_WORTH_PACKING = 24
 _SUMS_WORTH_PREFETCHING = 10  # a smaller block has no slot to spare
-_ROWS_AHEAD, _LINE_BYTES = 8, 64
+_ROWS_AHEAD = 8
 
 
 class Blocking(NamedTuple):
@@ -127,7 +128,7 @@ class _Product:
             column = columns[i]
             if not column.within:  # a short last panel reads its last vector again, not what lies beyond
                 column = Index(self.code.minimum(column.at, (static_part(self.columns) - 1) // lanes * lanes))
-            if self.b_load and prefetches and i * lanes * self.b.dtype.itemsize % _LINE_BYTES == 0:
+            if self.b_load and prefetches and i * lanes * self.b.dtype.itemsize % LINE_BYTES == 0:
                 prefetch(tiles, self.b_load, Cursor((Index(k.at + _ROWS_AHEAD), column), 1))
             return self.widened(tiles.evaluate(self.b, Cursor((k, column), lanes), {}))
 
@@ -154,13 +155,14 @@ class _Product:
         return self.code.either(rows > height) if isinstance(rows, Reg) else iter([True])
 
     def is_far_apart(self, width: int) -> bool:
-        """Rows of `b` that lie far apart would evict each other as each block of rows passes over them."""
+        """Rows of `b` would then evict each other, unless an odd number of lines spreads them over the cache sets."""
         if static_part(self.rows) < _ROWS_WORTH_PACKING:
             return False
         load = self.b_load
         pitch = load.operands[0].strides[load.attrs["steps"].index(0)] if load and 0 in load.attrs["steps"] else None
         pitch = self.b.shape[1] if self.b in self.tiles.storage else pitch
-        return pitch is None or pitch > 2 * width
+        spreads = pitch and pitch * self.b.dtype.itemsize % (2 * LINE_BYTES) == LINE_BYTES
+        return pitch is None or (pitch > 2 * width and not spreads)
 
     def row_blocks(self, height: int) -> Iterator[tuple[Int, int]]:
         """Covers the rows with blocks as nearly equal as can be, so that none is too short to run at full speed."""
@@ -195,15 +197,13 @@ class _Product:
         chains = max(1, min(chains, static_part(self.depth) // 4))
         totals = [[[self.zeros(lanes) for _ in columns] for _ in rows] for _ in range(chains)]
 
-        fetch = paced(self.tiles, depth, static_part(self.depth)) if count >= _SUMS_WORTH_PREFETCHING else None
+        fetches = count >= _SUMS_WORTH_PREFETCHING
 
         def step(k: Int, chain: list[list[Local]]) -> None:
             at = Index(k, self.depth)
             vectors = [right(at, i) for i in range(len(columns))]
-            if fetch:
-                fetch(k)
-            if fetch and self.columns_load:  # each step reads another line, which the CPU does not foresee
-                ahead = Index(rows[-1].at + _LINE_BYTES // self.a.dtype.itemsize)
+            if fetches and self.columns_load:  # each step reads another line, which the CPU does not foresee
+                ahead = Index(rows[-1].at + LINE_BYTES // self.a.dtype.itemsize)
                 prefetch(self.tiles, self.columns_load, Cursor((Index(k), ahead), 1))
             for row, sums in zip(rows, chain, strict=True):
                 scalar = code.splat(self.tiles.evaluate(self.a, Cursor((row, at), 1), {}), lanes)
@@ -213,9 +213,10 @@ class _Product:
         whole = depth // chains * chains
         every_sum = [total for chain in totals for sums in chain for total in sums]
         for start, stop in self.nests.summed_in_blocks(every_sum, whole, static_part(self.depth), chains):
-            for k in code.steps(start, stop, chains, unroll=12 if len(rows) == 1 else 1):
-                for i, chain in enumerate(totals):
-                    step(k + i, chain)
+            for first, end in paced(self.tiles, start, stop) if fetches else [(start, stop)]:
+                for k in code.steps(first, end, chains, unroll=12 if len(rows) == 1 else 1):
+                    for i, chain in enumerate(totals):
+                        step(k + i, chain)
         if chains > 1:
             for k in code.steps(whole, depth, unroll=chains):
                 step(k, totals[0])

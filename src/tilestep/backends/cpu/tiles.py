@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from tilestep.backends.cpu.elementwise import ARITHMETIC, ELEMENT, convert, literal, rounded
 from tilestep.backends.cpu.emit import Code, Int, Local, Reg
 from tilestep.backends.cpu.fusion import Fusion, only_unit_axes_change
+from tilestep.backends.cpu.line_queue import QUEUE_BYTES, LineQueue
 from tilestep.backends.cpu.nest import (
     MOST_BOUNDS,
     Bounds,
@@ -55,12 +56,19 @@ class Tiles:
         self.statuses: dict[Op, int] = {}  # what the kernel returns when each fallible operation fails
         self.status = Local(code, code.constant(0, "i32"))
         self.budget = Local(code, 0)  # of work, until the next look for Ctrl-C
-        self.prefetches = {op: (Local(code, 0), Local(code, 0)) for op in function.ops("prefetch")}  # address, bytes
         self.exit = code.label()
         self.parts: list[range] = []  # lines that become functions of their own
         self.arena_bytes = 0
         self._arena, self._arena_top, self._stack_bytes = arena, 0, 0
         self._regions: dict[Value, tuple[Bounds, ...]] = {}
+        self.queues = self._line_queues() if target.isa.prefetches else {}
+
+    def _line_queues(self) -> dict[Op, LineQueue]:
+        """For each prefetch. Those of the tensors that the kernel writes share one, and so do the others."""
+        written = self.function.written()
+        intents = {op: op.operands[0] in written for op in self.function.ops("prefetch")}
+        queues = {writes: LineQueue(self.reserve(QUEUE_BYTES), writes) for writes in sorted(set(intents.values()))}
+        return {op: queues[writes] for op, writes in intents.items()}
 
     def leave_if(self, condition: Reg, status: int) -> None:
         with self.code.when(condition, rare=True):

@@ -151,16 +151,17 @@ class Step:
     ) -> list[ts.Tile]:
         """Applies the cell to states that have been reset, stores the step's results, and gives the next states."""
         cell, outputs = self.cell, results.by_step(self.cell)
-        named = cell.apply(x, u, old, operands.extras)
-        states, shown = settled(cell, named, old, operands.taken, [name for name, _ in outputs])
-        with self.once():
-            if tape is not None:
+        if tape is not None:  # first, so that the gates need not stay in registers
+            with self.once():
                 sums = [a + b if summed else a for a, b, summed in zip(x, u, cell.summed, strict=False)]
                 gates = [(tile, cell.hidden) for tile in (*sums, *x[len(u) :], *u)]
                 values = [*gates, *zip(old, self.widths, strict=True), (fed(old[0], self.keep(place)), cell.output)]
                 for tensor, (tile, width) in zip((*tape.x, *tape.u, *tape.states, tape.fed), values, strict=True):
                     if tensor is not None:
                         place.put(tensor, width, only_where(place.live, tile, 0), on_tape)
+        named = cell.apply(x, u, old, operands.extras)
+        states, shown = settled(cell, named, old, operands.taken, [name for name, _ in outputs])
+        with self.once():
             for name, tensor in outputs:
                 place.put(tensor, cell.widths[name], shown[name])
         return states

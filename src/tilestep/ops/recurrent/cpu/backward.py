@@ -22,6 +22,7 @@ def reverse_recurrence(
     tape: Tape[ts.Tensor],
     seeds: Results[ts.Tensor],
     out: StepGradients[ts.Tensor],
+    d_hidden: ts.Tensor,
     before: Sequence[ts.Tensor],
     exchange: ts.Tensor | None,
     *,
@@ -31,12 +32,12 @@ def reverse_recurrence(
 ) -> None:
     """One segment, after which `before` has the gradients of the states as they stood before it.
 
-    `w_hh` is [directions, panels, gates * hidden, width]: its columns, cut into panels. Replicas of a cell pass each
-    other their shares of the product through `exchange`.
+    `w_hh` is [directions, panels, gates * hidden, width]: its columns, cut into panels. `d_hidden` is the hidden
+    gates of `out`, side by side. Replicas of a cell pass each other their shares of the product through `exchange`.
     """
     if w_hh is not None:  # each new static size restarts the trace, so ask early
         w_hh.static_size(2), w_hh.static_size(3)
-    worker = _Backward(cell, tiling, common, out.x[0].dtype, ts.worker(2))
+    worker = _Backward(cell, tiling, common, out.x[0].dtype, ts.worker(1))
     worker.begin(seeds, out)
     for iteration in ts.range(worker.end - 1, worker.first - 1, -1):
         step = worker.step_at(iteration)
@@ -48,23 +49,21 @@ def reverse_recurrence(
                 recomputed = worker.recompute(place, tape, seeds, in_segment if recomputed_tape else None)
                 parts = [place.columns(width) for width in worker.widths]
                 carried = [state[rows, part] for state, part in zip(worker.states, parts, strict=True)]
-                d_u, d_old = worker.backward(place, recomputed, carried, out, in_segment)
-                for gate, tile in enumerate(d_u):
-                    worker.gates[rows, worker.of_gate(gate, place.columns(cell.hidden))] = tile
+                _, d_old = worker.backward(place, recomputed, carried, out, in_segment)
                 for state, part, value in zip(worker.states, parts, d_old, strict=True):
                     state[rows, part] = value
-        following = ts.maximum(iteration - 1, worker.first)
-        worker.prefetch(worker.step_at(following), live, seeds, None if recomputed_tape else tape)
-        worker.prefetch_gradients(following, live)
-        if w_hh is not None and exchange is not None:
-            worker.pull_through_product(w_hh, iteration, live, worker.half_of(exchange, iteration))
+        if w_hh is not None and tiling.shared:
             ts.barrier(axis=0)
-            worker.add_products(worker.half_of(exchange, iteration), live)
-        elif w_hh is not None:
-            if tiling.shared:
+        with ts.when(iteration > worker.first):
+            following = worker.step_at(iteration - 1)
+            worker.prefetch(following, worker.group.live(following), seeds, None if recomputed_tape else tape)
+            worker.prefetch_gradients(iteration - 1, worker.group.live(following))
+        if w_hh is not None:
+            shared = None if exchange is None else worker.half_of(exchange, iteration)
+            worker.pull_through_product(d_hidden, w_hh, iteration, live, shared)
+            if shared is not None:
                 ts.barrier(axis=0)
-                worker.receive(iteration, live)
-            worker.pull_through_product(w_hh, iteration, live, None)
+                worker.add_products(shared, live)
         worker.reset_states(step, live)
     with worker.once():
         worker.store_totals(before)
@@ -74,7 +73,6 @@ class _Backward(Worker):
     def begin(self, seeds: Results[ts.Tensor], out: StepGradients[ts.Tensor]) -> None:
         cell, capacity, self.out = self.cell, self.tiling.capacity, out
         self.load_states(seeds.states)
-        self.gates = self.scratch(capacity, max(1, cell.hidden_gates * cell.hidden))
         self.totals = {
             name: self.scratch(math.prod(cell.params[name][:-1]), cell.extra_widths[name], partial.dtype)
             for name, partial in out.params.items()
@@ -84,9 +82,6 @@ class _Backward(Worker):
             for row in ts.range(total.shape[0]):
                 total[row, :] = 0
 
-    def of_gate(self, gate: int, units: ts.Span) -> ts.Span:
-        return ts.span(gate * self.cell.hidden + units.start, units.size, units.size)
-
     def add_to_parameter(self, name: str, rows: ts.Span, columns: ts.Span, piece: ts.Tile) -> None:
         self.totals[name][rows, columns] += piece
 
@@ -95,23 +90,20 @@ class _Backward(Worker):
 
     def prefetch_gradients(self, iteration: ts.Tile, live: Count) -> None:
         """Other cores read their place in the last segment's products, and must give those cache lines back."""
-        for gates in filter(None, (self.out.x, self.out.u)) if self.prefetches else ():
-            rows = self.in_segment(iteration, ts.span(0, self.tiling.capacity, live))
-            gates[0].prefetch((*rows, self.direction, whole(len(gates) * self.cell.hidden)))
+        for rows in self.each_row(0, live) if self.prefetches else ():
+            for gates in filter(None, (self.out.x, self.out.u)):
+                self.prefetch_own(gates[0], self.in_segment(iteration, rows), len(gates) * self.cell.hidden)
 
-    def receive(self, iteration: ts.Tile, live: Count) -> None:
-        """The other shares' gradients of the hidden gates."""
-        units = whole(self.cell.hidden)
-        for rows in self.each_row(0, live):
-            own = *self.in_segment(iteration, rows), self.direction, units
-            for gate, source in enumerate((self.out.u or self.out.x)[: self.cell.hidden_gates]):
-                self.gates[rows, self.of_gate(gate, units)] = source[own]
-
-    def pull_through_product(self, w_hh: ts.Tensor, iteration: ts.Tile, live: Count, out: ts.Tensor | None) -> None:
+    def pull_through_product(
+        self, d_hidden: ts.Tensor, w_hh: ts.Tensor, iteration: ts.Tile, live: Count, out: ts.Tensor | None
+    ) -> None:
         """Adds it to the gradient of the first state, unless there is an `out`."""
         depth, rows = w_hh.static_size(2), ts.span(0, self.tiling.capacity, live)
         for number, part in self.own_panels(self.cell.output, iteration):
-            product = self.gates[rows, :depth] @ w_hh[self.direction, number, :, : part.size]
+            product = (
+                d_hidden[*self.in_segment(iteration, rows), self.direction, whole(depth)]
+                @ w_hh[self.direction, number, :, : part.size]
+            )
             product = fed(product, self.keep(Place((0, 0), self.group.sequences(rows), self.direction, part)))
             if out is None:
                 self.states[0][rows, part] += product
@@ -132,4 +124,4 @@ class _Backward(Worker):
             for units in self.own_units():
                 part = units or whole(self.cell.extra_widths[name])
                 for row in ts.range(self.totals[name].shape[0]):
-                    target[ts.worker(1), self.direction, row, part] = self.totals[name][row, part]
+                    target[ts.worker(2), self.direction, row, part] = self.totals[name][row, part]

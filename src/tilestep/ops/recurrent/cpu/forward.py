@@ -42,11 +42,11 @@ def recurrence(
     for tensor in ts.leaves((w_ih, w_hh)):  # each new static size restarts the trace, so ask early
         tensor.static_size(-1), tensor.static_size(-2)
     x.static_size(2)
-    directions = [0, 1] if tiling.paired else [ts.worker(2)]
+    directions = [0, 1] if tiling.paired else [ts.worker(1)]
     workers = [_Forward(cell, tiling, common, ts.arithmetic_type(x.dtype), direction) for direction in directions]
     for worker in workers:
         worker.begin(x, w_ih, w_hh, initial, results)
-    start, stop, chunk = workers[0].first, workers[0].end, tiling.chunk_rows // workers[0].group.count
+    start, stop, chunk = workers[0].first, workers[0].end, workers[0].chunk
     for number in ts.range(ts.cdiv(stop - start, chunk)):
         first = start + number * chunk
         end = ts.minimum(first + chunk, stop)
@@ -72,6 +72,7 @@ class _Forward(Worker):
     ) -> None:
         self.x, self.results, self.depth = x, results, x.static_size(2)
         cell, tiling = self.cell, self.tiling
+        self.chunk = tiling.chunk_rows // self.group.count  # iterations
         self.load_states(initial)
         self.inputs = self.scratch(tiling.chunk_rows, self.depth)
         self.fed = self.states[0] if self.extras.keep is None else self.scratch(tiling.capacity, cell.output)
@@ -83,10 +84,13 @@ class _Forward(Worker):
 
         self.input = product(0, w_ih, self.inputs, self.depth)
         self.hidden = None if w_hh is None else product(1, w_hh, self.fed, cell.output)
-        self.from_input, self.from_hidden = (
-            ts.scratch(product_shape(rows, gates, cell.hidden, tiling.units), self.dtype)
-            for rows, gates in ((tiling.chunk_rows, cell.gates), (tiling.capacity, cell.hidden_gates))
+        self.from_input = ts.scratch(
+            product_shape(tiling.chunk_rows, cell.gates, cell.hidden, tiling.units), self.dtype
         )
+        # A cell that only wants the sums of its two products gets them in one scratch, which leaves more of the cache.
+        self.sums = sum(cell.summed) == cell.gates and not self.replicated
+        shape = product_shape(tiling.capacity, cell.hidden_gates, cell.hidden, tiling.units)
+        self.from_hidden = self.from_input if self.sums else ts.scratch(shape, self.dtype)
 
     def multiply_inputs(
         self, number: ts.Tile, first: ts.Tile, end: ts.Tile, exchange: Exchange[ts.Tensor]
@@ -117,7 +121,8 @@ class _Forward(Worker):
         from_hidden = self.from_hidden if shared is None else self.half_of(shared, iteration)
         self.reset_states(step, live)
         self.prefetch(step, live, self.results, tape if self.starts is None else None)
-        self.multiply_hidden(iteration, step, live, from_hidden)
+        self.prefetch_inputs(iteration + self.chunk)
+        self.multiply_hidden(iteration, step, live, from_hidden, done if self.sums else None)
         if self.replicated:
             ts.barrier(axis=0)
         outgoing = None if exchange.state is None else self.half_of(exchange.state, iteration)
@@ -126,7 +131,10 @@ class _Forward(Worker):
                 place = self.place(step, rows, units)
                 own, in_chunk = place.columns(self.cell.hidden), ts.span(done + rows.start, rows.size, rows.valid)
                 x_gates = self.input.gates(from_input, in_chunk, own)
-                u_gates = self.hidden.gates(from_hidden, rows, own) if self.hidden else []
+                if self.sums:
+                    u_gates = [ts.full(gate.shape, -0.0, self.dtype) for gate in x_gates]
+                else:
+                    u_gates = self.hidden.gates(from_hidden, rows, own) if self.hidden else []
                 parts = [place.columns(width) for width in self.widths]
                 old = [state[rows, part] for state, part in zip(self.states, parts, strict=True)]
                 on_tape = None if self.starts is None else self.in_segment(iteration, rows)
@@ -142,14 +150,23 @@ class _Forward(Worker):
                 self.receive(outgoing, live)
         return live
 
-    def multiply_hidden(self, iteration: ts.Tile, step: ts.Tile, live: Count, out: ts.Tensor) -> None:
+    def prefetch_inputs(self, iteration: ts.Tile) -> None:
+        if self.prefetches:
+            with ts.when(iteration < self.end):
+                step = self.step_at(iteration)
+                for rows in self.each_row(0, self.group.live(step)):
+                    self.x.prefetch((*self.group.at(step, rows), whole(self.depth)))
+
+    def multiply_hidden(
+        self, iteration: ts.Tile, step: ts.Tile, live: Count, out: ts.Tensor, onto: ts.Tile | None
+    ) -> None:
         if self.hidden is None:
             return
         if self.extras.keep is not None:
             for rows in self.each_row(0, live):
                 own = rows, whole(self.cell.output)
                 self.fed[own] = fed(self.states[0][own], self.keep(self.place(step, rows)))
-        self.hidden.compute(live, lambda: self.own_blocks(iteration), out)
+        self.hidden.compute(live, lambda: self.own_blocks(iteration), out, onto)
 
     def clear_padding(self, step: ts.Tile, live: Count) -> None:
         if self.batch.lengths is not None and self.batch.offsets is None:

@@ -48,9 +48,8 @@ def problem_of(layer: Layer, prepared: Prepared[Buffer] | None = None, backward:
     first, end = layer.batch.segment or (0, layer.batch.steps)
     steps, batch = advice(_typical, end - first, layer.batch.size)
     cost, inputs = CellCost.of(layer.cell), int(layer.x.shape[2])
-    problem = Problem(
-        cost, inputs, layer.x.dtype, layer.directions, steps, batch, backward, (not backward, not backward)
-    )
+    plain, trained = (not backward, not backward), layer.tape is not None
+    problem = Problem(cost, inputs, layer.x.dtype, layer.directions, steps, batch, backward, plain, trained=trained)
     if prepared is None:
         return problem
     (w_ih, w_hh, _), codings = prepared
@@ -147,7 +146,7 @@ def stacked_params(
 def exchange_buffer(program: Program, layer: Layer, schedule: Schedule, *shape: int) -> Buffer:
     """By default for the first state."""
     shape = shape or (schedule.tiling.capacity, ts.cdiv(layer.cell.output, 2 * PADDING) * 2 * PADDING)
-    return program.temporary((layer.directions, schedule.grid(layer.batch.size)[1], 2, *shape), layer.arithmetic)
+    return program.temporary((layer.directions, schedule.grid(layer.batch.size)[2], 2, *shape), layer.arithmetic)
 
 
 def add_layer(
@@ -158,8 +157,10 @@ def add_layer(
     starts: Buffer | None = None,
     threads: int | None = None,
     alongside: bool = False,
+    groups: int | None = None,
 ) -> None:
-    cell, schedule = layer.cell, choose(problem_of(layer, prepared), machine_of(program, threads))
+    problem = problem_of(layer, prepared)._replace(groups=groups)
+    cell, schedule = layer.cell, choose(problem, machine_of(program, threads))
     tiling, (w_ih, w_hh, params) = schedule.tiling, prepared.weights
     exchange = Exchange[Buffer]()
     if tiling.shared and cell.coupled:

@@ -14,7 +14,7 @@ from typing import Any, Generic, NamedTuple
 
 import tilestep.language as ts
 from tilestep.backends import Target
-from tilestep.ops.recurrent.core.layer import A
+from tilestep.ops.recurrent.core.layer import ALL, A
 from tilestep.ops.recurrent.cpu.quantization import Coding, encode_row, joined, weight_factors
 from tilestep.runtime.kernel import kernel
 from tilestep.runtime.program import Buffer, Program
@@ -167,17 +167,27 @@ class Product:
         if strip:
             self.columns = ts.scratch((ts.cdiv(self.capacity, strip), depth, strip), rows.dtype)
 
-    def compute(self, count: int | ts.Tile, blocks: Callable[[], Iterator[ts.Tile]], out: ts.Tensor) -> None:
-        """For the first `count` rows."""
+    def compute(
+        self, count: int | ts.Tile, blocks: Callable[[], Iterator[ts.Tile]], out: ts.Tensor, onto: ts.Tile | None = None
+    ) -> None:
+        """For the first `count` rows. With `onto`, they are added to the rows of `out` from there on."""
+
+        def put(rows: ts.Span, block: ts.Tile, columns: ts.Span | slice, product: ts.Tile) -> None:
+            if onto is None:
+                out[rows, block, columns] = product
+            else:
+                out[ts.span(onto + rows.start, rows.size, rows.valid), block, columns] += product
+
         if not isinstance(self.matrix, Matrix):
-            return self._in_place(self.matrix, count, blocks, out)
+            return self._in_place(self.matrix, count, blocks, put)
         if self.coding:
             for row in ts.range(count):
                 encode_row(self.coding, self.rows.at(row), self.depth, self.words.at(row), self.factors.at(row))
         for block in blocks():
-            self._by_panel(self.matrix, ts.span(0, self.capacity, count), block, out)
+            live = ts.span(0, self.capacity, count)
+            put(live, block, ALL, self._by_panel(self.matrix, live, block))
 
-    def _by_panel(self, matrix: Matrix[ts.Tensor], live: ts.Span, block: ts.Tile, out: ts.Tensor) -> None:
+    def _by_panel(self, matrix: Matrix[ts.Tensor], live: ts.Span, block: ts.Tile) -> ts.Tile:
         (weights, bias, scales), coding, panel = matrix, self.coding, (self.direction, block)
         if coding:
             product = ts.dot_packed(self.words[live, : coding.words(self.depth)], weights[panel], *coding)
@@ -187,14 +197,14 @@ class Product:
             product = product.astype(ts.float32) * scales[*panel, 0] * self.factors[live, :1]
             if coding.weights == ts.int8:
                 product = ts.fma(self.factors[live, 1:2], scales[*panel, 1], product)
-        out[live, block, :] = product if bias is None else product + bias[panel]
+        return product if bias is None else product + bias[panel]
 
     def _in_place(
         self,
         matrices: list[Matrix[ts.Tensor]],
         count: int | ts.Tile,
         blocks: Callable[[], Iterator[ts.Tile]],
-        out: ts.Tensor,
+        put: Callable[[ts.Span, ts.Tile, ts.Span, ts.Tile], None],
     ) -> None:
         strip, units = self.strip, self.units
         strips = strips_for(count, strip) if strip else 0
@@ -207,7 +217,7 @@ class Product:
                     for gate in ts.range(weights.static_size(0)):
                         for some, product in self._products(weights.at(gate), own, strips, count):
                             product = product if bias is None else product + bias[gate, own]
-                            out[some, block, ts.span(gate * units, units, units)] = product.filled(0)
+                            put(some, block, ts.span(gate * units, units, units), product.filled(0))
 
     def _products(
         self, weights: ts.Tensor, own: ts.Span, strips: int | ts.Tile, count: int | ts.Tile

@@ -80,17 +80,11 @@ class Group:
             return ts.span(self._first + rows.start, rows.size, rows.valid)
         return ts.span(self._ids[rows.start], 1, 1) if rows.size == 1 else self._ids[rows]
 
-    def at(self, step: ts.Tile, rows: ts.Span) -> tuple[Index, Index]:
+    def at(self, step: ts.Tile, rows: ts.Span) -> tuple[Index, ts.Span | ts.Tile]:
         """An index for these rows at one step, in a tensor over steps and the batch."""
         if self.batch.offsets is None:
             return step, self.sequences(rows)
-        return 0, self.ranks(rows, self.batch.offsets[step])
-
-    def ranks(self, rows: ts.Span, start: ts.Tile) -> ts.Span | ts.Tile:
-        """An index for these rows in a tensor that has all sequences from `start` on, longest first."""
-        if self.batch.lengths is None:
-            return ts.span(start + self._first + rows.start, rows.size, rows.valid)
-        first = start + rows.start * self._groups + self._number
+        first = self.batch.offsets[step] + rows.start * self._groups + self._number
         if rows.size == 1:
-            return ts.span(first, 1, 1)
-        return (first + ts.arange(rows.size) * self._groups).with_valid(rows.valid)
+            return 0, ts.span(first, 1, 1)
+        return 0, (first + ts.arange(rows.size) * self._groups).with_valid(rows.valid)

@@ -28,6 +28,7 @@ _STEP_LATENCY = 150
 _BARRIER, _BARRIER_PER_WORKER = 1100, 40
 _FIRST_ROW_SHARED, _FURTHER_ROW_SHARED = 0.15, 0.5  # a byte; many rows meet the limit of the link between cores
 _TEAM_LAUNCH = 4000
+_DIRECTIONS_APART = 1.15  # in training, their gradients cross between cores, and their ragged segments are unequal
 _TOO_SHORT_TO_SHARE = 5 * _TEAM_LAUNCH
 
 # In the time that a packed matrix takes over one more row.
@@ -79,6 +80,8 @@ class Problem(NamedTuple):
     backward: bool = False
     plain: tuple[bool, bool] = (False, False)  # the input's weights, and the hidden ones, are read where they lie
     codings: tuple[Coding | None, Coding | None] = (None, None)  # of the input's weights, and the hidden ones
+    trained: bool = False
+    groups: int | None = None  # if another launch has settled that
 
     @property
     def weight_bytes(self) -> int:
@@ -121,12 +124,8 @@ class Schedule(NamedTuple):
 
     def grid(self, batch: int) -> tuple[int, int, int]:
         """For any `batch`, and not only the one that the schedule was chosen for."""
-        capacity = self.tiling.capacity
-        return (
-            self.shares,
-            maximum(cdiv(batch, capacity), minimum(batch, self.groups)),
-            self.directions - self.tiling.paired,
-        )
+        groups = maximum(cdiv(batch, self.tiling.capacity), minimum(batch, self.groups))
+        return self.shares, self.directions - self.tiling.paired, groups
 
 
 def product_seconds(target: Target, multiplications: int) -> float:
@@ -146,7 +145,8 @@ def choose(problem: Problem, machine: Machine) -> Schedule:
     for shares in range(1, min(threads, cdiv(hidden, tile_choices[-1])) + 1):
         gangs = threads // shares
         balanced = cdiv(cdiv(fewest * problem.directions, gangs) * gangs, problem.directions)
-        for groups in {fewest, min(batch, balanced), min(batch, max(fewest, gangs // problem.directions))}:
+        counts = {fewest, balanced, max(fewest, gangs // problem.directions), cdiv(fewest, gangs) * gangs}
+        for groups in [problem.groups] if problem.groups else sorted({min(batch, count) for count in counts}):
             for tile in tile_choices if shares > 1 else tile_choices[:1]:
                 costs[shares, groups, tile] = _cycles(problem, machine, shares, groups, tile, units)
     shares, groups, tile = min(costs, key=costs.__getitem__)
@@ -286,4 +286,6 @@ def _cycles(problem: Problem, machine: Machine, shares: int, groups: int, tile: 
         exchange = shared_bytes * (_FIRST_ROW_SHARED + (rows - 1) * _FURTHER_ROW_SHARED)
         total += max(steps - (not cell.coupled), 0) * (_BARRIER + _BARRIER_PER_WORKER * shares + exchange)
     gangs = groups * problem.directions
+    if problem.trained and problem.directions > 1 and groups % (machine.threads // shares):
+        total *= _DIRECTIONS_APART
     return total * cdiv(gangs, machine.threads // shares) + _TEAM_LAUNCH * (min(machine.threads, gangs * shares) > 1)

@@ -21,10 +21,11 @@ from tilestep.ops.recurrent.core.tape import (
 )
 from tilestep.ops.recurrent.cpu.backward import reverse_recurrence
 from tilestep.ops.recurrent.cpu.gradient_products import (
+    Factor,
     Table,
     add_input_gradient,
     add_table,
-    add_weight_gradient,
+    add_weight_gradients,
 )
 from tilestep.ops.recurrent.cpu.layer import (
     Prepared,
@@ -41,6 +42,7 @@ from tilestep.ops.recurrent.cpu.worker import PADDING, Common
 from tilestep.runtime.program import Buffer, Program
 
 _SEGMENT_ROWS = 768  # at least, so that adding to the weight gradients is a small part of making them
+_PART_ROWS = 512  # the same, for each thread's own total of them
 _SEGMENT_BYTES = 1 << 20  # for each thread, so that their launches stay long
 
 
@@ -70,32 +72,48 @@ def add_checkpointed(program: Program, layer: Layer, prepared: Prepared[Buffer])
 
 def add_backward(program: Program, layer: Layer, wanted: Gradients, recompute: bool) -> None:
     """Each gradient is added up in the arithmetic type, or a bias's in float64, and rounded once."""
-    biases = [bias for direction in wanted.weights for bias in (direction.b_ih, direction.b_hh)]
+    parts, sums = _parts(program, layer), []
 
-    def total_of(buffer: Buffer) -> Buffer:
-        dtype = ts.float64 if any(buffer is bias for bias in biases) else layer.arithmetic
-        return buffer if buffer.dtype == dtype else program.temporary(buffer.shape, dtype)
+    def total_of(gradient: Buffer | None, parts: int = 1, dtype: ts.DType = layer.arithmetic) -> Buffer | None:
+        """With a leading axis of parts."""
+        if gradient is None or (parts == 1 and gradient.dtype == dtype):
+            return gradient and gradient.view(None)
+        sums.append((program.temporary((parts, *gradient.shape), dtype), gradient))
+        return sums[-1][0]
 
-    summed = wanted.x, wanted.weights
-    totals = ts.rebuilt(summed, map(total_of, ts.leaves(summed)))
-    _Backward(program, layer, wanted._replace(x=totals[0], weights=totals[1]), recompute).add_segments()
-    for total, gradient in zip(ts.leaves(totals), ts.leaves(summed), strict=True):
-        if total is not gradient:
-            add_copy(program, total, gradient)
+    weights = [
+        Direction(
+            *(total_of(matrix, parts) for matrix in (direction.w_ih, direction.w_hh)),
+            *(total_of(bias, parts, ts.float64) for bias in (direction.b_ih, direction.b_hh)),
+            {name: total_of(gradient) for name, gradient in direction.params.items()},
+        )
+        for direction in wanted.weights
+    ]
+    _Backward(program, layer, wanted._replace(x=total_of(wanted.x), weights=weights), recompute, parts).add_segments()
+    for total, gradient in sums:
+        add_sum(program, total, gradient)
 
 
-def _segment_count(layer: Layer, threads: int) -> int:
+def _parts(program: Program, layer: Layer) -> int:
+    """How many totals a weight's gradient has. With one for each thread, the gates' gradients stay with their core."""
+    problem = problem_of(layer, backward=True)
+    groups = choose(problem, machine_of(program)).groups
+    worthwhile = problem.steps * problem.batch // max(_PART_ROWS, 2 * (problem.inputs + problem.cell.output))
+    return max(1, min(groups, program.threads, worthwhile))
+
+
+def _segment_count(layer: Layer, threads: int, parts: int) -> int:
     batch, row_bytes = layer.batch, layer.directions * layer.cell.gates * layer.cell.hidden * layer.arithmetic.itemsize
     live = ts.cdiv(layer.x.shape[0] * layer.x.shape[1], batch.steps)
-    iterations = ts.cdiv(max(_SEGMENT_ROWS, threads * _SEGMENT_BYTES // row_bytes), max(1, live, batch.size // 4))
-    return int(max(1, batch.steps // iterations))
+    rows = max(_SEGMENT_ROWS, parts * _PART_ROWS, threads * _SEGMENT_BYTES // row_bytes)
+    return int(max(1, batch.steps // ts.cdiv(rows, max(1, live, batch.size // 4))))
 
 
 class _Backward:
-    def __init__(self, program: Program, layer: Layer, totals: Gradients, recompute: bool) -> None:
+    def __init__(self, program: Program, layer: Layer, totals: Gradients, recompute: bool, parts: int) -> None:
         self.program, self.layer, self.totals, self.recompute = program, layer, totals, recompute
         self.checkpoints = _checkpoints(layer) if recompute else []
-        self.segments = _cut(layer, len(self.checkpoints) or _segment_count(layer, program.threads))
+        self.segments = _cut(layer, len(self.checkpoints) or _segment_count(layer, program.threads, parts))
         self.iterations = ts.cdiv(layer.batch.steps, len(self.segments))
         self.schedule = choose(problem_of(layer.over(0, self.iterations), backward=True), machine_of(program))
         self.rows = self.iterations * layer.batch.size
@@ -110,7 +128,7 @@ class _Backward:
         program, layer, totals, cell, schedule = self.program, self.layer, self.totals, self.layer.cell, self.schedule
         program.note(f"{cell}, backward in {len(self.segments)} segment(s). {schedule.why}")
         grid, count = schedule.grid(layer.batch.size), len(self.segments)
-        out = new_step_gradients(program, layer, totals, self._by_row, grid[1], ts.float64)
+        out = new_step_gradients(program, layer, totals, self._by_row, grid[2], ts.float64)
         # An elastic kernel may run twice, so it cannot add to a total itself.
         shares = {name: program.temporary(t.shape, t.dtype) for name, t in totals.sequence_inputs.items()}
         out, carried = out._replace(sequence_inputs=shares), [layer.new_states(program), layer.new_states(program)]
@@ -125,16 +143,17 @@ class _Backward:
         for given, carry in zip(layer.results.states, carried[count % 2], strict=True):
             add_copy(program, given, carry)
         for i, segment in reversed(list(enumerate(self.segments))):
-            table = add_table(program, segment, self.iterations, self.rows)
+            table = add_table(program, segment, schedule, self.iterations, self.rows)
             if prepared:
                 nothing = Results[Buffer](None, [None] * len(cell.states), {})
                 again = segment._replace(initial=self.checkpoints[i], results=nothing)
-                add_layer(program, again, prepared, tape, table.starts)
+                add_layer(program, again, prepared, tape, table.starts, groups=schedule.groups)
             program.launch(
                 cell.own(reverse_recurrence),
                 grid,
                 Common(segment.batch, layer.extras, params, layer.reverse, table.starts),
-                *(w_hh, tape, layer.results._replace(states=carried[1 - i % 2]), out, carried[i % 2], exchange),
+                *(w_hh, tape, layer.results._replace(states=carried[1 - i % 2]), out, joined(out.u or out.x)),
+                *(carried[i % 2], exchange),
                 constants={"cell": cell, "tiling": schedule.tiling, "recomputed_tape": self.recompute},
                 seconds=schedule.seconds,
             )
@@ -143,7 +162,7 @@ class _Backward:
                 self._add_weight_gradients(own, tape, out, d, totals.weights[d], accumulate=i + 1 < count)
                 if totals.x:
                     gates = side(joined(out.x), d).view(0)
-                    add_input_gradient(program, own, gates, direction.w_ih, totals.x, x_is_cleared or d > 0)
+                    add_input_gradient(program, own, gates, direction.w_ih, totals.x.view(0), x_is_cleared or d > 0)
             for name, share in shares.items():
                 add_sum(program, share.view(None), totals.sequence_inputs[name], accumulate=True)
         for carry, gradient in zip(carried[0], totals.initial, strict=True):
@@ -156,7 +175,7 @@ class _Backward:
         interleaved = self.layer.directions > 1 and len(self.segments) > 1
         clears = bool((batch.lengths and not batch.offsets) or interleaved)
         if clears and self.totals.x:
-            add_copy(self.program, None, self.totals.x)
+            add_copy(self.program, None, self.totals.x.view(0))
         return clears
 
     def _hidden_panels(self) -> Buffer | None:
@@ -186,23 +205,22 @@ class _Backward:
         def matrix(buffer: Buffer) -> Buffer:
             return side(buffer, d).view(0)
 
-        def add(left: Buffer, right: Buffer, total: Buffer | None, sums: Buffer | None, accumulate: bool) -> None:
-            if sums and not total:  # only the bias is trained: a product with one column brings its sums
-                right = right.view(*[ALL] * (len(right.shape) - 1), slice(1))
-                total = program.temporary((left.shape[3], 1), left.dtype)
-                add_copy(program, None, total)
-            if total:
-                add_weight_gradient(program, table, matrix(left), right, layer.extras.mask, total, sums, accumulate)
+        def add(left: Buffer, pairs: list[tuple[Buffer, Buffer | None]], sums: list[Buffer | None], adds: bool) -> None:
+            factors = [Factor(source, total) for source, total in pairs if total]
+            if factors or any(sums):
+                add_weight_gradients(program, table, matrix(left), factors, layer.extras.mask, ts.leaves(sums), adds)
 
-        add(joined(out.x), layer.x, wanted.w_ih, wanted.b_ih, accumulate)
-        if cell.hidden_gates:
-            fed = tape.fed or tape.states[0]
-            right = matrix(fed) if self.recompute else side(fed, d)
-            add(joined((out.u or out.x)[: cell.hidden_gates]), right, wanted.w_hh, wanted.b_hh, accumulate)
+        fed = tape.fed or tape.states[0]
+        inputs, hidden = (layer.x, wanted.w_ih), (matrix(fed) if self.recompute else side(fed, d), wanted.w_hh)
+        if out.u is None and cell.hidden_gates == cell.gates:
+            add(joined(out.x), [hidden, inputs], [wanted.b_hh, wanted.b_ih], accumulate)
+        else:
+            add(joined(out.x), [inputs], [wanted.b_ih], accumulate)
+            if cell.hidden_gates:
+                add(joined((out.u or out.x)[: cell.hidden_gates]), [hidden], [wanted.b_hh], accumulate)
         for name, total in wanted.params.items():
             if total and name in out.params:
-                add_sum(
-                    program, out.params[name].view(ALL, d), total.view(*[None] * (2 - len(total.shape))), accumulate
-                )
+                rows = total.view(0, *[None] * (3 - len(total.shape)))
+                add_sum(program, out.params[name].view(ALL, d), rows, accumulate)
             for i, (left, right) in enumerate(out.outers[name] if total else []):
-                add(left, matrix(right), total, None, accumulate or i > 0 or name in out.params)
+                add(left, [(matrix(right), total)], [], accumulate or i > 0 or name in out.params)

@@ -15,6 +15,7 @@ from tilestep.ops.recurrent.cpu.rows import Group
 from tilestep.ops.recurrent.cpu.schedule import Tiling
 
 PADDING = 16  # after each row of scratch, so that rows do not all fall in the same cache sets
+_WORTH_PREFETCHING = 32  # hidden units
 Count = int | ts.Tile
 
 
@@ -29,7 +30,7 @@ class Common(NamedTuple, Generic[A, N]):
 
 
 class Worker(Step):
-    """The grid is (shares of the hidden units, groups of sequences, directions).
+    """The grid is (shares of the hidden units, directions, groups of sequences).
 
     If the cell couples its units, only the products are shared: the cell is *replicated* in every share.
     """
@@ -45,7 +46,7 @@ class Worker(Step):
         segment: tuple[Count, Count] = self.batch.segment or (0, self.batch.steps)
         self.first, self.end = segment
         self.backwards = common.reverse | (self.direction == 1)
-        self.group = Group(self.batch, tiling.capacity, ts.worker(1), ts.workers(1))
+        self.group = Group(self.batch, tiling.capacity, ts.worker(2), ts.workers(2))
         self.share: Count = ts.worker(0) if tiling.shared else 0
         self.shares: Count = ts.workers(0) if tiling.shared else 1
         self.replicated, self.tiles = tiling.shared and cell.coupled, ts.cdiv(cell.hidden, tiling.tile_units)
@@ -59,7 +60,7 @@ class Worker(Step):
         return ts.when(self.share == 0) if self.replicated else nullcontext()
 
     def scratch(self, rows: int, width: int, dtype: ts.DType | None = None) -> ts.Tensor:
-        return ts.scratch((rows, (ts.cdiv(width, PADDING) | 1) * PADDING), dtype or self.dtype)
+        return padded_scratch(rows, width, dtype or self.dtype)
 
     def load_states(self, given: Sequence[ts.Tensor | None]) -> None:
         """Makes the worker's own copy of each state of its sequences."""
@@ -88,7 +89,7 @@ class Worker(Step):
 
     def half_of(self, exchange: ts.Tensor, iteration: ts.Tile) -> ts.Tensor:
         """An exchange buffer has two halves, used alternately, so that one barrier an iteration is enough."""
-        return exchange.at(self.direction, ts.worker(1), iteration & 1)
+        return exchange.at(self.direction, ts.worker(2), iteration & 1)
 
     def step_at(self, iteration: ts.Tile) -> ts.Tile:
         return ts.where(self.backwards, self.batch.steps - 1 - iteration, iteration)
@@ -96,25 +97,33 @@ class Worker(Step):
     def place(self, step: ts.Tile, rows: ts.Span, units: ts.Span | None = None) -> Place:
         return Place(self.group.at(step, rows), self.group.sequences(rows), self.direction, units, own_rows=rows)
 
-    def in_segment(self, iteration: ts.Tile, rows: ts.Span) -> tuple[Index, Index]:
+    def in_segment(self, iteration: ts.Tile, rows: ts.Span) -> tuple[int, ts.Span]:
         """An index into a tensor that has only this launch's live rows."""
         assert self.starts is not None
-        return 0, self.group.ranks(rows, self.starts[self.direction, iteration - self.first])
+        start = self.starts[self.direction, ts.worker(2), iteration - self.first]
+        return 0, ts.span(start + rows.start, rows.size, rows.valid)
 
     @property
     def prefetches(self) -> bool:
-        """Whether the worker's rows of a step lie together, and are enough to be worth it."""
-        return not self.tiling.shared and self.tiling.capacity > 1 and self.batch.lengths is None
+        """Whether the worker's rows of a step are enough to be worth it."""
+        return self.tiling.capacity > 1 and self.cell.hidden >= _WORTH_PREFETCHING and not self.replicated
 
     def prefetch(self, step: ts.Tile, live: Count, results: Results[ts.Tensor], tape: Tape[ts.Tensor] | None) -> None:
         """A long call's tape and y are in no cache. They arrive during the product, and the cell need not wait."""
-        if not self.prefetches:
-            return
-        rows = *self.group.at(step, ts.span(0, self.tiling.capacity, live)), self.direction
-        if tape is not None:
-            tape.x[0].prefetch((*rows, whole(tape_width(self.cell, tape.fed is not None))))
-        if results.y is not None:
-            results.y.prefetch((*rows, whole(self.cell.output)))
+        for rows in self.each_row(0, live) if self.prefetches else ():
+            if tape is not None:
+                self.prefetch_own(tape.x[0], self.group.at(step, rows), tape_width(self.cell, tape.fed is not None))
+            for name, tensor in results.by_step(self.cell):
+                self.prefetch_own(tensor, self.group.at(step, rows), self.cell.widths[name])
+
+    def prefetch_own(self, tensor: ts.Tensor, row: tuple[Index, Index], width: int) -> None:
+        """This worker's units of the parts that lie side by side in a row of [steps, batch, directions, width]."""
+        if not self.tiling.shared:
+            return tensor.prefetch((*row, self.direction, whole(width)))
+        hidden, size = self.cell.hidden, self.tiling.tile_units
+        for start in ts.range(0, width, hidden):
+            own = ts.span(start + self.first_tile * size, hidden, (self.end_tile - self.first_tile) * size)
+            tensor.prefetch((*row, self.direction, own))
 
     def each_row(self, start: Count, stop: Count, size: int = 1) -> Iterator[ts.Span]:
         """Of the worker's scratch, up to `size` at a time."""
@@ -157,6 +166,10 @@ class Worker(Step):
             return
         for _, units in self.own_panels(self.cell.hidden):
             yield units
+
+
+def padded_scratch(rows: int, width: int, dtype: ts.DType) -> ts.Tensor:
+    return ts.scratch((rows, (ts.cdiv(width, PADDING) | 1) * PADDING), dtype)
 
 
 def whole(width: int) -> ts.Span:

@@ -18,7 +18,7 @@ from tilestep.backends.cpu.interface import INTERRUPTED
 from tilestep.runtime.native.fields import Fields
 from tilestep.runtime.native.layout import ALIGNMENT, FIRST_ARRAY_BASE, WORKSPACE_BASE, Array, Table, Team
 from tilestep.runtime.native.objects import C_CONTIGUOUS, WRITEABLE, ArrayFields, new_reference, symbol
-from tilestep.runtime.native.team import Job
+from tilestep.runtime.native.team import Job, reclaim_lines
 from tilestep.runtime.native.tensors import new_tensor
 
 _LARGEST_SPARE = 64 << 20
@@ -35,6 +35,11 @@ class Entry:
         self.arrays = self.inputs + table[Table.OUTPUTS]
         self.bases, self.lows, self.highs = (Fields.on_stack(self.arrays + FIRST_ARRAY_BASE) for _ in range(3))
         self.misfit = code.label()
+        self.job = job = Fields(code.allocate(f"[{Job.SIZE} x i64]"))
+        job[Job.TEAM], job[Job.HOSTED], job[Job.MOST_WORDS] = self.team.word, table[Table.HOSTED], table[Table.MOST_WORDS]
+        job[Job.ARGUMENTS] = Fields.on_stack(table[Table.MOST_WORDS]).word
+        with code.when(table[Table.THREADS] > 1):
+            reclaim_lines(self.team, job, table[Table.THREADS])
 
         code.jump_if((self.given < self.inputs) | (self.given > self.arrays + 1), self.misfit)
         self.check_arrays()
@@ -208,9 +213,7 @@ class Entry:
                 code.call("PyMem_RawFree", "void", block.get())
 
     def run(self) -> Reg:
-        code, table = self.code, self.table
-        job, arguments = Fields(code.allocate(f"[{Job.SIZE} x i64]")), Fields.on_stack(table[Table.MOST_WORDS])
-        job[Job.TEAM], job[Job.ARGUMENTS], job[Job.HOSTED] = self.team.word, arguments.word, table[Table.HOSTED]
+        code, table, job = self.code, self.table, self.job
         job[Job.STATUS] = job[Job.NEXT_SIGNAL_CHECK] = 0
         python_thread = job[Job.PYTHON_THREAD] = code.call("PyEval_SaveThread", "i64")
         outcome = code.call("steps", "i64", job.pointer, table.pointer, self.bases.pointer)

@@ -5,6 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from tilestep.backends.cpu.emit import Int, Reg
+from tilestep.backends.cpu.memory import prefetch_line
+
+_WORDS_IN_A_LINE, _MOST_FETCHED = 8, 128
 
 
 class Fields:
@@ -14,7 +17,7 @@ class Fields:
 
     @staticmethod
     def on_stack(count: Reg) -> Fields:
-        return Fields(count.code.value(f"alloca i64, {count}, align 16", "ptr"))
+        return Fields(count.code.value(f"alloca i64, {count}, align 64", "ptr"))
 
     @property
     def word(self) -> Reg:
@@ -38,6 +41,15 @@ class Fields:
 
     def call(self, field: Int, returns: str, *args: Int) -> Any:
         return self.code.call(self.follow(field).pointer, returns, *args)
+
+    def prefetch(self, words: Int, to_write: bool = False) -> None:
+        with self.code.loop(0, self.code.minimum(words, _MOST_FETCHED), _WORDS_IN_A_LINE) as word:
+            prefetch_line(self.code, self.at(word).pointer, to_write)
+
+    def set_if_other(self, field: Int, value: Reg) -> None:
+        """Leaves the line in other cores' caches if it can."""
+        with self.code.when(self[field].differs(value)):
+            self[field] = value
 
     def acquire(self, field: Int) -> Reg:
         return self.code.value(f"load atomic i64, {self.at(field).pointer} acquire, align 8", "i64")

@@ -37,6 +37,8 @@ class Seat(_Record):
 
     STATE = auto()
     JOB = auto()
+    ARGUMENTS = auto()  # these two repeat what the job says, so that all can be fetched at once
+    WORDS = auto()
     DOORBELL = auto()  # a lock that a sleeping thread waits for
     PROGRESS = LINE  # in this launch: barriers reached or, if there are none, workers of its share that are taken
     SIZE = 2 * LINE

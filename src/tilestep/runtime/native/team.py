@@ -46,6 +46,7 @@ class Job(IntEnum):
     NEXT_SIGNAL_CHECK = LINE + 1
     STALLED = LINE + 2
     PATIENCE = LINE + 3  # for stalls, after which an elastic launch starts again on one thread
+    MOST_WORDS = LINE + 4
     SIZE = 2 * LINE
 
 
@@ -55,6 +56,14 @@ _JOB, _THREAD, _ARRIVALS, _FIRST_OF_GANG, _CONTEXT_SIZE = range(Context.SIZE, Co
 
 def _seat(team: Fields, thread: Int) -> Fields:
     return team.at(thread * int(Seat.SIZE) + int(Team.SEATS))
+
+
+def reclaim_lines(team: Fields, job: Fields, threads: Reg) -> None:
+    """Starts to take back, all at once, what a launch writes and the other cores have held since the last."""
+    job.prefetch(LINE, to_write=True)
+    job.follow(Job.ARGUMENTS).prefetch(job[Job.MOST_WORDS], to_write=True)
+    with team.code.loop(0, threads) as thread:
+        _seat(team, thread).at(Seat.PROGRESS).prefetch(1, to_write=True)
 
 
 def nanoseconds(ticks: Reg, rate: Reg) -> Reg:
@@ -220,13 +229,14 @@ class TeamCode:
         with code.forever():
             with code.loop(0, 8):
                 self._pause(code)
-                with (
-                    code.when(seat.acquire(Seat.STATE).equals(_POSTED)),
-                    code.when(seat.replace(Seat.STATE, _POSTED, _RUNNING)),
-                ):
-                    code.call("work", "void", seat.follow(Seat.JOB).pointer, thread)
-                    seat.release(Seat.STATE, _IDLE)
-                    idle_since.set(self.now(code))
+                with code.when(seat.acquire(Seat.STATE).equals(_POSTED)):
+                    seat.follow(Seat.JOB).prefetch(LINE)
+                    seat.follow(Seat.ARGUMENTS).prefetch(seat[Seat.WORDS])
+                    seat.at(Seat.PROGRESS).prefetch(1, to_write=True)
+                    with code.when(seat.replace(Seat.STATE, _POSTED, _RUNNING)):
+                        code.call("work", "void", seat.follow(Seat.JOB).pointer, thread)
+                        seat.release(Seat.STATE, _IDLE)
+                        idle_since.set(self.now(code))
             idle = self.now(code) - idle_since.get()
             with code.when(idle > _IDLE_SPIN):
                 code.call("tilestep_yield", "i32")
@@ -308,7 +318,9 @@ class TeamCode:
         team, threads = job.follow(Job.TEAM), job[Job.THREADS]
         with code.loop(1, threads) as thread:
             seat = _seat(team, thread)
-            seat[Seat.JOB] = job.word
+            seat.set_if_other(Seat.JOB, job.word)
+            seat.set_if_other(Seat.ARGUMENTS, job[Job.ARGUMENTS])
+            seat.set_if_other(Seat.WORDS, job[Job.MOST_WORDS])
             self._ring_if(code, seat, seat.update("xchg", Seat.STATE, _POSTED).equals(_ASLEEP))
         code.call("work", "void", job.pointer, 0)
         with code.loop(1, threads) as thread:

@@ -135,6 +135,8 @@ def test_filters_of_three_taps_take_fewer_products_and_are_as_accurate(x, output
     assert "winograd" in [launch.function.name for launch in plan.program.launches]
     theirs = convolve(torch.from_numpy(x), torch.from_numpy(w)).numpy()
     assert abs(plan(x)[0] - shift - exact).max() <= 4 * abs(theirs - exact).max()
+    x[(0, 1, *[2] * rank)], x[(0, 2, *[-2] * rank)] = np.inf, -np.inf
+    np.testing.assert_allclose(np.tanh(plan(x)[0] - shift), np.tanh(in_torch(convolve, x, w)), atol=1e-3)
 
 
 @pytest.mark.parametrize("stride", [1, 2])

@@ -13,6 +13,7 @@ from tilestep.runtime.planner import Planner
 from tilestep.runtime.program import Buffer, Layout, Program
 
 PICKLE_FORMAT = 1
+_WITH_STATE_ALONE = 2  # a kind of call
 
 
 def _flat(out: Any) -> tuple[Any, ...]:
@@ -55,6 +56,7 @@ class Stack:
         self._planner = Planner(
             self._build, varying=lambda inputs, _: self.recurrence.varying_axes(inputs, self.frozen)
         )
+        self._stream = self._planner.recent[_WITH_STATE_ALONE]
 
     @property
     def batch_first(self) -> bool:
@@ -64,11 +66,21 @@ class Stack:
         self, x: Any, state: Any = None, lengths: Any = None, *, out: Any = None, **inputs: Any
     ) -> tuple[Array, Any]:
         """`inputs` may be `batch_sizes`, `mask`, `reset`, `keep` and the cell's own. `out` is y, or (y, state)."""
+        if lengths is None and out is None and not inputs:  # a stream pays for each operation here at every step
+            if self._single_state:
+                if type(result := self._stream(x, state)) is tuple:
+                    return result
+            elif type(state) is tuple and len(state) == 2:
+                if type(result := self._stream(x, state[0], state[1])) is tuple:
+                    return result[0], (result[1], result[2])
+        return self._call(x, state, lengths, out, inputs)
+
+    def _call(self, x: Any, state: Any, lengths: Any, out: Any, inputs: dict[str, Any]) -> tuple[Array, Any]:
         result: Any = None
         states = () if state is None else (state,) if self._single_state else state
         kind = (state is None) + 2 * (lengths is None)
         if not inputs and type(states) is tuple and (state is None or len(states) == len(self.cell.states)):
-            # A stream repeats its shapes, and the recent plans check them in far less time than Python can.
+            # The recent plans check the arrays in far less time than Python can.
             entry = self._planner.recent[kind]
             given = (x, *states) if lengths is None else (x, *states, lengths)
             if out is None:
@@ -82,6 +94,7 @@ class Stack:
             usual = 1 + (lengths is not None) + (state is not None) * len(self.cell.states)
             plan = self._plan(arrays, kind if not inputs and len(arrays) == usual else None)
             result = run_into(plan, list(arrays.values()), out if out is None else _flat(out))
+        self._stream = self._planner.recent[_WITH_STATE_ALONE]
         return result if self._single_state else (result[0], result[1:])
 
     def plan(self, x: Any, state: Any = None, lengths: Any = None, **inputs: Any) -> Plan:

@@ -1,12 +1,13 @@
 """Filters of three taps by Winograd's F(2, 3): four products give two outputs, where the plain way takes six.
 
-Along two axes that is 16 products for 36. The transforms only add, subtract and halve, so they cost little accuracy,
-but an output that should be infinite may be NaN.
+Along two axes that is 16 products for 36. The transforms only add, subtract and halve, so they cost little accuracy.
+They do make NaN of an infinity, so outputs that are not finite are computed again, the plain way.
 """
 
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -160,6 +161,11 @@ def _from_points(a: ts.Tile, b: ts.Tile, c: ts.Tile, d: ts.Tile) -> list[ts.Tile
     return [a + b + c, b - c - d]
 
 
+def _to_taps(a: ts.Tile, b: ts.Tile, c: ts.Tile, d: ts.Tile) -> list[ts.Tile]:
+    """Undoes `_TAPS_TO_POINTS`."""
+    return [a, b - c, d]
+
+
 def _vectors(size: int, lanes: int) -> Iterator[ts.Span]:
     for first in ts.range(0, size // lanes * lanes, lanes):
         yield ts.span(first, lanes, lanes)
@@ -185,6 +191,14 @@ def winograd(arguments: Arguments, *, nest: Nest, patches: Patches) -> None:
             for point, tile in enumerate(_along_each(_to_points, under, rank)):
                 inputs[point, row, part] = tile
 
+    def add_plainly(outputs: Sequence[ts.Var], place: Place, panel: ts.Tile, part: ts.Span) -> None:
+        patch = x.at(*[place.at[axis] for axis in patches.axes])
+        for channel in ts.range(channels):
+            taps = _along_each(_to_taps, [weights[None, panel, point, channel, part] for point in range(points)], rank)
+            for within, output in zip(itertools.product(range(2), repeat=rank), outputs, strict=True):
+                for at, tap in zip(itertools.product(range(3), repeat=rank), taps, strict=True):
+                    output += patch[(*map(operator.add, within, at), channel)] * tap
+
     def store_outputs(place: Place, row: ts.Tile, panel: ts.Tile) -> None:
         across = width // patches.lanes
         assert nest.lane is not None
@@ -192,9 +206,14 @@ def winograd(arguments: Arguments, *, nest: Nest, patches: Patches) -> None:
             part = ts.span(vector * patches.lanes, patches.lanes, patches.lanes)
             own = place.opened(nest.lane, panel * across + vector)
             tiles = _along_each(_from_points, [sums[None, point, row, part] for point in range(points)], rank)
-            for within, tile in zip(itertools.product(range(2), repeat=rank), tiles, strict=True):
+            total, results = sum(tiles[1:], tiles[0]), [*map(ts.var, tiles)]
+            with ts.when((total - total != 0).any()):
+                for result in results:
+                    result.set(0)
+                add_plainly(results, place, panel, part)
+            for within, result in zip(itertools.product(range(2), repeat=rank), results, strict=True):
                 output = replace(
-                    own, at=own.at | dict(zip(patches.outputs, within, strict=True)), known={patches.term: tile}
+                    own, at=own.at | dict(zip(patches.outputs, within, strict=True)), known={patches.term: result.get()}
                 )
                 output.store(output.term())
 

@@ -17,6 +17,7 @@ from tilestep.bench import gpu as bench
 from tilestep.bench import race
 from tilestep.bench.workloads import Repeat
 from tilestep.runtime.cuda import device as cuda_device
+from tilestep.runtime.memo import forget_plans
 
 
 @pytest.fixture
@@ -26,7 +27,7 @@ def place(gpu, monkeypatch):
         monkeypatch.setattr(emulated_gpu, "Pretended", torch.Tensor)
         monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda tensor: tensor.dtype == torch.float32))
         monkeypatch.setattr(torch.Tensor, "__dlpack_device__", lambda tensor: (1 + tensor.is_cuda, 0))
-        monkeypatch.setattr("tilestep.torch.repeat.small_repeat", lambda *_: None)  # which goes by `is_cpu`
+        forget_plans()  # or other tests' shortcuts would take these tensors
     monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "ieee")
     torch.manual_seed(0)
     yield gpu.device.place

@@ -67,12 +67,9 @@ class Stack:
     ) -> tuple[Array, Any]:
         """`inputs` may be `batch_sizes`, `mask`, `reset`, `keep` and the cell's own. `out` is y, or (y, state)."""
         if lengths is None and out is None and not inputs:  # a stream pays for each operation here at every step
-            if self._single_state:
-                if type(result := self._stream(x, state)) is tuple:
-                    return result
-            elif type(state) is tuple and len(state) == 2:
-                if type(result := self._stream(x, state[0], state[1])) is tuple:
-                    return result[0], (result[1], result[2])
+            is_pair = type(state) is tuple and len(state) == 2 and not self._single_state
+            if type(result := self._stream(x, state[0], state[1]) if is_pair else self._stream(x, state)) is tuple:
+                return (result[0], (result[1], result[2])) if is_pair else result
         return self._call(x, state, lengths, out, inputs)
 
     def _call(self, x: Any, state: Any, lengths: Any, out: Any, inputs: dict[str, Any]) -> tuple[Array, Any]:

@@ -130,7 +130,7 @@ class Shortcuts(PlanCache[list[tuple[Callable[..., bool], Run]]]):
 
     def remember(self, key: Hashable, tensors: Sequence[Tensor], run: Run, any_sizes: bool = False) -> None:
         """With `any_sizes`, `run` checks the shapes and strides itself, and gives nothing for those that it refuses."""
-        if key is not None and tensors and tensors[0].is_cpu:  # what a GPU runs also depends on switches
+        if key is not None and tensors and not tensors[0].is_cuda:  # what a GPU runs also depends on switches
             known = self.get((key, len(tensors)), list)
             known[:] = [(internals.guard_of(tensors, any_sizes), run), *known[: _GUARDS_PER_KEY - 1]]
 

@@ -73,7 +73,7 @@ def _checked_call(input: Tensor, repeats: Any, dim: Any, output_size: Any, key: 
             raise RepeatError(f"output_size is {output_size}; expected {size}, the sum of the counts")
     else:
         counts = _checked_counts(counts, rows)
-    is_plain = key and route == DIRECT and input.is_cpu and not input.is_complex() and resolved(given) is given
+    is_plain = key and route == DIRECT and not (input.is_cuda or input.is_complex()) and resolved(given) is given
     if is_plain and (count is None or type(repeats) is int):
         _explain(counts, input.shape, axis, size)
         given |= {} if output_size is None else {"rows": sized(output_size)}

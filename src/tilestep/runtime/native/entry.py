@@ -36,8 +36,8 @@ class Entry:
         self.bases, self.lows, self.highs = (Fields.on_stack(self.arrays + FIRST_ARRAY_BASE) for _ in range(3))
         self.misfit = code.label()
         self.job = job = Fields(code.allocate(f"[{Job.SIZE} x i64]"))
-        job[Job.TEAM], job[Job.HOSTED], job[Job.MOST_WORDS] = self.team.word, table[Table.HOSTED], table[Table.MOST_WORDS]
-        job[Job.ARGUMENTS] = Fields.on_stack(table[Table.MOST_WORDS]).word
+        job[Job.TEAM], job[Job.HOSTED], words = self.team.word, table[Table.HOSTED], table[Table.MOST_WORDS]
+        job[Job.ARGUMENTS], job[Job.MOST_WORDS] = Fields.on_stack(words).word, words
         with code.when(table[Table.THREADS] > 1):
             reclaim_lines(self.team, job, table[Table.THREADS])
 

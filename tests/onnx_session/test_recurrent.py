@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from onnx_models import GATES, assert_close, only, operands, reference, single
+from onnx_models import GATES, assert_close, assert_compiled_whole, make_node, model, only, operands, reference, single
 
 import tilestep as ts
 from tilestep.onnx import InferenceSession, InvalidInput
@@ -174,3 +174,21 @@ def test_an_attribute_is_never_ignored(attributes):
     source, feed = single("GRU", only(operands("GRU"), *PLAIN), **attributes)
     with pytest.raises(Exception, match="ONNXRuntimeError"):
         InferenceSession(source, take_all=True).run(None, feed)
+
+
+@pytest.mark.parametrize("link", ["lengths", "a state", "y is wanted"])
+def test_layers_that_feed_one_another_run_as_a_pipeline(link, monkeypatch):
+    monkeypatch.setattr("tilestep.onnx.compiled.get_num_threads", lambda: 2)
+    layers = [operands("LSTM", 1000, 1, 6 if number else 4, seed=number) for number in range(3)]
+    nodes, constants, feed = [], {"axis": [1]}, {"X0": layers[0]["X"], "lengths": np.array([900], np.int32)}
+    for n, arrays in enumerate(layers):
+        constants |= {f"{role}{n}": arrays[role] for role in "WRB"}
+        feed |= {f"h{n}": arrays["initial_h"], f"c{n}": arrays["initial_c"]}
+        inputs = [*(f"{role}{n}" for role in "XWRB"), "lengths" * (link == "lengths"), f"h{n}", f"c{n}"]
+        inputs[-1] = f"twice{n - 1}" if n and link == "a state" else inputs[-1]
+        nodes.append(make_node("LSTM", inputs, [f"Y{n}", f"H{n}", f"C{n}"], hidden_size=6))
+        nodes.append(make_node("Add", [f"C{n}", f"C{n}"], [f"twice{n}"]))
+        nodes.append(make_node("Squeeze", [f"Y{n}", "axis"], [f"X{n + 1}"]))
+    outputs = ["X3", "H0", "H2", "twice0", "twice1", "twice2", *["Y0", "X2"] * (link == "y is wanted")]
+    session = assert_compiled_whole(model(nodes, feed, outputs, constants), feed)
+    assert ("pipeline: the 3 layers" in session.explain(feed)) == (link == "lengths")

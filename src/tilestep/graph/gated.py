@@ -31,37 +31,37 @@ class Gated(Operator):
     names: tuple[str, ...]
     precision: str | None
 
-    def _named(self, inputs: Sequence[Any]) -> dict[str, Any]:
+    def named(self, inputs: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self.names, inputs, strict=True))
 
-    def _weight_names(self) -> dict[str, str]:
+    def weight_names(self) -> dict[str, str]:
         """The call's name for each weight, and PyTorch's."""
         call, parts = self.call, [*TORCH_NAMES, *self.call.cell.params]
         places = [(part, layer, d) for part in parts for layer in range(call.layers) for d in range(call.directions)]
         return {name: torch_name(*place) for place in places if (name := call.weight_name(*place)) in self.names}
 
     def types(self, *inputs: Value) -> Sequence[TileType]:
-        signature = self.call.check(self._named(inputs))
+        signature = self.call.check(self.named(inputs))
         return [TileType(signature.dtype, shape) for shape in signature.shapes.values()]
 
     def reference(self, *inputs: NDArray) -> Sequence[Any]:
-        return reference.run(self.call, self._named(inputs))
+        return reference.run(self.call, self.named(inputs))
 
     def multiply_adds(self, *inputs: Value) -> int:
-        named = self._named(inputs)
-        return sum(named[name].size for name in self._weight_names()) * named["x"].size // named["x"].shape[-1]
+        named = self.named(inputs)
+        return sum(named[name].size for name in self.weight_names()) * named["x"].size // named["x"].shape[-1]
 
     def schedules(self, program: Program, signature: Signature) -> ModuleType:
         return layers
 
     def add_to(self, program: Program, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
-        named, frozen, first = self._named(inputs), None, len(program.launches)
-        known = {own: contents(named[name], whole=True) for name, own in self._weight_names().items()}
+        named, frozen, first = self.named(inputs), None, len(program.launches)
+        known = {own: contents(named[name], whole=True) for name, own in self.weight_names().items()}
         weights = {name: array for name, array in known.items() if array is not None}
         if len(weights) == len(known):
             precision = None if named["x"].dtype == ts.float64 else self.precision
             frozen = FrozenWeights(self.call.cell, weights, precision)
-            named = {name: buffer for name, buffer in named.items() if name not in self._weight_names()}
+            named = {name: buffer for name, buffer in named.items() if name not in self.weight_names()}
         if (x := named["x"]).shape[-1] > 1 and x.strides[-1] != 1:  # a tiled transpose is quicker than gathering rows
             named["x"] = program.temporary(x.shape, x.dtype)
             add_copy(program, x, named["x"])

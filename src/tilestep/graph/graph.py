@@ -11,6 +11,7 @@ from tilestep.graph.array import Array, asarray
 from tilestep.graph.control import Cond, Loop
 from tilestep.graph.lowering import Lowering
 from tilestep.graph.nodes import Block, Value, new_scope
+from tilestep.graph.stacking import join_layers
 from tilestep.graph.storage import Storage
 from tilestep.graph.views import Reshape, View
 from tilestep.runtime.program import Buffer, Layout, Program
@@ -35,6 +36,8 @@ class Graph:
     def add_to(self, program: Program, buffers: Mapping[str, Buffer] | None = None) -> Program:
         """Reads `buffers`, by default the program's inputs of the same names, and adds an output for each result."""
         buffers = {buffer.allocation.name: buffer for buffer in program.inputs} if buffers is None else buffers
+        if program.threads > 1:
+            join_layers(self.block)
         lowering = Lowering(program)
         lowering.regions.update({value: Storage.of(buffers[name]).whole for name, value in self.inputs.items()})
         outputs = [program.output(name, value.shape, value.dtype) for name, value in self.outputs.items()]

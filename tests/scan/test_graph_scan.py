@@ -114,6 +114,21 @@ def test_a_long_scan_goes_in_segments(rows, reverse, monkeypatch):
     assert len(workspaces) == 1
 
 
+def test_a_row_with_a_large_state_skips_its_padding():
+    live = np.arange(3)[:, None] < np.array([3, 1])
+
+    def model(lib, run, flags):
+        def step(carry, xs):
+            (old,), (x, live) = carry, xs
+            new = lib.tanh(lib.where(live[:, None, None], old + x[:, None] * x[:, :, None], 0))
+            return [lib.where(live[:, None, None], new, old)], [lib.where(live[:, None], new.sum(1), 0)]
+
+        return lambda x, state: run(step, [state], [x, flags])
+
+    models = model(g, scanned, live), model(torch, looped, torch.tensor(live))
+    check(*with_gradients(*models, [normal(3, 2, 46), normal(2, 46, 46)]))
+
+
 def test_lengths_and_batches_become_symbols():
     planner = None
     for steps, batch in [(5, 3), (7, 2), (9, 4), (1, 1)]:

@@ -172,6 +172,8 @@ def _shares(node: Node, place: int, replay: Replay, g: Any, *_: Any) -> Iterator
             yield _whole(g * inputs[1 - place])
         case Map(operator.neg) | Map(operator.sub) if place == len(inputs) - 1:
             yield _whole(-g)
+        case Map(ts.where):
+            yield _whole(where(inputs[0], g, 0) if place == 1 else where(inputs[0], 0, g))
         case Map(ts.Tile.astype):
             yield _whole(g.astype(x.dtype))
         case Map():

@@ -14,9 +14,15 @@ from tilestep.ops.dense import add_copy
 from tilestep.ops.dense.nest import Arguments, Nest
 from tilestep.ops.dense.statement import Load, buffers_of
 from tilestep.runtime.program import Allocation, Buffer, Launchable, Program
-from tilestep.runtime.sizes import is_zero
+from tilestep.runtime.sizes import is_same, is_zero
 
 _SECONDS_PER_CALL, _SECONDS_PER_BARRIER = 2e-9, 1e-6
+
+
+@dataclass(eq=False)
+class Condition:
+    flag: Buffer  # one bool, which nothing under the condition writes
+    holds: bool
 
 
 @dataclass(eq=False)
@@ -25,6 +31,7 @@ class Call:
     arguments: Arguments
     constants: Mapping[str, Any]
     seconds: float
+    condition: Condition | None = None
 
     @property
     def nest(self) -> Nest:
@@ -43,6 +50,7 @@ class Repeat:
     counts: ts.Shape
     items: list[Call | Repeat] = field(default_factory=list)
     stop: Buffer | None = None
+    condition: Condition | None = None
 
     @property
     def calls(self) -> Iterator[Call]:
@@ -103,6 +111,13 @@ class Inlined(Program):
         yield
         self._open.pop()
 
+    @contextmanager
+    def only_if(self, condition: Condition | None) -> Iterator[None]:
+        items, earlier = self._current.items, set(self._current.items)
+        yield
+        for item in set(items) - earlier:
+            item.condition = condition
+
     def each(self, buffer: Buffer, loop: Repeat, steady: bool = False) -> Buffer:
         """In each pass of the loop, the part of `buffer` at that pass's indices."""
         rank, allocation = len(loop.counts), Allocation("input", steady=steady)
@@ -126,8 +141,16 @@ class Inlined(Program):
             allocation = origin.buffer.allocation
         return allocation
 
+    def is_same(self, a: Buffer, b: Buffer) -> bool:
+        """Whether the two start at one address in every pass."""
+        (a, these), (b, those) = self.origin(a), self.origin(b)
+        numbers = [[x.offset, *x.strides[: len(these)]] for x in (a, b)]
+        return a.allocation is b.allocation and these == those and all(map(is_same, *numbers))
+
     def _reads(self, item: Call | Repeat) -> set[Allocation]:
-        return {self.memory(buffer) for call in item.calls for buffer in ts.leaves(call.arguments.tensors)}
+        read = [buffer for call in item.calls for buffer in ts.leaves(call.arguments.tensors)]
+        inside = [each for loop in item.loops for each in loop.items] if isinstance(item, Repeat) else []
+        return {self.memory(buffer) for buffer in (*read, *[each.condition.flag for each in inside if each.condition])}
 
     def _writes(self, item: Call | Repeat) -> set[Allocation]:
         return {self.memory(call.arguments.out) for call in item.calls}
@@ -194,6 +217,8 @@ class Inlined(Program):
                 changing.remove(memory)
                 hoisted += writers[memory]
         loop.items = [item for item in items if item not in hoisted]
+        for call in hoisted:
+            call.condition = loop.condition
         return hoisted
 
     def seconds(self, item: Call | Repeat, threads: int = 1) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -39,8 +40,18 @@ class _Statement:
 @dataclass(frozen=True)
 class _Loop:
     counts: tuple[int | _Number, ...]
-    items: tuple[_Statement | _Loop, ...]
+    items: tuple[_Item, ...]
     stop: _Tensor | None
+
+
+@dataclass(frozen=True)
+class _Branch:
+    flag: _Tensor
+    holds: bool
+    items: tuple[_Item, ...]
+
+
+_Item = _Statement | _Loop | _Branch
 
 
 def add_inlined(program: Program, parts: Sequence[Inlined], label: str | None = None) -> None:
@@ -123,7 +134,10 @@ class _Bound:
 
     def _loop(self, loop: Repeat, indices: list[Any]) -> _Loop:
         indices = [*indices, *[(loop, axis) for axis in range(len(loop.counts))]]
-        items = [self._loop(x, indices) if isinstance(x, Repeat) else self._statement(x, indices) for x in loop.items]
+        items: list[_Item] = []
+        for condition, run in itertools.groupby(loop.items, lambda item: item.condition):
+            own = [self._loop(x, indices) if isinstance(x, Repeat) else self._statement(x, indices) for x in run]
+            items += [_Branch(self._tensor(condition.flag, indices), condition.holds, tuple(own))] if condition else own
         counts = [self._number(count) if is_symbol(count) else count for count in loop.counts]
         return _Loop(tuple(counts), tuple(items), loop.stop and self._tensor(loop.stop, indices))
 
@@ -142,11 +156,15 @@ def fused(tensors: Sequence[ts.Tensor], numbers: Sequence[ts.Tile], *, outermost
             return tensors[leaf.number].at(*[indices[place] for place in leaf.indices])
         return numbers[leaf.number] if isinstance(leaf, _Number) else leaf
 
-    def run(item: _Statement | _Loop, indices: Sequence[ts.Tile], meets: bool) -> None:
+    def run(item: _Item, indices: Sequence[ts.Tile], meets: bool) -> None:
         if isinstance(item, _Statement):
             arguments = ts.rebuilt(item.arguments, [given(leaf, indices) for leaf in ts.leaves(item.arguments)])
             constants: Mapping[str, Any] = dict(item.constants)
             return item.kernel.definition.body(arguments, **constants)
+        if isinstance(item, _Branch):
+            with ts.when(given(item.flag, indices)[()] == item.holds):
+                run_all(item.items, indices, meets)
+            return None
         done = ts.var(False)
         for number in ts.range(given(item.counts[0]), until=done if item.stop else None):
             run_all(item.items, [*indices, number], meets)
@@ -155,7 +173,7 @@ def fused(tensors: Sequence[ts.Tensor], numbers: Sequence[ts.Tile], *, outermost
                 if meets:
                     ts.barrier()
 
-    def run_all(items: Sequence[_Statement | _Loop], indices: Sequence[ts.Tile], meets: bool) -> None:
+    def run_all(items: Sequence[_Item], indices: Sequence[ts.Tile], meets: bool) -> None:
         for item, following in zip(items, [*items[1:], None], strict=False):
             if not meets or _is_shared(item):
                 run(item, indices, meets)
@@ -174,5 +192,5 @@ def fused(tensors: Sequence[ts.Tensor], numbers: Sequence[ts.Tile], *, outermost
         run_all(outermost.items, [ts.worker(), *position], meets)
 
 
-def _is_shared(item: _Statement | _Loop) -> bool:
+def _is_shared(item: _Item) -> bool:
     return item.is_shared if isinstance(item, _Statement) else any(map(_is_shared, item.items))

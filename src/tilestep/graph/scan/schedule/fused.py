@@ -16,6 +16,7 @@ from tilestep.graph.nodes import Node, Value, pinned
 from tilestep.graph.scan.body import Body
 from tilestep.graph.scan.schedule.axes import Axes, Axis, body_of, distinct_shape, results_of
 from tilestep.graph.scan.schedule.block import Blocked, Read, Run, multiple
+from tilestep.graph.scan.schedule.branches import branches
 from tilestep.graph.scan.schedule.cutting import Cutting
 from tilestep.graph.training import add_block
 from tilestep.graph.views import Assemble, Reshape, View, unviewed
@@ -74,18 +75,20 @@ def _add_loop(program: Inlined, body: Body, length: int, inputs: Sequence[Buffer
         return add_block(
             program, body.block, [*first, *[x.view(0) for x in xs], *fixed], [*last, *[y.view(0) for y in ys]]
         )
-    carry, following = ([program.temporary(x.shape, x.dtype) for x in first] for _ in range(2))
+    carry = [program.temporary(x.shape, x.dtype) for x in first]
     for source, target in zip(first, carry, strict=True):
         dense.add_copy(program, source, target)
     loop = Repeat((length,), stop=program.temporary((), bool) if body.stops else None)
     if advice(lambda length: bool(length >= _STEPS_WORTH_PACKING), length):
         fixed = [x if x.allocation.kind == "constant" else program.each(x.view(None), loop, steady=True) for x in fixed]
     with program.repeating(loop):
-        arguments = [*carry, *[program.each(x, loop) for x in xs], *fixed]
-        results = [*following, *[program.each(y, loop) for y in ys], *([loop.stop] if loop.stop else [])]
-        add_block(program, body.block, arguments, results)
-        for new, old in zip(following, carry, strict=True):
-            program.carry_over(new, old)
+        xs, ys = ([program.each(x, loop) for x in each] for each in (xs, ys))
+        for block, condition in branches(program, body, xs):
+            following = [program.temporary(x.shape, x.dtype) for x in carry]
+            with program.only_if(condition):
+                add_block(program, block, [*carry, *xs, *fixed], [*following, *ys, *([loop.stop] if loop.stop else [])])
+                for new, old in zip(following, carry, strict=True):
+                    program.carry_over(new, old)
     for source, target in zip(carry, last, strict=True):
         dense.add_copy(program, source, target)
 

@@ -223,7 +223,8 @@ class _Product:
         for j, column in enumerate(columns):
             for _ in self.if_inside(column):
                 for i, row in enumerate(rows):
-                    first, *others = (chain[i][j].get() for chain in totals)
+                    # Or LLVM repeats the last pass at the width that is stored, and spills its operands in every pass.
+                    first, *others = (code.frozen(chain[i][j].get()) for chain in totals)
                     self.finish(row, column, sum(others, first))
 
     def if_inside(self, column: Index) -> Iterator[None]:

@@ -27,9 +27,9 @@ _L2_VECTORS_PER_CYCLE, _L3_BYTES_PER_CYCLE, _MEMORY_BYTES_PER_CYCLE = 0.8, 22, 8
 _STEP_LATENCY = 150
 _BARRIER, _BARRIER_PER_WORKER = 1100, 40
 _FIRST_ROW_SHARED, _FURTHER_ROW_SHARED = 0.15, 0.5  # a byte; many rows meet the limit of the link between cores
-_TEAM_LAUNCH = 4000
+_TEAM_LAUNCH = 6500
 _DIRECTIONS_APART = 1.15  # in training, their gradients cross between cores, and their ragged segments are unequal
-_TOO_SHORT_TO_SHARE = 5 * _TEAM_LAUNCH
+_TOO_SHORT_TO_SHARE = 3 * _TEAM_LAUNCH
 
 # In the time that a packed matrix takes over one more row.
 _PACKING, _PACKING_IN_CACHE, _ROWS_PER_READ = 55, 25, 2.5

@@ -27,9 +27,10 @@ class Call(NamedTuple):
     runner: CellRunner
     recurrence: Recurrence
     tf32_switch: str = "cudnn"  # what a GPU's float32 products follow; or "matmul", or "autocast", which allows TF32
+    has_steps_outermost: bool = False  # in the memory of a y with the batch first. Only for inference on the CPU
 
     def on(self, given: Mapping[str, Tensor]) -> Call:
-        return Call(self.runner, with_indices(self.recurrence, given), self.tf32_switch)
+        return Call(self.runner, with_indices(self.recurrence, given), self.tf32_switch, self.has_steps_outermost)
 
     def encoded(self, given: Mapping[str, Tensor], taped: bool = False) -> tuple[Any, ...]:
         """As an operator's arguments."""
@@ -88,7 +89,7 @@ def prepare(
     """A function from tensors like these to the outputs of a phase. It may raise `UnsupportedOnGpu`."""
     if given["x"].is_cuda:
         return partial(gpu.run_phase, call.recurrence, phase, tuple(given), wanted, call.tf32_switch, new_tape)
-    plan = call.runner.plan(given, call.recurrence, phase, wanted)
+    plan = call.runner.plan(given, call.recurrence, phase, wanted, call.has_steps_outermost)
     if phase != "forward":
         return plan
     allocators = (

@@ -25,7 +25,8 @@ _namesakes: Counter[str] = Counter()
 
 
 class CellRunner(Runner):
-    """A plan's details are a `Recurrence`, a phase ("inference", "forward" or "backward"), and the gradients wanted."""
+    """A plan's details are a `Recurrence`, a phase ("inference", "forward" or "backward"), the gradients wanted,
+    and a `Call`'s `has_steps_outermost`."""
 
     frozen_parameters: Sequence[Tensor] | None = None  # those of the module whose weights are `frozen`
 
@@ -50,12 +51,18 @@ def _build(
     threads: int,
     recurrence: Recurrence,
     phase: str,
-    wanted: tuple[str, ...] = (),
+    wanted: tuple[str, ...],
+    has_steps_outermost: bool,
 ) -> Program:
     program = Program.taking(inputs, threads=threads)
     buffers = dict(zip(inputs, program.inputs, strict=True))
     if phase == "backward":
         recurrence.add_backward(program, buffers, wanted)
+    elif has_steps_outermost:
+        swapped = {"x": buffers["x"].transpose(1, 0, 2)}
+        swapped |= {"reset": buffers["reset"].transpose(1, 0)} if "reset" in buffers else {}
+        recurrence._replace(batch_first=False).add_forward(program, buffers | swapped, frozen=frozen)
+        program.outputs[0] = program.outputs[0].transpose(1, 0, 2)
     else:
         recurrence.add_forward(program, buffers, frozen=frozen, taped=phase == "forward")
     return program

@@ -52,7 +52,7 @@ class Differentiable(Runner):
         return self.run_and_remember(key, given, self.prepare(given, *details, sizes=sizes))
 
     def prepare(self, given: Mapping[str, Tensor], *details: Hashable, sizes: tuple[int, ...] = ()) -> Run:
-        """A function for tensors like these."""
+        """A function for tensors like these. For other sizes it gives nothing."""
         if any(map(Tensor.is_neg, given.values())):
             run = self.prepare(resolved(given), *details, sizes=sizes)
             return lambda tensors: run([*map(Tensor.resolve_neg, tensors)])
@@ -66,7 +66,12 @@ class Differentiable(Runner):
             return TensorPlan(plan, given)
         options = {SIZES: sizes} if sizes else {}
         passes = _Passes(plan, given, lambda *own: self._plain(dict(zip(names, own, strict=True)), *details, **options))
-        return lambda tensors: _Fused.apply(passes, *tensors)
+
+        def run(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+            results, tape = passes.forward(tensors)
+            return results and _Fused.apply((passes, results, tape), *tensors)
+
+        return run
 
 
 def _build(
@@ -135,8 +140,8 @@ def _with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
 
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, passes: _Passes, *tensors: Tensor) -> tuple[Tensor, ...]:
-        results, tape = passes.forward(tensors)
+    def forward(ctx: Any, done: tuple[_Passes, Sequence[Tensor], Tensor], *tensors: Tensor) -> tuple[Tensor, ...]:
+        passes, results, tape = done
         ctx.passes = passes
         ctx.save_for_backward(*tensors, tape)
         ctx.set_materialize_grads(False)

@@ -18,7 +18,7 @@ from tilestep.torch import calls, gpu, internals, operators  # noqa: F401 (regis
 from tilestep.torch.calls import Call
 from tilestep.torch.cells import runner_of
 from tilestep.torch.plans import Run, Shortcuts, resolved, shortcut_key
-from tilestep.torch.routes import DIRECT, FLOATS, FOREIGN, autocast_type, cast, promoted, route_of
+from tilestep.torch.routes import DIRECT, FLOATS, FOREIGN, autocast_type, cast, needs_gradient, promoted, route_of
 from tilestep.torch.sequences import reordered, repacked, rows_of, sequences_in
 
 RUNNERS = {
@@ -194,7 +194,11 @@ def _checked_run(
     call, given = Call(frozen or runner, recurrence), given if frozen else given | weights
     names, tensors = tuple(given), tensors[: len(given)]
 
-    if is_planned := route == DIRECT and not x.is_cuda and not dropout and resolved(given) is given:
+    is_planned = route == DIRECT and not x.is_cuda and not dropout and resolved(given) is given
+    if is_planned and swapped and (frozen or not needs_gradient(tensors)):  # the plan transposes, at no cost
+        call = Call(call.runner, recurrence._replace(batch_first=True), has_steps_outermost=True)
+        run, swapped = calls.direct(call, dict(zip(names, tensors, strict=True))), []
+    elif is_planned:
         run = calls.direct(call.on(given), given)
     else:
 

@@ -111,7 +111,8 @@ class TensorPlan:
     def __call__(self, tensors: Sequence[Tensor], allocators: Sequence[Any] = ()) -> Sequence[Tensor]:
         """`allocators` may have a function for each output, which takes its shape, strides and type; or None."""
         if self._is_native:
-            if type(outcome := self._family(*tensors, *allocators)) is tuple:
+            outcome = self._family(*tensors, *allocators) if allocators else self._family(*tensors)
+            if type(outcome) is tuple:
                 return outcome
             if outcome is not None:
                 return _results(outcome, self._names, tensors)

@@ -67,8 +67,8 @@ def test_many_segments_and_wide_products(monkeypatch):
     check(ts.cells.lstm, (25, 70, 300, 130), dtype=np.float32, tolerance=2e-5)
 
 
-@pytest.mark.parametrize("inputs", [16, 32, 48, 64, 80, 7])
-def test_every_width_of_panel_in_a_tall_weight_gradient(threads, inputs):
+@pytest.mark.parametrize("inputs", [7, 64, 330])
+def test_a_block_of_the_weights_gradients_takes_columns_of_both_or_of_one(threads, inputs):
     threads(1)
     with ts.interpreted():
         check(ts.cells.lstm, (2, 2, inputs, 60))

@@ -4,10 +4,13 @@ import itertools
 
 import numpy as np
 import pytest
+import torch
 from gradient_checks import check
+from torch.nn.utils.rnn import pack_padded_sequence
 from torch_loops import random_arguments
 
 import tilestep as ts
+import tilestep.torch
 from tilestep.backends.cpu.target import Target
 from tilestep.ops.recurrent import Sizes
 from tilestep.ops.recurrent.cpu.schedule import GROUP_ROWS, CellCost, Machine, Problem, choose
@@ -17,7 +20,7 @@ from tilestep.runtime.program import Layout
 from tilestep.runtime.system import Caches
 
 each_machine = pytest.mark.parametrize(
-    ("cpu", "threads"), list(itertools.product(["avx2", "avx512", "neon"], [16, 64]))
+    ("cpu", "threads"), list(itertools.product(["avx2", "avx512", "neon"], [8, 24, 64]))
 )
 
 
@@ -42,6 +45,14 @@ def test_large_work_fills_the_machine_and_small_work_stays_on_one_core(cpu, thre
     assert np.prod(schedule(cpu, threads, 1024, 64).grid(64)) >= threads * 3 // 4
     assert schedule(cpu, threads, 18, 1).grid(1) == (1, 1, 1)
     assert schedule(cpu, threads, 2048, 1, cell=ts.cells.layer_norm_lstm).shares > 1
+
+
+@each_machine
+def test_more_threads_are_never_expected_to_take_longer(cpu, threads):
+    for hidden, batch, directions, steps in itertools.product([8, 200, 1024], [1, 33, 500], [1, 2], [1, 200]):
+        chosen = schedule(cpu, threads, hidden, batch, directions, steps)
+        assert chosen.elapsed <= schedule(cpu, 2, hidden, batch, directions, steps).elapsed * 1.05
+    assert schedule(cpu, threads, 8, 33, steps=1).grid(33) == (1, 1, 1)
 
 
 def test_batch_sizes_and_lengths_compile_a_bounded_set_of_kernels():
@@ -69,6 +80,29 @@ def test_many_threads_give_the_right_results_and_gradients(threads, count, batch
     plan = ts.lstm.plan(**random_arguments(ts.cells.lstm, 26, batch, 8, hidden))
     assert np.prod(plan.program.launches[-1].grid) > count // 4
     check(ts.cells.lstm, (26, batch, 8, hidden), lengths=26 - np.arange(batch) % 9)
+
+
+def test_ragged_groups_in_both_directions_keep_totals_of_their_own(threads):
+    threads(8)
+    torch.manual_seed(0)
+    theirs, x = torch.nn.GRU(5, 40, bidirectional=True).double(), torch.randn(61, 70, 5).double().requires_grad_()
+    ours = tilestep.torch.Recurrent(ts.cells.gru, 5, 40, bidirectional=True, recompute=True).double()
+    ours.load_state_dict(theirs.state_dict())
+    packed = pack_padded_sequence(x, 61 - torch.arange(70) * 7 % 50, enforce_sorted=False)
+    found, expected = (
+        torch.autograd.grad(module(packed)[0].data.square().sum(), [x, *module.parameters()], retain_graph=True)
+        for module in (ours, theirs)
+    )
+    torch.testing.assert_close(found, expected)
+
+
+def test_weights_that_overflow_every_cache_are_prefetched(backend, threads, monkeypatch):
+    monkeypatch.setattr("tilestep.ops.recurrent.cpu.layer.caches", lambda: Caches(1 << 10, 2 << 10, 4 << 10))
+    threads(1)
+    theirs, x = torch.nn.GRU(3, 20), torch.randn(3, 30, 3)
+    stack = ts.GRU.from_weights(theirs.state_dict())
+    assert any(list(launch.function.ops("prefetch")) for launch in stack.plan(x).program.launches)
+    np.testing.assert_allclose(stack(x)[0], theirs(x)[0].detach(), atol=1e-6)
 
 
 @pytest.mark.parametrize(("cpu", "widened"), [("avx2", True), ("avx512", False), ("cortex-m", False)])

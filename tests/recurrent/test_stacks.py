@@ -186,7 +186,7 @@ def test_changing_lengths_share_a_program(batch_first):
         stack(x, out=np.zeros(3, np.float32))
 
 
-@pytest.mark.parametrize(("dtype", "count"), [(np.float32, 2), (np.float32, 3), (np.float16, 2)])
+@pytest.mark.parametrize(("dtype", "count"), [(np.float32, 2), (np.float32, 3), (np.float32, 16), (np.float16, 2)])
 def test_a_pipeline_of_layers_gives_the_bits_of_one_thread(threads, dtype, count):
     module, _ = pair("LSTM", 3, 18, 4)
     stack = ts.LSTM.from_weights({name: value.numpy().astype(dtype) for name, value in module.state_dict().items()})

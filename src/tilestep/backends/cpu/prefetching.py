@@ -23,9 +23,12 @@ def _prefetch(tiles: Tiles, op: Op) -> None:
     if queue is None or last not in access.steps or access.tensor.strides[access.steps.index(last)] != 1:
         return
     queue.drop_stale()
-    for row in tiles.nests.rows(region[:-1]):
-        address, _ = locate(tiles, op, Cursor((*row, Index(0)), 1), {})
-        queue.add(address, tiles.nests.least(region[-1]) * access.tensor.dtype.itemsize)
+    size, strides = tiles.nests.least(region[-1]), access.tensor.strides
+    if last and isinstance(size, int) and last - 1 in access.steps and strides[access.steps.index(last - 1)] == size:
+        last, size = last - 1, size * tiles.nests.least(region[-2])  # the rows lie end to end
+    for row in tiles.nests.rows(region[:last]):
+        first = Cursor((*row, *[Index(0)] * (len(region) - last)), 1)
+        queue.add(locate(tiles, op, first, {})[0], size * access.tensor.dtype.itemsize)
 
 
 def paced(tiles: Tiles, start: Int, stop: Int) -> Iterator[tuple[Int, Int]]:

@@ -90,7 +90,7 @@ class _Backward(Worker):
 
     def prefetch_gradients(self, iteration: ts.Tile, live: Count) -> None:
         """Other cores read their place in the last segment's products, and must give those cache lines back."""
-        for rows in self.each_row(0, live) if self.prefetches else ():
+        for rows in self.worth_prefetching(live, self.cell.gates * self.cell.hidden):
             for gates in filter(None, (self.out.x, self.out.u)):
                 self.prefetch_own(gates[0], self.in_segment(iteration, rows), len(gates) * self.cell.hidden)
 

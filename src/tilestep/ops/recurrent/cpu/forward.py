@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Generic, NamedTuple
 
 import tilestep.language as ts
@@ -72,9 +73,9 @@ class _Forward(Worker):
     ) -> None:
         self.x, self.results, self.depth = x, results, x.static_size(2)
         cell, tiling = self.cell, self.tiling
-        self.chunk = tiling.chunk_rows // self.group.count  # iterations
+        self.chunk = ts.maximum(1, tiling.chunk_rows // self.group.count)  # iterations
         self.load_states(initial)
-        self.inputs = self.scratch(tiling.chunk_rows, self.depth)
+        self.inputs = self.scratch(tiling.input_rows, self.depth)
         self.fed = self.states[0] if self.extras.keep is None else self.scratch(tiling.capacity, cell.output)
 
         def product(which: int, matrix: Matrices[ts.Tensor], rows: ts.Tensor, depth: int) -> Product:
@@ -85,10 +86,10 @@ class _Forward(Worker):
         self.input = product(0, w_ih, self.inputs, self.depth)
         self.hidden = None if w_hh is None else product(1, w_hh, self.fed, cell.output)
         self.from_input = ts.scratch(
-            product_shape(tiling.chunk_rows, cell.gates, cell.hidden, tiling.units), self.dtype
+            product_shape(tiling.input_rows, cell.gates, cell.hidden, tiling.units), self.dtype
         )
         # A cell that only wants the sums of its two products gets them in one scratch, which leaves more of the cache.
-        self.sums = sum(cell.summed) == cell.gates and not self.replicated
+        self.sums = sum(cell.summed) == cell.gates and not self.replicated and tiling.capacity > 1
         shape = product_shape(tiling.capacity, cell.hidden_gates, cell.hidden, tiling.units)
         self.from_hidden = self.from_input if self.sums else ts.scratch(shape, self.dtype)
 
@@ -103,7 +104,7 @@ class _Forward(Worker):
                 self.inputs[ts.span(count, 1, 1), : self.depth] = self.x[self.group.at(step, rows)]
                 count += 1
         out = self.from_input if exchange.from_input is None else self.half_of(exchange.from_input, number)
-        self.input.compute(count, self.own_blocks, out)
+        self.input.compute(count, partial(self.blocks_of, self.input), out)
         return out
 
     def take_step(
@@ -151,11 +152,10 @@ class _Forward(Worker):
         return live
 
     def prefetch_inputs(self, iteration: ts.Tile) -> None:
-        if self.prefetches:
-            with ts.when(iteration < self.end):
-                step = self.step_at(iteration)
-                for rows in self.each_row(0, self.group.live(step)):
-                    self.x.prefetch((*self.group.at(step, rows), whole(self.depth)))
+        with ts.when(iteration < self.end):
+            step = self.step_at(iteration)
+            for rows in self.worth_prefetching(self.group.live(step), self.depth):
+                self.x.prefetch((*self.group.at(step, rows), whole(self.depth)))
 
     def multiply_hidden(
         self, iteration: ts.Tile, step: ts.Tile, live: Count, out: ts.Tensor, onto: ts.Tile | None
@@ -166,7 +166,13 @@ class _Forward(Worker):
             for rows in self.each_row(0, live):
                 own = rows, whole(self.cell.output)
                 self.fed[own] = fed(self.states[0][own], self.keep(self.place(step, rows)))
-        self.hidden.compute(live, lambda: self.own_blocks(iteration), out, onto)
+        self.hidden.compute(live, partial(self.blocks_of, self.hidden, iteration), out, onto)
+
+    def blocks_of(self, product: Product, iteration: ts.Tile | None = None) -> Iterator[ts.Tile]:
+        for block in self.own_blocks(iteration):
+            if self.tiling.streams:
+                product.prefetch(block + 1 if iteration is None else block + 1 - 2 * (iteration & 1))
+            yield block
 
     def clear_padding(self, step: ts.Tile, live: Count) -> None:
         if self.batch.lengths is not None and self.batch.offsets is None:

@@ -164,7 +164,7 @@ def add_layer(
     tiling, (w_ih, w_hh, params) = schedule.tiling, prepared.weights
     exchange = Exchange[Buffer]()
     if tiling.shared and cell.coupled:
-        kinds = (tiling.chunk_rows, cell.gates), (tiling.capacity, cell.hidden_gates)
+        kinds = (tiling.input_rows, cell.gates), (tiling.capacity, cell.hidden_gates)
         shapes = [matrices.product_shape(rows, gates, cell.hidden, tiling.units) for rows, gates in kinds]
         exchange = Exchange(None, *(exchange_buffer(program, layer, schedule, *shape) for shape in shapes))
     elif tiling.shared:

@@ -187,6 +187,10 @@ class Product:
             live = ts.span(0, self.capacity, count)
             put(live, block, ALL, self._by_panel(self.matrix, live, block))
 
+    def prefetch(self, block: ts.Tile) -> None:
+        if isinstance(self.matrix, Matrix):
+            self.matrix.weights.prefetch((self.direction, block, ALL, ALL))
+
     def _by_panel(self, matrix: Matrix[ts.Tensor], live: ts.Span, block: ts.Tile) -> ts.Tile:
         (weights, bias, scales), coding, panel = matrix, self.coding, (self.direction, block)
         if coding:

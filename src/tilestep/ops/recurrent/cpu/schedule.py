@@ -17,6 +17,8 @@ from tilestep.runtime.system import Caches
 GROUP_ROWS = 64  # the most sequences that one worker takes through time
 CHUNK_ROWS = 96  # the input product is done for this many rows at a time
 _SHORT_CHUNK = 18  # or this many of one sequence, if it is short or the weights stay in L1 anyway
+_ROWS_TO_STREAM = 24  # with fewer, a panel's product is over before the next panel has come
+_CACHED_ROWS = 32  # in a group and in a chunk, if the weights stay in L2: more would only crowd the caches
 _BRIEF_ROWS = 24  # with no more rows than this in a call, rearranging weights costs more than it gains
 _BRIEF_STEP = 128  # the same for a single step, whose rows can fill the vectors
 
@@ -29,6 +31,7 @@ _BARRIER, _BARRIER_PER_WORKER = 1100, 40
 _FIRST_ROW_SHARED, _FURTHER_ROW_SHARED = 0.15, 0.5  # a byte; many rows meet the limit of the link between cores
 _TEAM_LAUNCH = 6500
 _DIRECTIONS_APART = 1.15  # in training, their gradients cross between cores, and their ragged segments are unequal
+_CROWDED = 1.12  # a group of more than `_CACHED_ROWS`
 _TOO_SHORT_TO_SHARE = 3 * _TEAM_LAUNCH
 
 # In the time that a packed matrix takes over one more row.
@@ -93,6 +96,11 @@ class Problem(NamedTuple):
         return self.cell.hidden_gates * self.cell.hidden * self.cell.output * self.weight_bytes
 
     @property
+    def direction_bytes(self) -> int:
+        """Of both of its matrices."""
+        return self.cell.gates * self.cell.hidden * self.inputs * self.weight_bytes + self.hidden_bytes
+
+    @property
     def brief(self) -> bool:
         return self.steps * self.batch <= (_BRIEF_STEP if self.steps == 1 else _BRIEF_ROWS)
 
@@ -104,13 +112,19 @@ class Tiling(NamedTuple):
     tile_units: int  # for an application of a cell that is not coupled, and for a panel of the backward product
     tile_rows: int
     capacity: int  # sequences in a group
-    chunk_rows: int  # of an input product
+    chunk_rows: int  # of an input product, unless one step has more
     shared: bool  # workers share each step's hidden units, and meet after it
     alternate: bool  # the weights overflow a cache, so odd steps walk them backwards and find the last still there
+    streams: bool  # they overflow the last cache too, so each panel is prefetched during the one before
     brief: bool  # matrices among the cell's parameters are used where they lie
     strips: tuple[int, int]  # see `Product`: of the input's weights, and the hidden ones
     codings: tuple[Coding | None, Coding | None]
     paired: bool  # one worker takes both directions: a small step is a chain of waits, and two chains overlap
+
+    @property
+    def input_rows(self) -> int:
+        """The most in an input product."""
+        return max(self.chunk_rows, self.capacity)
 
 
 class Schedule(NamedTuple):
@@ -144,8 +158,12 @@ def choose(problem: Problem, machine: Machine) -> Schedule:
     costs: dict[tuple[int, int, int], float] = {}
     for shares in range(1, min(threads, cdiv(hidden, tile_choices[-1])) + 1):
         gangs = threads // shares
-        balanced = cdiv(cdiv(fewest * problem.directions, gangs) * gangs, problem.directions)
-        counts = {fewest, balanced, max(fewest, gangs // problem.directions), cdiv(fewest, gangs) * gangs}
+        counts = {fewest, max(fewest, gangs // problem.directions)}
+        for least in (fewest, cdiv(batch, _CACHED_ROWS)):  # rounded up, so that every gang has as much to do
+            counts |= {
+                cdiv(cdiv(least * problem.directions, gangs) * gangs, problem.directions),
+                cdiv(least, gangs) * gangs,
+            }
         for groups in [problem.groups] if problem.groups else sorted({min(batch, count) for count in counts}):
             for tile in tile_choices if shares > 1 else tile_choices[:1]:
                 costs[shares, groups, tile] = _cycles(problem, machine, shares, groups, tile, units)
@@ -156,7 +174,8 @@ def choose(problem: Problem, machine: Machine) -> Schedule:
     tile_rows = 1 if capacity == 1 or not cell.has_product else PLAIN_ROWS if problem.brief else 12
     hidden_bytes = problem.hidden_bytes // shares
     alternate = hidden_bytes > machine.caches.l1 * 3 // 4
-    first_strip, second_strip = (_strip_for(rows, vector) for rows in _rows_at_once(problem, groups))
+    rows, overflows_l3 = cdiv(batch, groups), problem.directions * problem.direction_bytes > machine.caches.l3 * 2 // 3
+    first_strip, second_strip = (_strip_for(count, vector) for count in _rows_at_once(problem, groups))
     waits = capacity == shares == 1 and hidden <= vector and not cell.has_product and not problem.backward
     paired = problem.directions == 2 and waits and (groups >= threads or alone < _TOO_SHORT_TO_SHARE)
     tiling = Tiling(
@@ -164,9 +183,10 @@ def choose(problem: Problem, machine: Machine) -> Schedule:
         tile,
         tile_rows,
         capacity,
-        _chunk_rows(problem, machine) if capacity == 1 else CHUNK_ROWS,
+        _chunk_rows(problem, machine, capacity, shares),
         shares > 1,
         alternate,
+        alternate and rows >= _ROWS_TO_STREAM and overflows_l3,
         problem.brief and cell.has_product,
         (first_strip * problem.plain[0], second_strip * problem.plain[1]),
         problem.codings,
@@ -175,7 +195,7 @@ def choose(problem: Problem, machine: Machine) -> Schedule:
     parts = {"directions": problem.directions - paired, "batch": groups, "hidden": shares}
     name = "+".join(f"split-{axis}" for axis, count in parts.items() if count > 1) or "serial"
     why = (
-        f"{name}: {problem.directions} direction(s) x {groups} group(s) of up to {cdiv(batch, groups)} row(s) "
+        f"{name}: {problem.directions} direction(s) x {groups} group(s) of up to {rows} row(s) "
         f"x {shares} share(s) of {hidden} hidden units, on up to {threads} thread(s). Each share reads "
         f"{hidden_bytes / 1024:,.0f} KiB of hidden weights a step (L2 holds {machine.caches.l2 // 1024:,}). "
         f"Estimated {costs[shares, groups, tile] / _HERTZ * 1e6:,.1f} us, the least of {len(costs)} candidate(s); "
@@ -186,11 +206,15 @@ def choose(problem: Problem, machine: Machine) -> Schedule:
     )
 
 
-def _chunk_rows(problem: Problem, machine: Machine) -> int:
-    """For one sequence. Fewer rows take less scratch."""
-    cell = problem.cell
-    size = cell.gates * cell.hidden * problem.inputs * problem.weight_bytes + problem.hidden_bytes
-    is_short = problem.steps < 2 * _SHORT_CHUNK or size <= machine.caches.l1
+def _stays_in_l2(problem: Problem, machine: Machine, shares: int = 1) -> bool:
+    return problem.direction_bytes // shares <= machine.caches.l2 * 3 // 4
+
+
+def _chunk_rows(problem: Problem, machine: Machine, capacity: int, shares: int) -> int:
+    """Fewer rows take less scratch, and more make better use of weights that have come from far."""
+    if capacity > 1:
+        return _CACHED_ROWS if _stays_in_l2(problem, machine, shares) and not problem.plain[0] else CHUNK_ROWS
+    is_short = problem.steps < 2 * _SHORT_CHUNK or problem.direction_bytes <= machine.caches.l1
     return 1 if problem.steps == 1 else _SHORT_CHUNK if is_short else CHUNK_ROWS
 
 
@@ -285,6 +309,8 @@ def _cycles(problem: Problem, machine: Machine, shares: int, groups: int, tile: 
         shared_bytes = 4 * (gates if problem.backward != cell.coupled else output)
         exchange = shared_bytes * (_FIRST_ROW_SHARED + (rows - 1) * _FURTHER_ROW_SHARED)
         total += max(steps - (not cell.coupled), 0) * (_BARRIER + _BARRIER_PER_WORKER * shares + exchange)
+    if rows > _CACHED_ROWS and _stays_in_l2(problem, machine, shares):
+        total *= _CROWDED
     gangs = groups * problem.directions
     if problem.trained and problem.directions > 1 and groups % (machine.threads // shares):
         total *= _DIRECTIONS_APART

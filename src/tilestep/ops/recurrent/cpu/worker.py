@@ -15,7 +15,7 @@ from tilestep.ops.recurrent.cpu.rows import Group
 from tilestep.ops.recurrent.cpu.schedule import Tiling
 
 PADDING = 16  # after each row of scratch, so that rows do not all fall in the same cache sets
-_WORTH_PREFETCHING = 32  # hidden units
+_WORTH_PREFETCHING = 1024  # elements in a step
 Count = int | ts.Tile
 
 
@@ -103,16 +103,18 @@ class Worker(Step):
         start = self.starts[self.direction, ts.worker(2), iteration - self.first]
         return 0, ts.span(start + rows.start, rows.size, rows.valid)
 
-    @property
-    def prefetches(self) -> bool:
-        """Whether the worker's rows of a step are enough to be worth it."""
-        return self.tiling.capacity > 1 and self.cell.hidden >= _WORTH_PREFETCHING and not self.replicated
+    def worth_prefetching(self, live: Count, width: int) -> Iterator[ts.Span]:
+        """Each live row, if together they have enough elements to repay the bookkeeping."""
+        fewest = ts.cdiv(_WORTH_PREFETCHING, width)
+        if self.tiling.capacity >= 2 * fewest and not self.replicated:
+            yield from self.each_row(0, ts.where(live >= fewest, live, 0))
 
     def prefetch(self, step: ts.Tile, live: Count, results: Results[ts.Tensor], tape: Tape[ts.Tensor] | None) -> None:
         """A long call's tape and y are in no cache. They arrive during the product, and the cell need not wait."""
-        for rows in self.each_row(0, live) if self.prefetches else ():
+        taped = 0 if tape is None else tape_width(self.cell, tape.fed is not None)
+        for rows in self.worth_prefetching(live, taped + self.cell.output):
             if tape is not None:
-                self.prefetch_own(tape.x[0], self.group.at(step, rows), tape_width(self.cell, tape.fed is not None))
+                self.prefetch_own(tape.x[0], self.group.at(step, rows), taped)
             for name, tensor in results.by_step(self.cell):
                 self.prefetch_own(tensor, self.group.at(step, rows), self.cell.widths[name])
 

@@ -146,8 +146,7 @@ def _weight_gradients(
             taken = mask is None or mask[place].any()  # what a skipped step was given may be NaN
             for line, (columns, in_block) in zip(lines, overlaps, strict=True):
                 gathered[row - first, in_block] = ts.where(taken, line[columns], 0)
-        for row, _, lines in sources(first + _DEPTH):
-            gates.prefetch((row, own))
+        for _, _, lines in sources(first + _DEPTH):
             for line, (columns, _) in zip(lines, overlaps, strict=True):
                 line.prefetch(columns)
         with ts.when(first + _DEPTH >= end):

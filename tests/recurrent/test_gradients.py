@@ -82,7 +82,7 @@ def test_drawn_sizes_stay_in_bounds(first):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(ts.float16, 2e-3), (ts.bfloat16, 2e-2)])
 def test_sixteen_bit_storage(dtype, tolerance):
-    check(ts.cells.peephole_lstm, (12, 3, 5, 20), dtype=dtype, tolerance=tolerance)
+    check(ts.cells.peephole_lstm, (23, 5, 33, 28), dtype=dtype, tolerance=tolerance)
 
 
 @pytest.mark.parametrize("wrt", [["x"], ["b_hh", "h0"], ["weight_hr"]])

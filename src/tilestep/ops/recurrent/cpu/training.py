@@ -37,6 +37,7 @@ from tilestep.ops.recurrent.cpu.layer import (
     stacked_params,
 )
 from tilestep.ops.recurrent.cpu.matrices import cut_columns
+from tilestep.ops.recurrent.cpu.quantization import coding_for
 from tilestep.ops.recurrent.cpu.schedule import choose
 from tilestep.ops.recurrent.cpu.worker import PADDING, Common
 from tilestep.runtime.program import Buffer, Program
@@ -116,6 +117,7 @@ class _Backward:
         self.segments = _cut(layer, len(self.checkpoints) or _segment_count(layer, program.threads, parts))
         self.iterations = ts.cdiv(layer.batch.steps, len(self.segments))
         self.schedule = choose(problem_of(layer.over(0, self.iterations), backward=True), machine_of(program))
+        self.coding = coding_for(program.target, None, layer.x.dtype, layer.cell.gates * layer.cell.hidden)
         self.rows = self.iterations * layer.batch.size
 
     def _by_row(self, width: int) -> Buffer:
@@ -162,7 +164,9 @@ class _Backward:
                 self._add_weight_gradients(own, tape, out, d, totals.weights[d], accumulate=i + 1 < count)
                 if totals.x:
                     gates = side(joined(out.x), d).view(0)
-                    add_input_gradient(program, own, gates, direction.w_ih, totals.x.view(0), x_is_cleared or d > 0)
+                    add_input_gradient(
+                        program, own, gates, direction.w_ih, totals.x.view(0), x_is_cleared or d > 0, self.coding
+                    )
             for name, share in shares.items():
                 add_sum(program, share.view(None), totals.sequence_inputs[name], accumulate=True)
         for carry, gradient in zip(carried[0], totals.initial, strict=True):
@@ -208,7 +212,9 @@ class _Backward:
         def add(left: Buffer, pairs: list[tuple[Buffer, Buffer | None]], sums: list[Buffer | None], adds: bool) -> None:
             factors = [Factor(source, total) for source, total in pairs if total]
             if factors or any(sums):
-                add_weight_gradients(program, table, matrix(left), factors, layer.extras.mask, ts.leaves(sums), adds)
+                add_weight_gradients(
+                    program, table, matrix(left), factors, layer.extras.mask, ts.leaves(sums), adds, self.coding
+                )
 
         fed = tape.fed or tape.states[0]
         inputs, hidden = (layer.x, wanted.w_ih), (matrix(fed) if self.recompute else side(fed, d), wanted.w_hh)

@@ -69,13 +69,13 @@ class Body:
 
     @cached_property
     def state(self) -> list[Value]:
-        """The carry, without the totals that the step only adds to."""
+        """The carry, without the totals that the step only adds to, unless it has nothing else."""
         readers = readers_in(self.block)
         return [
             old
             for old, new in zip(self.carry, self.following, strict=True)
             if not (new.operator == Map(operator.add) and readers[old] == [new.node] and readers[new] == [None])
-        ]
+        ] or self.carry
 
     def uses_weights(self, node: Node) -> bool:
         """Whether it is a product with a fixed operand, which for many steps at once is one large product."""

@@ -92,9 +92,11 @@ class Division:
         self.whole = dict(zip([*body.xs, *body.fixed], [x.value for x in (*xs, *self.fixed)], strict=True))
         self.stacked: dict[Value, None] = {}
         self.totals: dict[Value, Array] = {}  # of what the loop adds up itself
-        self.contractions: list[Node] = []  # that are summed over all steps at once
+        self.contractions: set[Node] = set()  # that are summed over all steps at once
         stacks = len(body.ys) - summed
-        self.wanted = [*map(self._stack, body.ys[:stacks]), *map(self._sum, body.ys[stacks:])]
+        for _ in range(2):  # what one sum stacks, another need not add up
+            self.totals.clear()
+            self.wanted = [*map(self._stack, body.ys[:stacks]), *map(self._sum, body.ys[stacks:])]
 
     def outputs(self) -> list[Array]:
         self._vectorise(self.before)
@@ -130,11 +132,11 @@ class Division:
         if is_zero(value):
             return lambda: zeros(value.shape, value.dtype)
         if node and value in body.changing and value not in self.stacked:
-            if _is_linear(node) and (self.hoists or not isinstance(node.operator, Reduce)):
+            if _is_linear(node) and not self._reduces_in_loop(node):
                 parts = list(map(self._sum, node.inputs))
                 return lambda: Array(reapplied(node, [part().value for part in parts])[0])
             if self.hoists and _is_contraction(node) and all(map(body.is_small, node.inputs)):
-                self.contractions.append(node)
+                self.contractions.add(node)
                 factors = list(map(self._stack, node.inputs))
                 kept = range(1, 1 + len(value.shape))
                 return lambda: summed_product([factor() for factor in factors], kept).astype(value.dtype)
@@ -146,6 +148,15 @@ class Division:
             return lambda: stack().sum(0)
         self.totals[value] = zeros(value.shape, arithmetic_type(value.dtype))
         return lambda: self.totals[value].astype(value.dtype)
+
+    def _reduces_in_loop(self, node: Node) -> bool:
+        """Whether it adds up rows of whole vectors, which costs less than a total for each row."""
+        if not isinstance(node.operator, Reduce):
+            return False
+        source = unviewed(node.inputs[0])[0]
+        is_in_loop = source.node and source.node not in self.outside and source not in self.stacked
+        is_elementwise = is_in_loop and isinstance(source.operator, Map) and not _is_contraction(source.node)
+        return not self.hoists or (bool(is_elementwise) and recorded(node.outputs[0].size) >= 4 * _FEW)
 
     def _vectorise(self, nodes: set[Node]) -> None:
         for node in self.body.block.nodes:

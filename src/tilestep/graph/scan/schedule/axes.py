@@ -163,7 +163,7 @@ class Axes:
         """Each with the values of which a block would hold only its own part of a sum."""
         everything = [[axis.root for axis in axes] for axes in self._axes.values()]
         twice = {axis for axes in everything for axis in axes if axes.count(axis) > 1}
-        carried = [axis for value in self.body.carry for axis in self.of(value)]
+        carried = [axis for value in self.body.state for axis in self.of(value)]
         free = [axis for axis in dict.fromkeys(carried) if not (axis.is_coupled or axis in twice or axis.units == 1)]
         found = {axis: self._partial_sums(axis) for axis in free}
         return {axis: partial for axis, partial in found.items() if self._add_up(axis, partial)}

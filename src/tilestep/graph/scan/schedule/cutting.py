@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
-from tilestep.graph.nodes import Value
+from tilestep.graph.nodes import Node, Value
 from tilestep.graph.scan.schedule.axes import Axes, Axis, bodies_in, body_of, distinct_shape, inputs_of, moving
 from tilestep.graph.views import Reshape, View
 from tilestep.language import cdiv
@@ -22,10 +22,11 @@ _SMALLEST_ROW = 256  # bytes
 class Cutting:
     def __init__(self, program: Program, axes: Axes) -> None:
         self.axes, self.vector_bytes = axes, program.target.vector_bytes
-        self.carry = axes.body.state or axes.body.carry
+        self.carry = axes.body.state
         self.largest = max(self.carry, key=lambda value: recorded(value.size), default=None)
         working = [node for node in axes.nodes if not isinstance(node.operator, View | Reshape) and not body_of(node)]
-        work = [(recorded(node.inputs[-1].size), axes.of(inputs_of(node)[-1])) for node in working]
+        passes = dict(_passes(axes.body))
+        work = [(recorded(node.inputs[-1].size * passes[node]), axes.of(inputs_of(node)[-1])) for node in working]
         self.work = sum(size for size, _ in work)
         self.partial = {
             axis: partial
@@ -103,6 +104,14 @@ class Cutting:
             return float(recorded(value.size) * value.dtype.itemsize * math.prod(shares))
 
         return math.ceil(sum(map(cut, self.carry)))
+
+
+def _passes(body: Body, count: int = 1) -> Iterator[tuple[Node, int]]:
+    """How often each node runs in a step."""
+    for node in body.block.nodes:
+        yield node, count
+        if inner := body_of(node):
+            yield from _passes(inner, count * node.operator.length)  # type: ignore[attr-defined]
 
 
 def _dividing(units: int, width: int, grain: int, threads: int) -> int:

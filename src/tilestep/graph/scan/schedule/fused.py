@@ -35,6 +35,7 @@ _INLINED = (Map, Reduce, Product, Gather, View, Reshape, Assemble, Custom)
 _MOST_STATEMENTS = 200  # in one kernel
 _WORK_WORTH_SHARING = 200_000  # elements, in all steps
 _STEPS_WORTH_PACKING = 4
+_ROWS_TO_HIDE_STREAMING, _FAR_BEYOND_CACHE = 8, 8
 _MARGIN = 1.15  # for what the estimates leave out: sums across the lanes, and data that crosses between cores
 
 
@@ -62,6 +63,7 @@ def add_fused(program: Program, body: Body, length: int, inputs: Sequence[Buffer
     if program.threads > 1 and best.seconds / recorded(length) > WORTH_SHARING / 2 and best.may_gain_by_sharing:
         shared = trial(None, {}, program.threads)
         best = shared if shared.seconds * _MARGIN < best.seconds else best
+
     if any(len(list(part.outermost.calls)) > _MOST_STATEMENTS for part in best.parts):
         return False
     best.add_to_program()
@@ -128,10 +130,11 @@ class _Schedule:
 
     @property
     def may_gain_by_sharing(self) -> bool:
-        """If threads would stand idle, or each would stream more weights than its own cache holds."""
+        """If threads would stand idle, or each would wait for weights that its own cache does not hold."""
         is_uneven = self.blocks % self.program.threads and self.blocks < 4 * self.program.threads
-        streams = self.cutting.weight_bytes > caches().l2 * 3 // 4
-        return bool(is_uneven) or (streams and not self.cutting.sharing_weights.isdisjoint(self.widths))
+        rows = [recorded(width) for axis, width in self.widths.items() if axis in self.cutting.sharing_weights]
+        held = caches().l2 * 3 // 4 if math.prod(rows) < _ROWS_TO_HIDE_STREAMING else _FAR_BEYOND_CACHE * caches().l2
+        return bool(is_uneven) or (bool(rows) and self.cutting.weight_bytes > held)
 
     def _part(self, runs: Mapping[Axis, Run]) -> Inlined:
         blocked, body = Blocked(self.axes, runs, self.lane), self.body

@@ -129,6 +129,14 @@ def test_a_row_with_a_large_state_skips_its_padding():
     check(*with_gradients(*models, [normal(3, 2, 46), normal(2, 46, 46)]))
 
 
+@pytest.mark.parametrize("batch", [1, 17])
+def test_weights_that_overflow_a_cache(batch):
+    """They are walked backwards at odd steps, by threads that share one sequence or that have their own."""
+    arrays = [normal(5, batch, 4), normal(batch, 530), normal(530, 534) / 30, normal(530), normal(530, 2) / 30]
+    expected = elman(torch, looped)(*[torch.tensor(x).double() for x in arrays])
+    check(elman(g, scanned), arrays, [y.numpy() for y in expected], folds=False, interpret=False)
+
+
 def test_lengths_and_batches_become_symbols():
     planner = None
     for steps, batch in [(5, 3), (7, 2), (9, 4), (1, 1)]:

@@ -172,7 +172,8 @@ def _row_block(rows: int, usual: int) -> int:
 
 
 @kernel(checked=False, static=True)
-def product(arguments: Arguments, *, nest: Nest, depth: Depth) -> None:
+def product(arguments: Arguments, *, nest: Nest, depth: Depth, backwards: ts.Tile | None = None) -> None:
+    """A kernel that this is part of may have it take its blocks `backwards`."""
     dot = nest.terms[depth.term]
     assert isinstance(dot, Dot)
 
@@ -218,4 +219,9 @@ def product(arguments: Arguments, *, nest: Nest, depth: Depth) -> None:
             place.known[depth.term] = total.get()
         place.store(place.term())
 
-    Place.outside(nest, arguments).each_shared(lambda place: place.each(nest.outer, block))
+    outside, axes = Place.outside(nest, arguments), (*nest.shared, *nest.outer)
+    if backwards is None:
+        return outside.each_shared(lambda place: place.each(nest.outer, block))
+    start, stop = outside.own_range(axes)
+    for number in ts.range(start, stop):
+        block(outside.decoded(axes, ts.where(backwards, start + stop - 1 - number, number)))

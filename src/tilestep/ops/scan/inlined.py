@@ -14,9 +14,10 @@ from tilestep.ops.dense import add_copy
 from tilestep.ops.dense.nest import Arguments, Nest
 from tilestep.ops.dense.statement import Load, buffers_of
 from tilestep.runtime.program import Allocation, Buffer, Launchable, Program
-from tilestep.runtime.sizes import is_same, is_zero
+from tilestep.runtime.sizes import is_same, is_zero, recorded
 
 _SECONDS_PER_CALL, _SECONDS_PER_BARRIER = 2e-9, 1e-6
+_SHORTEST_STREAM = 1024  # bytes in a pass; the CPU foresees shorter ones itself
 
 
 @dataclass(eq=False)
@@ -39,6 +40,15 @@ class Call:
         return nest
 
     @property
+    def weight_bytes(self) -> int:
+        """Of a product's packed operand."""
+        depth = self.constants.get("depth")
+        if not depth or not depth.is_packed:
+            return 0
+        panels = self.arguments.tensors[self.nest.terms[depth.term].vectors]
+        return recorded(panels.size) * panels.dtype.itemsize
+
+    @property
     def calls(self) -> Iterator[Call]:
         yield self
 
@@ -50,6 +60,7 @@ class Repeat:
     counts: ts.Shape
     items: list[Call | Repeat] = field(default_factory=list)
     stop: Buffer | None = None
+    streams: Sequence[Buffer] = ()  # each pass's part of the arrays that it runs along
     condition: Condition | None = None
 
     @property
@@ -220,6 +231,13 @@ class Inlined(Program):
         for call in hoisted:
             call.condition = loop.condition
         return hoisted
+
+    def worth_prefetching(self, loop: Repeat) -> list[Buffer]:
+        """A long scan's xs and ys are in no cache. They can arrive during a step's products."""
+        if self.threads > 1 or not any(isinstance(item, Call) and item.weight_bytes for item in loop.items):
+            return []
+        far = [x for x in loop.streams if self.memory(x) not in self.own]
+        return [x for x in far if recorded(x.size) * x.dtype.itemsize >= _SHORTEST_STREAM]
 
     def seconds(self, item: Call | Repeat, threads: int = 1) -> float:
         """An estimate, with this many threads to divide the large statements."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from tilestep.ops.scan.inlined import Call, Inlined, Repeat
 from tilestep.runtime.kernel import kernel
 from tilestep.runtime.program import Allocation, Buffer, Launchable, Program
 from tilestep.runtime.sizes import is_symbol, minimum
+from tilestep.runtime.system import caches
 
 _LINE = 64
 _APART = 4096  # bytes between two workers' temporaries: a CPU fetches ahead as far as the end of a page
@@ -35,6 +36,7 @@ class _Statement:
     arguments: Any
     constants: tuple[tuple[str, Hashable], ...]
     is_shared: bool
+    alternates: bool  # odd passes walk the weights backwards, and find the last ones still in cache
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class _Loop:
     counts: tuple[int | _Number, ...]
     items: tuple[_Item, ...]
     stop: _Tensor | None
+    streams: tuple[_Tensor, ...]  # of which each pass prefetches the next one's part
 
 
 @dataclass(frozen=True)
@@ -138,13 +141,15 @@ class _Bound:
         for condition, run in itertools.groupby(loop.items, lambda item: item.condition):
             own = [self._loop(x, indices) if isinstance(x, Repeat) else self._statement(x, indices) for x in run]
             items += [_Branch(self._tensor(condition.flag, indices), condition.holds, tuple(own))] if condition else own
+        streams = tuple([self._tensor(x, indices) for x in self.inlined.worth_prefetching(loop)])
         counts = [self._number(count) if is_symbol(count) else count for count in loop.counts]
-        return _Loop(tuple(counts), tuple(items), loop.stop and self._tensor(loop.stop, indices))
+        return _Loop(tuple(counts), tuple(items), loop.stop and self._tensor(loop.stop, indices), streams)
 
     def _statement(self, call: Call, indices: list[Any]) -> _Statement:
         leaves = [self._tensor(x, indices) if type(x) is Buffer else self._number(x) for x in ts.leaves(call.arguments)]
         arguments = ts.rebuilt(call.arguments, leaves)
-        return _Statement(call.kernel, arguments, tuple(call.constants.items()), bool(call.nest.shared))
+        alternates = indices[-1] is not None and call.weight_bytes > caches().l2 // 2
+        return _Statement(call.kernel, arguments, tuple(call.constants.items()), bool(call.nest.shared), alternates)
 
 
 @kernel(checked=False, static=True, flush_subnormals=True, elastic=True)
@@ -159,7 +164,9 @@ def fused(tensors: Sequence[ts.Tensor], numbers: Sequence[ts.Tile], *, outermost
     def run(item: _Item, indices: Sequence[ts.Tile], meets: bool) -> None:
         if isinstance(item, _Statement):
             arguments = ts.rebuilt(item.arguments, [given(leaf, indices) for leaf in ts.leaves(item.arguments)])
-            constants: Mapping[str, Any] = dict(item.constants)
+            constants: dict[str, Any] = dict(item.constants)
+            if item.alternates:
+                constants["backwards"] = indices[-1] % 2 == 1
             return item.kernel.definition.body(arguments, **constants)
         if isinstance(item, _Branch):
             with ts.when(given(item.flag, indices)[()] == item.holds):
@@ -167,6 +174,8 @@ def fused(tensors: Sequence[ts.Tensor], numbers: Sequence[ts.Tile], *, outermost
             return None
         done = ts.var(False)
         for number in ts.range(given(item.counts[0]), until=done if item.stop else None):
+            for stream in item.streams:
+                given(stream, [*indices, number + 1]).prefetch(...)
             run_all(item.items, [*indices, number], meets)
             if item.stop:
                 done.set(given(item.stop, [*indices, number])[()])

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 
 from tilestep.graph.nodes import Node, Value
+from tilestep.graph.scan.body import Body
 from tilestep.graph.scan.schedule.axes import Axes, Axis, bodies_in, body_of, distinct_shape, inputs_of, moving
 from tilestep.graph.views import Reshape, View
 from tilestep.language import cdiv

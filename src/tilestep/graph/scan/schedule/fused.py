@@ -85,6 +85,7 @@ def _add_loop(program: Inlined, body: Body, length: int, inputs: Sequence[Buffer
         fixed = [x if x.allocation.kind == "constant" else program.each(x.view(None), loop, steady=True) for x in fixed]
     with program.repeating(loop):
         xs, ys = ([program.each(x, loop) for x in each] for each in (xs, ys))
+        loop.streams = [*xs, *ys]
         for block, condition in branches(program, body, xs):
             following = [program.temporary(x.shape, x.dtype) for x in carry]
             with program.only_if(condition):

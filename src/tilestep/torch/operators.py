@@ -5,7 +5,7 @@ Exported programs hold calls of the first, so it may only gain arguments that ha
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import count
 from typing import Any
 
@@ -14,11 +14,11 @@ from torch import Tensor
 
 from tilestep.ops.recurrent import TORCH_NAMES, UnsupportedOnGpu, torch_name
 from tilestep.recurrent import Recurrence
-from tilestep.torch import calls
+from tilestep.torch import calls, internals
 from tilestep.torch.cells import runner_named
 from tilestep.torch.layers import signature_of
 from tilestep.torch.loop import run_loop
-from tilestep.torch.plans import TORCH_TYPES, resolved
+from tilestep.torch.plans import TORCH_TYPES, resolved, shortcut_key
 
 _ARGUMENTS = (
     "Tensor[] tensors, str names, str cell, SymInt directions, bool batch_first, str save, bool recompute, bool taped, "
@@ -43,17 +43,39 @@ def decoded(tensors: Sequence[Any], *arguments: Any) -> tuple[calls.Call, Mappin
     return calls.Call(runner, described, *tf32_switch), dict(zip(listed, tensors, strict=True)), taped
 
 
-@torch.library.custom_op("tilestep::recurrence", mutates_args=(), schema=f"({_ARGUMENTS}) -> Tensor[]")
-def recurrence(*arguments: Any) -> list[Tensor]:
+def _define(name: str, arguments: str, kernel: Callable[..., list[Tensor]], fake: Callable[..., list[Tensor]]) -> None:
+    """Not by `torch.library.custom_op`, whose wrappers take longer than a short call does."""
+    torch.library.define(name, f"({arguments}) -> Tensor[]", tags=torch.Tag.pt2_compliant_tag)
+    torch.library.impl(name, "default", internals.without_dynamo(kernel))
+    torch.library.register_fake(name, fake)
+
+
+def _shortcut(wanted: str | None, tensors: Sequence[Tensor], *options: Any) -> tuple[Hashable, Sequence[Tensor] | None]:
+    """Its key, and the results if it has been taken. A packed batch's size is not among the shapes."""
+    names, cell, _, batch_first, *_ = options
+    if not tensors or "batch_sizes" in names:
+        return None, None
+    key = shortcut_key(wanted, options, calls.fixed_sizes(tensors[0].shape, batch_first))
+    return key, runner_named(cell).run_again(key, dict(zip(names.split(), tensors, strict=True)))
+
+
+def _recurrence(*arguments: Any) -> list[Tensor]:
     """The results, and then the tape. If that is empty, the backward pass runs the forward one again."""
+    key, found = _shortcut(None, *arguments)
+    if found:
+        return [*found]
     call, given, taped = decoded(*arguments)
-    call, given, x = call.on(given), resolved(given), given["x"]
+    call, given, dtype = call.on(given), resolved(given), torch.promote_types(given["x"].dtype, torch.float32)
+    # Zeros, so that the tape's gaps are the same every time.
+    plan = calls.prepare(call, "forward" if taped else "inference", given, (), torch.zeros)
+
+    def untaped(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        return (results := plan(tensors)) and [*results, tensors[0].new_empty(0, dtype=dtype)]
+
     try:
-        # Zeros, so that the tape's gaps are the same every time.
-        outputs = [*calls.prepare(call, "forward" if taped else "inference", given, (), torch.zeros)([*given.values()])]
+        return [*call.runner.run_and_remember(key, given, plan if taped else untaped, any_sizes=True)]
     except UnsupportedOnGpu:
         return [*map(Tensor.clone, run_loop(call.recurrence, given)), _blanks(call.recurrence, given, taped)[-1]]
-    return outputs if taped else [*outputs, x.new_empty(0, dtype=torch.promote_types(x.dtype, torch.float32))]
 
 
 def blank_results(*arguments: Any) -> list[Tensor]:
@@ -84,20 +106,20 @@ def _backward(ctx: Any, seeds: list[Tensor | None]) -> tuple[Any, ...]:
     return ctx.pull_back(ctx.saved_tensors, seeds[:-1]), *[None] * (len(ctx.needs_input_grad) - 1)
 
 
-recurrence.register_fake(blank_results)
-recurrence.register_autograd(_backward, setup_context=_setup_context)
-
-
-@torch.library.custom_op(
-    "tilestep::recurrence_backward", mutates_args=(), schema=f"(str wanted, {_ARGUMENTS}) -> Tensor[]"
-)
-def recurrence_backward(wanted: str, *arguments: Any) -> list[Tensor]:
+def _recurrence_backward(wanted: str, *arguments: Any) -> list[Tensor]:
     """The tensors are those that `run_backward` takes."""
-    call, inputs, _ = decoded(*arguments)
-    return [gradient.contiguous() for gradient in calls.run_backward(call, inputs, tuple(wanted.split()))]
+    key, found = _shortcut(wanted, *arguments)
+    if not found:
+        call, inputs, _ = decoded(*arguments)
+        found = calls.run_backward(call, inputs, tuple(wanted.split()), key)
+    return [gradient.contiguous() for gradient in found]
 
 
-@recurrence_backward.register_fake
-def _(wanted: str, *arguments: Any) -> list[Tensor]:
+def _blank_gradients(wanted: str, *arguments: Any) -> list[Tensor]:
     given = decoded(*arguments)[1]
     return [given[name].new_empty(given[name].shape) for name in wanted.split()]
+
+
+_define("tilestep::recurrence", _ARGUMENTS, _recurrence, blank_results)
+_define("tilestep::recurrence_backward", f"str wanted, {_ARGUMENTS}", _recurrence_backward, _blank_gradients)
+torch.library.register_autograd("tilestep::recurrence", _backward, setup_context=_setup_context)

@@ -331,3 +331,52 @@ def test_frozen_models(tool):
     for _ in range(2):
         expected = by_hand(delta_rule, zeros | {"x": expected, "k": y + 1, "v": y, "rate": y[..., 0]})[0]
     assert_close([tool(model, (x,))(x)], [expected.double()], 1e-4)
+
+
+@ts.custom_gradient(lambda g, y, w: g)
+def rounded(w):
+    return ts.rint(w * 8) / 8
+
+
+@ts.cell(gates=0, params={"decay": "H", "table": 8}, step_inputs={"period": 1})
+def awkward(x, u, h, *, decay, table, period):
+    """In a skipped row it divides by zero, both as an integer and as a float."""
+    index = (x[:, 0] * 1000).astype(ts.int8) % period[:, 0].astype(ts.int8)
+    return rounded(decay) * h + ts.take(table, index)[:, None] * x / abs(x), {"fired": h > 0}
+
+
+@pytest.mark.parametrize("create_graph", [False, True], ids=["native", "loop"])
+def test_training_on_changing_lengths(create_graph):
+    module = tt.Recurrent(awkward, 4, 4, dtype=torch.float64)
+    decay, table = weights = [*module.parameters()]
+    for steps in (5, 6, 9):
+        x, lengths, h, total = torch.randn(steps, 2, 4).double(), [steps, 2], 0, 0
+        for t in range(steps):
+            chosen = table[(x[t, :, 0] * 1000).clamp(-128, 127).long() % 7]
+            h = (decay + ((decay * 8).round() / 8 - decay).detach()) * h + chosen[:, None] * x[t].sign()
+            total = total + h[: 1 + (t < 2)].square().sum()
+        y, *_ = module(x, lengths=lengths, period=torch.full((steps, 2, 1), 7.0).double(), save=["fired"])
+        found = torch.autograd.grad(y.square().sum(), weights, create_graph=create_graph)
+        assert_close(found, torch.autograd.grad(total, weights))
+    module(x[:, :0], period=x[:, :0, :1])[0].sum().backward()
+    assert decay.grad.tolist() == [0] * 4
+
+
+def test_a_pullback_survives_a_state_that_is_updated_in_place():
+    given = as_keywords(heads, arguments(heads))
+    result, pullback = heads.vjp(**given)
+    expected = pullback(result.y)
+    assert_close(heads.vjp(**given, out=(None, *given["state"]))[1](result.y), [*map(torch.tensor, expected)])
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_a_trace_takes_other_lengths_and_masks():
+    module, x = tt.Recurrent(ts.cells.gru, 4, 4).requires_grad_(False), torch.randn(3, 2, 4)
+    first, second = ((x, torch.tensor(lengths), torch.rand(3, 2) < 0.7) for lengths in ([3, 1], [2, 3]))
+    traced = torch.jit.trace(lambda x, lengths, mask: module(x, None, lengths, mask)[0], first)
+    assert_close([traced(*second)], [module(x, None, *second[1:])[0].double()], 1e-6)
+
+
+def test_a_partly_valid_tile_is_refused():
+    with pytest.raises(ts.KernelError, match="with_valid"):
+        ts.cell(gates=0)(lambda x, u, h: x.with_valid(None, 3).filled(0))(np.zeros((2, 3, 4)))

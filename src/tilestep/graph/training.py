@@ -30,13 +30,13 @@ def add_training(
     given = {buffer.allocation.name: buffer for buffer in program.inputs}
     with new_scope(outermost=True) as scope:
         arguments = [Value(buffer.dtype, buffer.shape, scope=scope) for buffer in given.values()]
-        block, _ = traced(lambda *arrays: function(dict(zip(given, arrays, strict=True))), arguments)
-        sources = [value for name, value in zip(given, block.arguments, strict=True) if name in wanted]
+        block, outside = traced(lambda *arrays: function(dict(zip(given, arrays, strict=True))), arguments)
+        sources = [value for name, value in zip(given, block.arguments, strict=False) if name in wanted]
         active = differentiable(block, sources)
-        replay, pull = linearised(block, list(map(Array, arguments)), sources)
+        replay, pull = linearised(block, [*map(Array, arguments), *outside], sources)
         seeds = {n: Value(y.dtype, y.shape, scope=scope) for n, y in enumerate(block.results) if y in active}
         found = pull([Array(seeds[n]) if n in seeds else None for n in range(len(block.results))])
-        gradients = {name: g.value for name, g in zip(given, found, strict=True) if g is not None}
+        gradients = {name: g.value for name, g in zip(given, found, strict=False) if g is not None}
         results = [y.value for y in replay.results]
         joint = Block.of(scope, [*arguments, *seeds.values()], list(gradients.values()))
         saved = _saved(joint, list(seeds.values()), Block.of(scope, arguments, results))

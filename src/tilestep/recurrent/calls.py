@@ -168,6 +168,10 @@ class Call:
         plan, targets = self._plan(arrays, phase), [*out] if isinstance(out, tuple | list) else [out]
         *results, tape = plan.outputs()
         self._refuse_overwriting(arrays, targets, len(results))
+        if out is not None and not tape.size:  # the backward pass will start from the initial states again
+            initial = {f"{name}0" for name in self.cell.states} & arrays.keys()
+            named = zip(self.cell.array_names, self.values, strict=True)
+            self.values = [arrays[name].copy() if name in initial else value for name, value in named]
         if (memory := recycled(tape.size * tape.dtype.itemsize)) is not None:
             targets += [*[None] * (len(results) - len(targets)), memory.view(tape.dtype)]
         return run_into(plan, list(arrays.values()), targets)

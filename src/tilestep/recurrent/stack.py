@@ -50,7 +50,9 @@ class Stack:
         )
         self.cell, self.precision, self.dtype, sizes = cell, precision, self.frozen.dtype, self.frozen.sizes
         self.hidden_size, self.output_size = sizes.hidden, sizes.output
-        self.input_size = self.frozen.arrays["weight_ih_l0"].shape[1] if cell.gates else 0
+        self.input_size = (
+            self.frozen.arrays["weight_ih_l0"].shape[1] if cell.gates else sizes.known.get(str(cell.shapes["x"][-1]), 0)
+        )
         self.num_layers, self.bidirectional = self.frozen.layers, self.frozen.directions == 2
         self._single_state = len(cell.states) == 1
         self._planner = Planner(

@@ -19,7 +19,7 @@ from tilestep.torch.cells import CellRunner
 from tilestep.torch.layers import layer_by_layer, signature_of, with_indices
 from tilestep.torch.loop import loop_gradients, run_loop
 from tilestep.torch.packed_weights import untrainable
-from tilestep.torch.plans import Run, resolved, shortcut_key
+from tilestep.torch.plans import Run, resolved, shortcut_key, thread_count
 from tilestep.torch.routes import DIRECT, OPERATOR, Route, in_memory, needs_gradient, route_of
 
 
@@ -73,7 +73,8 @@ def direct(call: Call, given: Mapping[str, Tensor]) -> Run:
     if call.runner.frozen_parameters is not None:
         return untrainable(prepare(call, "inference", given), call.runner.frozen_parameters)
     if needs_gradient([*given.values()]):
-        if given["x"].is_cpu and runs_as_scan(signature_of(call.recurrence, given), torch.get_num_threads()):
+        x = given["x"]  # if it is empty, a scan's results are constants, which autograd would refuse
+        if x.is_cpu and x.numel() and runs_as_scan(signature_of(call.recurrence, given), thread_count()):
             return call.runner.scanned.prepare(given, call.recurrence)
         return partial(_train, prepare(call, "forward", given), Backward(call, given))
     return prepare(call, "inference", given)

@@ -15,9 +15,18 @@ from tilestep.ir.types import uint8
 from tilestep.runtime.plan import Plan
 from tilestep.runtime.planner import Axes
 from tilestep.runtime.program import Layout, Program
-from tilestep.runtime.threads import get_num_threads
 from tilestep.torch import tapes
-from tilestep.torch.plans import TORCH_TYPES, Run, Runner, TensorPlan, layout_of, resolved, run_on, shortcut_key
+from tilestep.torch.plans import (
+    TORCH_TYPES,
+    Run,
+    Runner,
+    TensorPlan,
+    layout_of,
+    resolved,
+    run_on,
+    shortcut_key,
+    thread_count,
+)
 from tilestep.torch.routes import DIRECT, in_memory, route_of
 
 SIZES = "sizes"
@@ -61,7 +70,7 @@ class Differentiable(Runner):
         layouts = {name: layout_of(name, tensor) for name, tensor in given.items()}
         if sizes:  # as the shape of an empty array, which is not among the program's inputs
             layouts[SIZES] = Layout.dense(uint8, (0, *sizes))
-        plan = self._planner.plan(layouts, min(torch.get_num_threads(), get_num_threads()), wanted, *details)
+        plan = self._planner.plan(layouts, thread_count(), wanted, *details)
         if not wanted:
             return TensorPlan(plan, given)
         options = {SIZES: sizes} if sizes else {}

@@ -16,8 +16,9 @@ RunLayer = Callable[[Recurrence, dict[str, Tensor]], Sequence[Tensor]]
 
 
 def with_indices(recurrence: Recurrence, given: Mapping[str, Tensor]) -> Recurrence:
-    """Checks the lengths or batch sizes that are on the CPU, and sets the packed batch."""
-    indices = {name: given[name].tolist() for name in INDICES if name in given and given[name].is_cpu}
+    """Checks the lengths or batch sizes that are on the CPU, and sets the packed batch. A trace has no lengths."""
+    names = ["batch_sizes"] if torch.jit.is_tracing() or torch.compiler.is_compiling() else INDICES
+    indices = {name: given[name].tolist() for name in names if name in given and given[name].is_cpu}
     return recurrence.with_indices(given["x"].shape, **indices) if indices else recurrence
 
 

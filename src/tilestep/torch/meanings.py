@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from tilestep.torch.plans import TORCH_TYPES
 
 _SAME_NAME = """
-    add subtract multiply divide floor_divide remainder negative absolute minimum maximum floor sqrt exp log tanh
+    add subtract multiply divide negative absolute minimum maximum floor sqrt exp log tanh
     sigmoid expm1 log1p erf sin cos bitwise_and bitwise_or bitwise_xor not_equal less less_equal
 """
 _REDUCTIONS: dict[str, Any] = {"add": torch.sum, "minimum": torch.amin, "maximum": torch.amax}
@@ -20,6 +21,20 @@ _REDUCTIONS: dict[str, Any] = {"add": torch.sum, "minimum": torch.amin, "maximum
 def widened(tensor: Tensor) -> Tensor:
     """Half types are for storage."""
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+
+def _converted(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """A float that does not fit an integer type saturates, and NaN gives 0."""
+    if not x.is_floating_point() or dtype.is_floating_point or dtype == torch.bool:
+        return x.to(dtype)
+    x, low, high = widened(x), torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    fits = torch.where((x > float(low)) & (x < float(high)), x, 0).to(dtype)
+    return torch.where(x >= float(high), high, torch.where(x <= float(low), low, fits))
+
+
+def _divided(function: Callable[..., Tensor], a: Tensor, b: Tensor) -> Tensor:
+    """By an integer 0, that gives 0, where PyTorch raises."""
+    return function(a, b) if b.is_floating_point() else torch.where(b == 0, 0, function(a, torch.where(b == 0, 1, b)))
 
 
 class _CustomGradient(torch.autograd.Function):
@@ -48,7 +63,9 @@ MEANINGS: dict[str, Callable[..., Any]] = {name: getattr(torch, name) for name i
     "right_shift": torch.bitwise_right_shift,
     "equal": torch.eq,
     "select": torch.where,
-    "convert": lambda x, dtype: x.to(TORCH_TYPES[dtype]),
+    "convert": lambda x, dtype: _converted(x, TORCH_TYPES[dtype]),
+    "floor_divide": partial(_divided, torch.floor_divide),
+    "remainder": partial(_divided, torch.remainder),
     "bitcast": lambda x, dtype: x.view(TORCH_TYPES[dtype]),
     "stop_gradient": Tensor.detach,
     "custom_gradient": lambda result, *arguments, rule: _CustomGradient.apply(rule, result.detach(), *arguments),

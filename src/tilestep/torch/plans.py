@@ -155,7 +155,7 @@ class Runner:
             if not tensor.is_cpu:
                 raise RuntimeError(f"{name} is on {tensor.device}; expected cpu, where {next(iter(given))} is")
         inputs = {name: layout_of(name, tensor) for name, tensor in given.items()}
-        threads = min(torch.get_num_threads(), get_num_threads())
+        threads = thread_count()
         plan, family = self._planner.plan_with_family(inputs, threads, *details)
         return TensorPlan(plan, given, family)
 
@@ -166,6 +166,10 @@ class Runner:
 
     def run_again(self, key: Hashable, given: Mapping[str, Any]) -> Sequence[Tensor] | None:
         return self.shortcuts.run_again(key and (key, *given), [*given.values()])
+
+
+def thread_count() -> int:
+    return min(torch.get_num_threads(), get_num_threads())
 
 
 def shortcut_key(*call: object) -> Hashable:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import tilestep.language as ts
@@ -29,7 +30,8 @@ class ByRow:
 
     def __call__(self, formula: ts.Formula, by_row: Sequence[Any], weights: Sequence[Any] = ()) -> Any:
         """The formula's results for each row. Its last inputs are the weights, which have no axis for the rows."""
-        self._arrays = dict(zip(formula.inputs, [*map(self._only_used, by_row), *weights], strict=True))
+        arrays = [*map(self._only_used, by_row, formula.inputs), *weights]
+        self._arrays = dict(zip(formula.inputs, arrays, strict=True))
         self._differing, self._weights = set(formula.inputs[: len(by_row)]), set(formula.inputs[len(by_row) :])
         for op in formula.operations:
             self._arrays[op.result] = self._result(op)
@@ -47,22 +49,23 @@ class ByRow:
         if value in self._differing:
             return array
         spread = self.meanings["broadcast"](array, shape=self._stored_shape(value))
-        return self._only_used(spread) if value in self._weights else spread
+        return self._only_used(spread, value) if value in self._weights else spread
 
-    def _only_used(self, array: Any) -> Any:
-        if self.used is None:
+    def _only_used(self, array: Any, value: ts.Value) -> Any:
+        if self.used is None or value.dtype not in ts.FLOATS:
             return array
         used = self._reshaped(self.used, (self.rows, *[1] * (len(array.shape) - 1)))
-        return self.meanings["select"](used, array, False)
+        return self.meanings["select"](used, array, 0)
 
     def _result(self, op: ts.Op) -> Any:
-        if op.name == "custom_gradient" or not self._differing.isdisjoint(op.operands):
+        if not self._differing.isdisjoint(op.operands):
             self._differing.add(op.result)
             array = self._custom(op) if op.name == "custom_gradient" else self._on_rows(op)
             return self._reshaped(array, self._stored_shape(op.result))
         if not self._weights.isdisjoint(op.operands):
             self._weights.add(op.result)
-        return self.meanings[op.name](*[self._arrays[value] for value in op.operands], **op.attrs)
+        attrs = {"rule": partial(traced_rule(op).evaluate, self.meanings)} if "rule" in op.attrs else op.attrs
+        return self.meanings[op.name](*[self._arrays[value] for value in op.operands], **attrs)
 
     def _on_rows(self, op: ts.Op) -> Any:
         is_product, broadcasts = op.name in _PRODUCTS, op.is_elementwise or op.name == "broadcast"
@@ -76,10 +79,10 @@ class ByRow:
                 return self._arrays[value]
             shape = (1,) * (len(op.result.shape) - len(value.shape)) * broadcasts + value.shape
             array = self._reshaped(self._for_each_row(value), (self.rows, *shape[dropped:]))
-            return self._only_used(array) if is_product else array
+            return self._only_used(array, value) if is_product else array
 
         result = self.meanings[op.name](*map(operand, op.operands), **self._after_rows(op.attrs))
-        return self._only_used(result) if is_product else result
+        return self._only_used(result, op.result) if is_product or op.name == "take" else result
 
     def _after_rows(self, attrs: Mapping[str, Any]) -> dict[str, Any]:
         changes: dict[str, Callable[[Any], Any]] = {
@@ -97,6 +100,19 @@ class ByRow:
             return ByRow(self.meanings, self.rows)(traced_rule(op), arrays)
 
         return self.meanings[op.name](*map(self._for_each_row, op.operands), rule=rule)
+
+
+def refuse_partial_tiles(formula: ts.Formula) -> None:
+    """Arrays have no valid region."""
+    for op in formula.operations:
+        if op.name in (*_PRODUCTS, "reduce", "fill"):
+            x, other, *rest = op.operands
+            if op.name == "reduce":
+                valid, whole = [other], x.shape[op.attrs["axis"] :][:1]
+            else:
+                valid, whole = rest, x.shape if op.name == "fill" else (*x.shape[-2:], other.shape[-1])
+            if tuple(extent.constant for extent in valid) != whole:
+                raise ts.KernelError("only the gated schedules can run a cell that uses with_valid; slice", op.where)
 
 
 def traced_rule(op: ts.Op) -> ts.Formula:

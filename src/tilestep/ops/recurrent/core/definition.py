@@ -14,7 +14,7 @@ import numpy as np
 
 import tilestep.language as ts
 from tilestep.laziness import cached_property
-from tilestep.ops.recurrent.core.by_row import traced_rule
+from tilestep.ops.recurrent.core.by_row import refuse_partial_tiles, traced_rule
 from tilestep.ops.recurrent.core.sizes import Declared, Dimension, Dimensions, Sizes, dimensions
 from tilestep.runtime.kernel import Kernel
 
@@ -68,8 +68,8 @@ class CellDefinition:
         states = tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))[2:]
         if not states:
             raise TypeError(f"{self.name} must take the input's gates, the hidden gates, and then at least one state")
-        if "y" in states:
-            raise ValueError(f"{self.name} cannot have a state called 'y': the name is taken")
+        if clash := [name for name in states if name == "y" or (name == "x" and not self.gates)]:
+            raise ValueError(f"{self.name} cannot have a state called {clash[0]!r}: the name is taken")
         return states
 
     def _shapes(self) -> dict[str, Dimensions]:
@@ -241,7 +241,8 @@ class SizedCell:
         """Its result is the named values."""
         if dtype not in self.memo:
             self.saved_shapes  # noqa: B018 (one row cannot show that rows are mixed)
-            self.memo[dtype] = ts.Formula(lambda: self.sample(dtype, 1).named)
+            refuse_partial_tiles(formula := ts.Formula(lambda: self.sample(dtype, 1).named))
+            self.memo[dtype] = formula
         return self.memo[dtype]
 
     @cached_property

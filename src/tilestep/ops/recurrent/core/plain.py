@@ -145,11 +145,13 @@ class PlainCall:
         def step(states: list[Any], at_step: list[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
             given = dict(zip(["x", *inputs], at_step, strict=True)) | fixed
             old, taken = after_reset(given.get("reset"), states, self._where), given.get("mask")
+            used = self._used(taken)
             by_row = [*self.gates(given["x"], cell.gates)] if cell.gates else [given["x"]]
             if cell.hidden_gates:
-                by_row += self.gates(self.linear(fed(old[0], keep), w_hh, b_hh), cell.hidden_gates)
+                h = only_where(used, fed(old[0], keep), 0, self._where)
+                by_row += self.gates(self.linear(h, w_hh, b_hh), cell.hidden_gates)
             by_row += [*old, *[given[name] for name in cell.step_inputs | cell.sequence_inputs]]
-            named = ByRow(self.meanings, rows, self._used(taken))(formula, by_row, [*params.values()])
+            named = ByRow(self.meanings, rows, used)(formula, by_row, [*params.values()])
             new, values = settled(cell, named, old, taken, shown.values(), self._where)
             return new, [values[name] for name in shown.values()]
 

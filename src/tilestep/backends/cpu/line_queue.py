@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from tilestep.backends.cpu.emit import Code, Int, Local, Reg
+from tilestep.backends.cpu.emit import Code, Int, Reg
 
 LINE_BYTES = 64
 _MOST_LINES = 4096  # more would leave the cache again before they were used
 _LINES_AT_ONCE = 8
-QUEUE_BYTES = 8 * (_MOST_LINES + _LINES_AT_ONCE)
+QUEUE_BYTES = LINE_BYTES + 8 * (_MOST_LINES + _LINES_AT_ONCE)
 
 
 def prefetch_line(code: Code, address: Reg, to_write: bool = False) -> None:
@@ -16,30 +16,37 @@ def prefetch_line(code: Code, address: Reg, to_write: bool = False) -> None:
 
 
 class LineQueue:
-    """Their addresses, between two cursors. A few entries beyond the last may be written and read."""
+    """Their addresses, between two cursors. A few entries beyond the last may be written and read.
 
-    def __init__(self, entries: Reg, to_write: bool) -> None:
-        self.code, self.entries, self.to_write = entries.code, entries, to_write
-        self.head, self.tail = Local(self.code, 0), Local(self.code, 0)
+    The cursors stay in memory: the products need the registers.
+    """
+
+    def __init__(self, memory: Reg, to_write: bool) -> None:
+        code = self.code = memory.code
+        self.head, self.tail, self.entries = memory, code.offset(memory, 1), code.offset(memory, LINE_BYTES, "i8")
+        self.to_write = to_write
+        code.store(0, self.head)
+        code.store(0, self.tail)
 
     def drop_stale(self) -> None:
         """Lines that the last products left over have been needed by now."""
-        self.tail.set(self.code.select(self.head.get() > 0, 0, self.tail.get()))
-        self.head.set(0)
+        code = self.code
+        code.store(code.select(code.load(self.head) > 0, 0, code.load(self.tail)), self.tail)
+        code.store(0, self.head)
 
     def add(self, address: Reg, size: Int) -> None:
-        code, first, tail = self.code, self.code.cast("ptrtoint", address, "i64"), self.tail.get()
+        code, first, tail = self.code, self.code.cast("ptrtoint", address, "i64"), self.code.load(self.tail)
         lines = code.minimum((first % LINE_BYTES + size + (LINE_BYTES - 1)) // LINE_BYTES, _MOST_LINES - tail)
         offsets = [line * LINE_BYTES for line in range(_LINES_AT_ONCE)]
         for line in code.steps(0, lines, _LINES_AT_ONCE):
             addresses = code.splat(first + line * LINE_BYTES, _LINES_AT_ONCE) + offsets
             code.store(addresses, code.offset(self.entries, tail + line))
-        self.tail.set(tail + lines)
+        code.store(tail + lines, self.tail)
 
     def fetch_some(self) -> None:
-        code, head = self.code, self.head.get()
-        with code.when(head < self.tail.get()):
+        code, head = self.code, self.code.load(self.head)
+        with code.when(head < code.load(self.tail)):
             for i in range(_LINES_AT_ONCE):
                 address = code.load(code.offset(self.entries, head + i))
                 prefetch_line(code, code.cast("inttoptr", address, "ptr"), self.to_write)
-            self.head.set(head + _LINES_AT_ONCE)
+            code.store(head + _LINES_AT_ONCE, self.head)

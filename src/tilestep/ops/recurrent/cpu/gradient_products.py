@@ -86,7 +86,7 @@ class _Block(NamedTuple):
         first, *others = parts
         if not self.coding:
             return first
-        words = padded_scratch(*first.shape, ts.int32)
+        words = padded_scratch(first.shape[0], first.shape[1], ts.int32)
         region = tuple(ts.span(0, size, valid) for size, valid in zip(first.shape, first.valid, strict=True))
         words[region] = joined([first, *(part.filled(0) for part in others)], self.coding.weights)
         return words[region]

@@ -84,8 +84,10 @@ def add_backward(program: Program, layer: Layer, wanted: Gradients, recompute: b
 
     weights = [
         Direction(
-            *(total_of(matrix, parts) for matrix in (direction.w_ih, direction.w_hh)),
-            *(total_of(bias, parts, ts.float64) for bias in (direction.b_ih, direction.b_hh)),
+            total_of(direction.w_ih, parts),
+            total_of(direction.w_hh, parts),
+            total_of(direction.b_ih, parts, ts.float64),
+            total_of(direction.b_hh, parts, ts.float64),
             {name: total_of(gradient) for name, gradient in direction.params.items()},
         )
         for direction in wanted.weights

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 import torch
 from graph_checks import check, normal, plan_for, planner_for
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch.nn import functional
 
 import tilestep as ts
@@ -151,10 +153,23 @@ def test_convolution_with_filters_given_at_run_time():
     check(lambda x, w: g.conv(x, w, pads=[(2, 2)]), [x, w], in_torch(functional.conv1d, x, w, padding=2))
 
 
+@settings(max_examples=60)
+@given(st.randoms(use_true_random=True))
+def test_pooling_an_axis_at_a_time(random):
+    rank = random.randint(1, 3)
+    sizes, strides, dilations = ([random.randint(1, 3) for _ in range(rank)] for _ in range(3))
+    x, pads = normal(2, *[random.randint(7, 12) for _ in sizes]), [random.choices(range(4), k=2) for _ in sizes]
+    spans = [(size - 1) * gap + 1 for size, gap in zip(sizes, dilations, strict=True)]
+    every = np.lib.stride_tricks.sliding_window_view(np.pad(x, [(0, 0), *pads]), spans, range(1, rank + 1))
+    expected = every[:, *[slice(None, None, step) for step in strides + dilations]].max(tuple(range(-rank, 0)))
+    found = g.pool(g.asarray(x), g.Array.max, sizes, strides, dilations, pads, 0)
+    np.testing.assert_array_equal(found.constant, expected)
+
+
 def test_pooling():
     x = normal(2, 20, 9, 31)
     expected = in_torch(functional.max_pool2d, x, kernel_size=3, stride=2, padding=1)
-    check(lambda x: g.windows(x, (3, 3), (2, 2), (1, 1), [(1, 1)] * 2, -np.inf).max((-2, -1)), [x], expected)
+    check(lambda x: g.pool(x, g.Array.max, (3, 3), (2, 2), (1, 1), [(1, 1)] * 2, -np.inf), [x], expected)
 
 
 @pytest.mark.parametrize("mode", ["constant", "reflect", "edge", "wrap"])

@@ -4,7 +4,7 @@ from tilestep.graph.arithmetic import broadcast_shapes
 from tilestep.graph.array import Array, asarray, elementwise, promoted
 from tilestep.graph.cells import recurrence, recurrent
 from tilestep.graph.control import Looped, cond, loop
-from tilestep.graph.convolution import conv, conv_transpose, windows
+from tilestep.graph.convolution import conv, conv_transpose, pool, windows
 from tilestep.graph.fourier import dft
 from tilestep.graph.functions import (
     arange,
@@ -103,6 +103,7 @@ __all__ = [
     "minimum",
     "moveaxis",
     "pad",
+    "pool",
     "power",
     "promoted",
     "recurrence",

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilestep.graph.array import Array
@@ -42,6 +43,42 @@ def windows(
         *map(Step, range(first, x.ndim), gaps),
     ]
     return x.viewed(IndexMap.of((*x.shape[:first], *counts, *sizes), steps, (0,) * x.ndim))
+
+
+def pool(
+    x: Array,
+    reduce: Callable[..., Array],
+    sizes: Sequence[int],
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    pads: Pads,
+    value: Any,
+) -> Array:
+    """`reduce(windows(x, ...), the axes of the taps)`, for a sum or an extreme.
+
+    With padding it takes one axis at a time, and pads only the ends of the first, so that x is not copied.
+    """
+    taps, ones = range(-len(sizes), 0), [1] * (len(sizes) - 1)
+    if not ones or not any(map(any, pads)):
+        return reduce(windows(x, sizes, strides, dilations, pads, value), taps)
+    axis, size, stride, (before, after) = x.ndim - len(sizes), x.shape[-len(sizes)], strides[0], pads[0]
+    span = (sizes[0] - 1) * dilations[0] + 1
+
+    def reduced(rows: Array, ends: tuple[int, int]) -> Array:
+        own = [ends, *[(0, 0)] * len(ones)]
+        return reduce(windows(rows, [sizes[0], *ones], [stride, *ones], [dilations[0], *ones], own, value), taps)
+
+    def run(first: int, end: int) -> Array:
+        low, high = first * stride - before, (end - 1) * stride - before + span
+        return reduced(x.along(axis, slice(max(0, low), min(high, size))), (max(0, -low), max(0, high - size)))
+
+    if is_symbol(size) or not 0 <= min(before, after) <= max(before, after) < span or size < span + stride:
+        rows = reduced(x, pads[0])
+    else:
+        count = _outputs(before + size + after, sizes[0], stride, dilations[0])
+        cuts = [0, -(-before // stride), (before + size - span) // stride + 1, count]
+        rows = concatenate([run(first, end) for first, end in itertools.pairwise(cuts) if first < end], axis)
+    return pool(rows, reduce, sizes[1:], strides[1:], dilations[1:], pads[1:], value)
 
 
 def conv(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -63,13 +64,17 @@ class _Window:
             extra.append((0, last - room if ceil_mode and last < before + size else 0))
         return extra
 
-    def of(self, x: Array, fill: Any, ceil_mode: int) -> Array:
-        """For pooling."""
+    def pooling_pads(self, ceil_mode: int) -> Pads:
         if self.is_same and max(self.dilations) > 1:
             raise g.Unsupported("ONNX Runtime and ONNX differ on auto_pad in dilated pooling")
         each = zip(self.padding(), self.overhang(ceil_mode), strict=True)
-        pads = [(before, after + extra) for (before, after), (_, extra) in each]
-        return g.windows(x, self.taps, self.strides, self.dilations, pads, fill)
+        return [(before, after + extra) for (before, after), (_, extra) in each]
+
+    def of(self, x: Array, fill: Any, ceil_mode: int) -> Array:
+        return g.windows(x, self.taps, self.strides, self.dilations, self.pooling_pads(ceil_mode), fill)
+
+    def pooled(self, x: Array, reduce: Callable[..., Array], fill: Any, ceil_mode: int) -> Array:
+        return g.pool(x, reduce, self.taps, self.strides, self.dilations, self.pooling_pads(ceil_mode), fill)
 
 
 def _filter_window(x: Array, w: Array, kernel_shape: Ints | None, **attributes: Any) -> _Window:
@@ -126,9 +131,10 @@ def MaxPool(
     x: Array, *, ceil_mode: int = 0, storage_order: int = 0, output_count: int, **attributes: Any
 ) -> Array | tuple[Array, Array]:
     window = _Window(x, **attributes)
-    taps = window.of(x, -math.inf if is_float(x.dtype) else np.iinfo(x.dtype).min, ceil_mode)
+    lowest = -math.inf if is_float(x.dtype) else np.iinfo(x.dtype).min
     if output_count == 1:
-        return taps.max(window.axes)
+        return window.pooled(x, Array.max, lowest, ceil_mode)
+    taps = window.of(x, lowest, ceil_mode)
     numbers = g.arange(x.size).reshape(*x.shape[:2], *(window.sizes[::-1] if storage_order else window.sizes))
     numbers = numbers.transpose(0, 1, *window.axes[::-1]) if storage_order else numbers
     shape = (*taps.shape[: x.ndim], math.prod(window.taps))
@@ -139,7 +145,7 @@ def MaxPool(
 
 def AveragePool(x: Array, *, ceil_mode: int = 0, count_include_pad: int = 0, **attributes: Any) -> Array:
     window, wide = _Window(x, **attributes), widened(x)
-    totals = window.of(wide, 0, ceil_mode).sum(window.axes)
+    totals = window.pooled(wide, Array.sum, 0, ceil_mode)
     uncounted = window.overhang(ceil_mode) + ([] if count_include_pad else window.padding())
     if not any(before or after for before, after in uncounted):
         return (totals / math.prod(window.taps)).astype(x.dtype)
@@ -150,7 +156,7 @@ def AveragePool(x: Array, *, ceil_mode: int = 0, count_include_pad: int = 0, **a
 
 def LpPool(x: Array, *, ceil_mode: int = 0, p: int = 2, **attributes: Any) -> Array:
     window = _Window(x, **attributes)
-    totals = window.of(g.power(abs(widened(x)), p), 0, ceil_mode).sum(window.axes)
+    totals = window.pooled(g.power(abs(widened(x)), p), Array.sum, 0, ceil_mode)
     return g.power(totals, 1 / p).astype(x.dtype)
 
 

@@ -29,6 +29,7 @@ _TAPS_TO_POINTS = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0,
 _WIDEST_DILATION = 16
 _FEWEST_OUTPUTS = 128  # positions; with fewer, reading the larger weights takes longer than the products that are saved
 _LEAST_WORK = {1: 32, 2: 10}  # channels * columns / (channels + columns), to pay for the transforms along so many axes
+_SAME_CACHE_SET = 4096  # bytes apart
 _PATCHES = 24  # multiplied at once
 _SECONDS = 1e-11  # for each multiply-add of the plain way
 
@@ -73,6 +74,8 @@ def slides_of(statement: Statement, fixed_only: bool) -> list[Slide]:
     has_other_axes = any(sizes[axis] != 1 for axis in statement.kept if axis not in rows + columns)  # such as groups
     if len(slides) not in _LEAST_WORK or len(depth) != 1 or not is_dense_along(a, depth[0]) or has_other_axes:
         return []
+    if recorded(statement.out.strides[columns[0]]) * statement.out.dtype.itemsize % _SAME_CACHE_SET == 0:
+        return []  # each vector of outputs would be scattered over lines that evict each other
     channels, width = sizes[depth[0]], sizes[columns[0]]
     gains = channels * width >= _LEAST_WORK[len(slides)] * (channels + width)
     counts = any(isinstance(term, Position) for term in statement.terms)

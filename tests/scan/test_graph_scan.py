@@ -105,7 +105,7 @@ def test_a_long_scan_goes_in_segments(rows, reverse, monkeypatch):
         monkeypatch.setattr(segments, name, limit)
     models = elman(g, partial(scanned, reverse=reverse)), elman(torch, partial(looped, reverse=reverse))
     planner, workspaces = None, set()
-    for steps in (13, 41) if reverse else (16, 40):
+    for steps in (13, 41) if reverse else (20, 40):
         both, arrays, expected = with_gradients(*models, [normal(steps, 3, 4), *ELMAN[1:]])
         planner = planner or planner_for(both)
         assert_close(plan_for(planner, *arrays)(*arrays), expected)

@@ -17,7 +17,7 @@ from tilestep.graph.nodes import NDArray, Unsupported, Value, apply
 from tilestep.ir import types as t
 from tilestep.ir.symbols import Symbol, as_size
 from tilestep.language.promotion import promote
-from tilestep.language.tile import unpacked
+from tilestep.language.tile import expand_ellipsis, unpacked
 from tilestep.ops.dense.nest import identity
 from tilestep.runtime.program import sliced
 from tilestep.runtime.sizes import is_same
@@ -138,15 +138,10 @@ class Array:
 
     def __getitem__(self, key: Any) -> Array:
         """Basic indexing: ints, slices, None and `...`."""
-        items = list(key) if type(key) is tuple else [key]
-        unnamed = self.ndim - sum(item is not None and item is not Ellipsis for item in items)
-        if unnamed < 0:
-            raise IndexError(f"{self.ndim - unnamed} indices were given for shape {self.shape}")
-        at = next((i for i, item in enumerate(items) if item is Ellipsis), len(items))
         shape: list[int] = []
         start: list[int] = []
         steps: list[Step | None] = []
-        for item in items[:at] + [slice(None)] * unnamed + items[at + 1 :]:
+        for item in expand_ellipsis(key, self.ndim):
             if item is None:
                 shape.append(1)
                 steps.append(None)

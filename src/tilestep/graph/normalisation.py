@@ -6,14 +6,19 @@ from tilestep.graph.array import Array, Axes, widened
 from tilestep.graph.functions import exp, log1p, sqrt, where
 
 
+def _below_greatest(x: Array, axis: Axes) -> Array:
+    wide = widened(x)
+    return wide - wide.max(axis, keepdims=True)
+
+
 def softmax(x: Array, axis: Axes = -1) -> Array:
-    powers = exp(widened(x) - widened(x).max(axis, keepdims=True))
+    powers = exp(_below_greatest(x, axis))
     return (powers * (1 / powers.sum(axis, keepdims=True))).astype(x.dtype)
 
 
 def log_softmax(x: Array, axis: Axes = -1) -> Array:
     """The greatest element's 1 is kept out of the sum, so that a probability near 1 does not give 0."""
-    shifted = widened(x) - widened(x).max(axis, keepdims=True)
+    shifted = _below_greatest(x, axis)
     ties = (shifted == 0).astype(shifted.dtype).sum(axis, keepdims=True) - 1
     others = where(shifted == 0, 0, exp(shifted)).sum(axis, keepdims=True)
     return (shifted - log1p(others + ties)).astype(x.dtype)

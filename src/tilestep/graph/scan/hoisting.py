@@ -155,7 +155,7 @@ class Division:
             return False
         source = unviewed(node.inputs[0])[0]
         is_in_loop = source.node and source.node not in self.outside and source not in self.stacked
-        is_elementwise = is_in_loop and isinstance(source.operator, Map) and not _is_contraction(source.node)
+        is_elementwise = is_in_loop and isinstance(source.operator, Map) and not _is_contraction(source)
         return not self.hoists or (bool(is_elementwise) and recorded(node.outputs[0].size) >= 4 * _FEW)
 
     def _vectorise(self, nodes: set[Node]) -> None:
@@ -219,7 +219,7 @@ def _is_linear(node: Node) -> bool:
     return False
 
 
-def _is_contraction(node: Node) -> bool:
+def _is_contraction(node: Node | Value) -> bool:
     """A product, or an outer product."""
     is_product = isinstance(node.operator, Product) or node.operator == Map(operator.mul)
     return is_product and all(map(is_reused, node.inputs))

@@ -17,7 +17,7 @@ from tilestep.graph.views import unviewed
 from tilestep.ir.types import TileType
 from tilestep.language import cdiv, next_power_of_two
 from tilestep.runtime.program import Buffer, Program
-from tilestep.runtime.sizes import advice, recorded
+from tilestep.runtime.sizes import advice, is_symbol, recorded
 
 _FEWEST_ROWS = 128  # of a segment's products
 _FEWEST_SEGMENTS = 3
@@ -44,12 +44,12 @@ class _Segmented(Scan):
     size: int = 1
 
     def add_to(self, program: Program, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
-        add_function(
-            program,
-            lambda arrays: _in_segments(self.body, arrays, self.length, self.size, self.reverse, 0),
-            inputs,
-            outputs,
-        )
+        def outputs_of(arrays: list[Array]) -> list[Array]:
+            if program.is_exported and is_symbol(self.length):  # which holds one schedule for all lengths
+                return Division(self.body, arrays, self.length, self.reverse, 0).outputs()
+            return _in_segments(self.body, arrays, self.length, self.size, self.reverse, 0)
+
+        add_function(program, outputs_of, inputs, outputs)
 
 
 def _segment_size(whole: Division) -> int | None:
@@ -80,8 +80,10 @@ def _segment_size(whole: Division) -> int | None:
 def _in_segments(
     body: Body, inputs: Sequence[Array], length: int, size: int, reverse: bool, summed: int
 ) -> list[Array]:
-    if length % size == 0:
-        return _whole_segments(body, inputs, length // size, size, reverse, summed)
+    # A remainder has kernels of its own to compile, but with them the plan holds for any length.
+    near = sorted(range(size * 2 // 3 + 1, size * 3 // 2 + 1), key=lambda each: abs(each - size))
+    if (even := next((each for each in near if not recorded(length) % each), None)) and length % even == 0:
+        return _whole_segments(body, inputs, length // even, even, reverse, summed)
     count = (length - 2) // size  # one step alone would be another case to compile
     rest, carried, (first, xs, fixed) = length - count * size, body.carried, body.split(inputs)
     early, late = (slice(rest, None), slice(rest)) if reverse else (slice(count * size), slice(count * size, None))

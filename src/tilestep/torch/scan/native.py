@@ -58,6 +58,7 @@ def prepare(recording: Recording, tensors: Sequence[Tensor], sizes: tuple[int, .
         steps = slice(sizes[0] - made, None) if reverse else slice(made)
         if not needs_gradient(tensors):
             return [*results[:carried], *[y[steps] for y in results[carried:]]]
+        del results
         cut = [x[steps] if 0 <= place - carried < scanned else x for place, x in enumerate(tensors)]
         return _scans(_named(cut), recording, reverse, False, sizes=(made, *sizes[1:]))
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import tilestep as ts
 from tilestep.ir.symbols import Record
 from tilestep.runtime.placement import place
+from tilestep.runtime.threads import RUNTIME
 
 
 @ts.kernel
@@ -154,3 +155,9 @@ def test_a_long_chain_needs_two_temporaries():
     plan = ts.Plan(program)
     assert plan(np.array([5]))[0].item() == 3005
     assert plan.workspace_bytes == 2 * 1024 + 128
+
+
+def test_a_hosted_plan_needs_its_framework(monkeypatch):
+    monkeypatch.setattr(RUNTIME, "host", [0] * len(RUNTIME.host))
+    with pytest.raises(ValueError, match=r"import tilestep\.torch"):
+        ts.Plan(ts.Program(), hosted=True)

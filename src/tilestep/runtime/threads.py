@@ -95,12 +95,14 @@ class _Runtime:
 
     def entry(self, table: np.ndarray[Any, Any]) -> Callable[..., Any]:
         """The entry point as a built-in function, with `table` as its `self`."""
-        self._load_once()
         if table[Table.HOSTED]:
             return self.first_that_fits([table], [], hosted=True)
+        self._load_once()
         return _new_function(self._entry, table, None)
 
     def first_that_fits(self, tables: list[Any], recipes: list[Any], hosted: bool) -> Callable[..., Any]:
+        if hosted and not self.host[Host.TENSOR_CLASS]:
+            raise ValueError("a hosted plan needs its framework; import tilestep.torch first")
         self._load_once()
         return _new_function(self._on_tensors if hosted else self._first_that_fits, (tables, recipes), None)
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from tilestep.backends.cpu.emit import Code, Int, Reg
+from tilestep.ir.nodes import Block, Op
 
 LINE_BYTES = 64
 _MOST_LINES = 4096  # more would leave the cache again before they were used
@@ -13,6 +16,17 @@ QUEUE_BYTES = LINE_BYTES + 8 * (_MOST_LINES + _LINES_AT_ONCE)
 def prefetch_line(code: Code, address: Reg, to_write: bool = False) -> None:
     intent, nearest_cache, data = (code.constant(n, "i32") for n in (int(to_write), 3, 1))
     code.call("llvm.prefetch.p0", "void", address, intent, nearest_cache, data)
+
+
+def queued(block: Block, around: bool = False) -> Iterator[Op]:
+    """The prefetches whose nearest products have several rows, and so the time to fetch them bit by bit."""
+    heights = [op.result.shape[0] for op in block.walk() if op.name == "dot"]
+    waits = max(heights) > 1 if heights else around
+    for op in block.ops:
+        if op.name == "prefetch" and waits:
+            yield op
+        for inner in op.blocks:
+            yield from queued(inner, waits)
 
 
 class LineQueue:

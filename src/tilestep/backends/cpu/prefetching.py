@@ -1,13 +1,15 @@
 """`Tensor.prefetch` puts cache lines in a queue, and the products that follow fetch a few of them now and then.
 
-All at once, they would fill the CPU's own queue of misses, and take as long as reading them.
+All at once, they would fill the CPU's own queue of misses, and take as long as reading them. Products of one
+row have no slot to spare, so beside those the lines are fetched at once.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tilestep.backends.cpu.emit import Int
+from tilestep.backends.cpu.emit import Int, Reg
+from tilestep.backends.cpu.line_queue import LINE_BYTES, prefetch_line
 from tilestep.backends.cpu.memory import locate
 from tilestep.backends.cpu.nest import Cursor, Index
 from tilestep.backends.cpu.tiles import STATEMENTS, Tiles, lowers
@@ -18,17 +20,35 @@ _PASSES_BETWEEN = 16  # memory delivers about one handful of lines meanwhile
 
 @lowers(STATEMENTS, "prefetch")
 def _prefetch(tiles: Tiles, op: Op) -> None:
-    access, queue = Access.of(op), tiles.queues.get(op)
-    last, region = len(access.shape) - 1, tiles.limited(access.shape, access.valid)
-    if queue is None or last not in access.steps or access.tensor.strides[access.steps.index(last)] != 1:
+    if not tiles.target.isa.prefetches:
         return
-    queue.drop_stale()
-    size, strides = tiles.nests.least(region[-1]), access.tensor.strides
-    if last and isinstance(size, int) and last - 1 in access.steps and strides[access.steps.index(last - 1)] == size:
-        last, size = last - 1, size * tiles.nests.least(region[-2])  # the rows lie end to end
-    for row in tiles.nests.rows(region[:last]):
-        first = Cursor((*row, *[Index(0)] * (len(region) - last)), 1)
-        queue.add(locate(tiles, op, first, {})[0], size * access.tensor.dtype.itemsize)
+    if queue := tiles.queues.get(op):
+        queue.drop_stale()
+        for address, size in _stretches(tiles, op):
+            queue.add(address, size)
+        return
+    code, to_write = tiles.code, op.operands[0] in tiles.function.written()
+    for address, size in _stretches(tiles, op):
+        for offset in code.steps(0, size, LINE_BYTES, unroll=8):
+            prefetch_line(code, code.offset(address, offset, "i8"), to_write)
+
+
+def _stretches(tiles: Tiles, op: Op) -> Iterator[tuple[Reg, Int]]:
+    """The address and the bytes of each row, or of several if they lie end to end. None if rows are not dense."""
+    access = Access.of(op)
+    region, strides = (
+        tiles.limited(access.shape, access.valid),
+        dict(zip(access.steps, access.tensor.strides, strict=True)),
+    )
+    axis = len(region) - 1
+    if strides.get(axis) != 1:
+        return
+    size = tiles.nests.least(region[axis])
+    if isinstance(size, int) and strides.get(axis - 1) == size:
+        axis, size = axis - 1, size * tiles.nests.least(region[axis - 1])
+    for row in tiles.nests.rows(region[:axis]):
+        first = Cursor((*row, *[Index(0)] * (len(region) - axis)), 1)
+        yield locate(tiles, op, first, {})[0], size * access.tensor.dtype.itemsize
 
 
 def paced(tiles: Tiles, start: Int, stop: Int) -> Iterator[tuple[Int, Int]]:

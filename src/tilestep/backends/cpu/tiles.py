@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from tilestep.backends.cpu.elementwise import ARITHMETIC, ELEMENT, convert, literal, rounded
 from tilestep.backends.cpu.emit import Code, Int, Local, Reg
 from tilestep.backends.cpu.fusion import Fusion, only_unit_axes_change
-from tilestep.backends.cpu.line_queue import QUEUE_BYTES, LineQueue
+from tilestep.backends.cpu.line_queue import QUEUE_BYTES, LineQueue, queued
 from tilestep.backends.cpu.nest import (
     MOST_BOUNDS,
     Bounds,
@@ -64,9 +64,9 @@ class Tiles:
         self.queues = self._line_queues() if target.isa.prefetches else {}
 
     def _line_queues(self) -> dict[Op, LineQueue]:
-        """For each prefetch. Those of the tensors that the kernel writes share one, and so do the others."""
+        """For each prefetch that waits. Those of the tensors that the kernel writes share one, and so do the others."""
         written = self.function.written()
-        intents = {op: op.operands[0] in written for op in self.function.ops("prefetch")}
+        intents = {op: op.operands[0] in written for op in queued(self.function.body)}
         queues = {writes: LineQueue(self.reserve(QUEUE_BYTES), writes) for writes in sorted(set(intents.values()))}
         return {op: queues[writes] for op, writes in intents.items()}
 

@@ -54,10 +54,8 @@ def reverse_recurrence(
                     state[rows, part] = value
         if w_hh is not None and tiling.shared:
             ts.barrier(axis=0)
-        with ts.when(iteration > worker.first):
-            following = worker.step_at(iteration - 1)
-            worker.prefetch(following, worker.group.live(following), seeds, None if recomputed_tape else tape)
-            worker.prefetch_gradients(iteration - 1, worker.group.live(following))
+        worker.prefetch(iteration - 1 - worker.ahead, seeds, None if recomputed_tape else tape)
+        worker.prefetch_gradients(iteration - 1 - worker.ahead)
         if w_hh is not None:
             shared = None if exchange is None else worker.half_of(exchange, iteration)
             worker.pull_through_product(d_hidden, w_hh, iteration, live, shared)
@@ -88,9 +86,9 @@ class _Backward(Worker):
     def add_to_sequence_input(self, name: str, place: Place, gradient: ts.Tile) -> None:
         self.totals[name][place.own_rows, place.columns(self.cell.sequence_inputs[name])] += gradient
 
-    def prefetch_gradients(self, iteration: ts.Tile, live: Count) -> None:
-        """Other cores read their place in the last segment's products, and must give those cache lines back."""
-        for rows in self.worth_prefetching(live, self.cell.gates * self.cell.hidden):
+    def prefetch_gradients(self, iteration: ts.Tile) -> None:
+        """The last segment's products may have taken their place to another core's cache."""
+        for _, rows in self.worth_prefetching(iteration, self.cell.gates * self.cell.hidden):
             for gates in filter(None, (self.out.x, self.out.u)):
                 self.prefetch_own(gates[0], self.in_segment(iteration, rows), len(gates) * self.cell.hidden)
 

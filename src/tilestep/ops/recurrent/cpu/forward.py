@@ -121,8 +121,10 @@ class _Forward(Worker):
         shared = exchange.from_hidden
         from_hidden = self.from_hidden if shared is None else self.half_of(shared, iteration)
         self.reset_states(step, live)
-        self.prefetch(step, live, self.results, tape if self.starts is None else None)
-        self.prefetch_inputs(iteration + self.chunk)
+        if self.tiling.capacity > 1 or tape is not None:
+            self.prefetch(iteration + self.ahead, self.results, tape if self.starts is None else None)
+            for later, rows in self.worth_prefetching(iteration + self.chunk, self.depth):
+                self.x.prefetch((*self.group.at(later, rows), whole(self.depth)))
         self.multiply_hidden(iteration, step, live, from_hidden, done if self.sums else None)
         if self.replicated:
             ts.barrier(axis=0)
@@ -150,12 +152,6 @@ class _Forward(Worker):
                 ts.barrier(axis=0)
                 self.receive(outgoing, live)
         return live
-
-    def prefetch_inputs(self, iteration: ts.Tile) -> None:
-        with ts.when(iteration < self.end):
-            step = self.step_at(iteration)
-            for rows in self.worth_prefetching(self.group.live(step), self.depth):
-                self.x.prefetch((*self.group.at(step, rows), whole(self.depth)))
 
     def multiply_hidden(
         self, iteration: ts.Tile, step: ts.Tile, live: Count, out: ts.Tensor, onto: ts.Tile | None

@@ -15,6 +15,7 @@ from tilestep.ops.recurrent.cpu.rows import Group
 from tilestep.ops.recurrent.cpu.schedule import Tiling
 
 PADDING = 16  # after each row of scratch, so that rows do not all fall in the same cache sets
+_STEPS_AHEAD = 5  # that one sequence prefetches
 _WORTH_PREFETCHING = 1024  # elements in a step
 Count = int | ts.Tile
 
@@ -50,6 +51,7 @@ class Worker(Step):
         self.share: Count = ts.worker(0) if tiling.shared else 0
         self.shares: Count = ts.workers(0) if tiling.shared else 1
         self.replicated, self.tiles = tiling.shared and cell.coupled, ts.cdiv(cell.hidden, tiling.tile_units)
+        self.ahead = _STEPS_AHEAD if tiling.capacity == 1 else 0  # a batch's product lasts long enough by itself
         self.first_tile, self.end_tile = self._evenly(self.tiles)
         # Loaded ahead of every loop, a matrix that the cell transposes is transposed once.
         for name, shape in cell.params.items():
@@ -103,16 +105,20 @@ class Worker(Step):
         start = self.starts[self.direction, ts.worker(2), iteration - self.first]
         return 0, ts.span(start + rows.start, rows.size, rows.valid)
 
-    def worth_prefetching(self, live: Count, width: int) -> Iterator[ts.Span]:
-        """Each live row, if together they have enough elements to repay the bookkeeping."""
-        fewest = ts.cdiv(_WORTH_PREFETCHING, width)
-        if self.tiling.capacity >= 2 * fewest and not self.replicated:
-            yield from self.each_row(0, ts.where(live >= fewest, live, 0))
+    def worth_prefetching(self, iteration: ts.Tile, width: int) -> Iterator[tuple[ts.Tile, ts.Span]]:
+        """The step and each live row of an iteration, if the launch has it, and if it repays the bookkeeping."""
+        fewest = 1 if self.tiling.capacity == 1 else ts.cdiv(_WORTH_PREFETCHING, width)
+        if fewest <= ts.cdiv(self.tiling.capacity, 2) and not self.replicated:
+            with ts.when((self.first <= iteration) & (iteration < self.end)):
+                step = self.step_at(iteration)
+                live = self.group.live(step)
+                for rows in self.each_row(0, ts.where(live >= fewest, live, 0)):
+                    yield step, rows
 
-    def prefetch(self, step: ts.Tile, live: Count, results: Results[ts.Tensor], tape: Tape[ts.Tensor] | None) -> None:
-        """A long call's tape and y are in no cache. They arrive during the product, and the cell need not wait."""
+    def prefetch(self, iteration: ts.Tile, results: Results[ts.Tensor], tape: Tape[ts.Tensor] | None) -> None:
+        """The tape and y are in no cache, or in another core's. They arrive meanwhile, and the cell need not wait."""
         taped = 0 if tape is None else tape_width(self.cell, tape.fed is not None)
-        for rows in self.worth_prefetching(live, taped + self.cell.output):
+        for step, rows in self.worth_prefetching(iteration, taped + self.cell.output):
             if tape is not None:
                 self.prefetch_own(tape.x[0], self.group.at(step, rows), taped)
             for name, tensor in results.by_step(self.cell):

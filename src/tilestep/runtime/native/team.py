@@ -230,9 +230,8 @@ class TeamCode:
             with code.loop(0, 8):
                 self._pause(code)
                 with code.when(seat.acquire(Seat.STATE).equals(_POSTED)):
-                    seat.follow(Seat.JOB).prefetch(LINE)
+                    seat.follow(Seat.JOB).prefetch(1)
                     seat.follow(Seat.ARGUMENTS).prefetch(seat[Seat.WORDS])
-                    seat.at(Seat.PROGRESS).prefetch(1, to_write=True)
                     with code.when(seat.replace(Seat.STATE, _POSTED, _RUNNING)):
                         code.call("work", "void", seat.follow(Seat.JOB).pointer, thread)
                         seat.release(Seat.STATE, _IDLE)

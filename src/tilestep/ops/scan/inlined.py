@@ -167,7 +167,7 @@ class Inlined(Program):
         return {self.memory(call.arguments.out) for call in item.calls}
 
     def carry_over(self, new: Buffer, old: Buffer) -> None:
-        """Ends a pass by replacing `old`, in place if that can be. Both are whole temporaries, laid out alike."""
+        """Ends a pass by replacing `old`, in place if that can be. `new` is a whole temporary, and both are dense."""
         items = self._current.items
         writers = [item for item in items if new.allocation in self._writes(item)]
         if len(writers) == 1 and isinstance(writer := writers[0], Call) and self._may_overwrite(writer, old):
@@ -179,7 +179,7 @@ class Inlined(Program):
                 (after if waits else before).append(item)
                 if waits:
                     read, written = read | self._reads(item), written | self._writes(item)
-            if not any(old.allocation in self._reads(item) for item in after[1:]):
+            if not any(self.memory(old) in self._reads(item) for item in after[1:]):
                 items[at:] = before + after
                 self._origins[new.allocation] = Origin(old.transpose())
                 return
@@ -192,7 +192,7 @@ class Inlined(Program):
             for number in buffers_of(term):
                 buffer = call.arguments.tensors[number]
                 is_aligned = isinstance(term, Load) and axes[number] == axes[-1] and buffer[1:] == out[1:]
-                if self.memory(buffer) is old.allocation and not (is_aligned and buffer.allocation is old.allocation):
+                if self.memory(buffer) is self.memory(old) and not (is_aligned and buffer.allocation is old.allocation):
                     return False
         return True
 

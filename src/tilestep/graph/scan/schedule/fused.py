@@ -36,6 +36,7 @@ _MOST_STATEMENTS = 200  # in one kernel
 _WORK_WORTH_SHARING = 200_000  # elements, in all steps
 _STEPS_WORTH_PACKING = 4
 _ROWS_TO_HIDE_STREAMING, _FAR_BEYOND_CACHE = 8, 8
+_LARGE_TOTAL = 4096  # elements; threads would share the cache lines of smaller ones
 _MARGIN = 1.15  # for what the estimates leave out: sums across the lanes, and data that crosses between cores
 
 
@@ -77,7 +78,13 @@ def _add_loop(program: Inlined, body: Body, length: int, inputs: Sequence[Buffer
         return add_block(
             program, body.block, [*first, *[x.view(0) for x in xs], *fixed], [*last, *[y.view(0) for y in ys]]
         )
-    carry = [program.temporary(x.shape, x.dtype) for x in first]
+    # A large total, such as a weight's gradient, grows where it is wanted.
+    carry = [
+        x
+        if value not in body.state and recorded(x.size) >= _LARGE_TOTAL and x.is_dense
+        else program.temporary(x.shape, x.dtype)
+        for value, x in zip(body.carry, last, strict=True)
+    ]
     for source, target in zip(first, carry, strict=True):
         dense.add_copy(program, source, target)
     loop = Repeat((length,), stop=program.temporary((), bool) if body.stops else None)
@@ -93,7 +100,8 @@ def _add_loop(program: Inlined, body: Body, length: int, inputs: Sequence[Buffer
                 for new, old in zip(following, carry, strict=True):
                     program.carry_over(new, old)
     for source, target in zip(carry, last, strict=True):
-        dense.add_copy(program, source, target)
+        if source is not target:
+            dense.add_copy(program, source, target)
 
 
 @dataclass(eq=False)

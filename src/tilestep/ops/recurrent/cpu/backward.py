@@ -10,6 +10,7 @@ from tilestep.ops.recurrent.core.definition import SizedCell
 from tilestep.ops.recurrent.core.layer import Results
 from tilestep.ops.recurrent.core.step import Place, fed
 from tilestep.ops.recurrent.core.tape import StepGradients, Tape
+from tilestep.ops.recurrent.cpu.quantization import encode_row
 from tilestep.ops.recurrent.cpu.schedule import Tiling
 from tilestep.ops.recurrent.cpu.worker import Common, Count, Worker, whole
 from tilestep.runtime.kernel import kernel
@@ -32,8 +33,9 @@ def reverse_recurrence(
 ) -> None:
     """One segment, after which `before` has the gradients of the states as they stood before it.
 
-    `w_hh` is [directions, panels, gates * hidden, width]: its columns, cut into panels. `d_hidden` is the hidden
-    gates of `out`, side by side. Replicas of a cell pass each other their shares of the product through `exchange`.
+    `w_hh` is [directions, panels, gates * hidden, width]: its columns, cut into panels, and perhaps coded.
+    `d_hidden` is the hidden gates of `out`, side by side. Replicas of a cell pass each other their shares of the
+    product through `exchange`.
     """
     if w_hh is not None:  # each new static size restarts the trace, so ask early
         w_hh.static_size(2), w_hh.static_size(3)
@@ -96,12 +98,19 @@ class _Backward(Worker):
         self, d_hidden: ts.Tensor, w_hh: ts.Tensor, iteration: ts.Tile, live: Count, out: ts.Tensor | None
     ) -> None:
         """Adds it to the gradient of the first state, unless there is an `out`."""
-        depth, rows = w_hh.static_size(2), ts.span(0, self.tiling.capacity, live)
+        depth, coding = self.cell.hidden_gates * self.cell.hidden, self.tiling.codings[1]
+        rows, gates = ts.span(0, self.tiling.capacity, live), d_hidden.at(0)
+        _, in_segment = self.in_segment(iteration, rows)
+        if coding:
+            words = self.scratch(self.tiling.capacity, coding.words(depth), ts.int32)
+            for row in ts.range(live):
+                encode_row(coding, gates.at(in_segment.start + row, self.direction), depth, words.at(row))
         for number, part in self.own_panels(self.cell.output, iteration):
-            product = (
-                d_hidden[*self.in_segment(iteration, rows), self.direction, whole(depth)]
-                @ w_hh[self.direction, number, :, : part.size]
-            )
+            panel = w_hh[self.direction, number, :, : part.size]
+            if coding:
+                product = ts.dot_packed(words[rows, : coding.words(depth)], panel, *coding)
+            else:
+                product = gates[in_segment, self.direction, :depth] @ panel
             product = fed(product, self.keep(Place((0, 0), self.group.sequences(rows), self.direction, part)))
             if out is None:
                 self.states[0][rows, part] += product

@@ -125,17 +125,24 @@ def _pack(source: Matrix[ts.Tensor], target: Matrix[ts.Tensor], *, coding: Codin
             target.bias[block, 0, gate, :] = source.bias[gate, own].filled(0)
 
 
-def cut_columns(program: Program, source: Buffer, panels: Buffer) -> None:
-    """Adds a launch that copies `source`, [depth, width], into `panels`, [count, depth, width of each]."""
-    seconds = panels.size * panels.dtype.itemsize * _PACK_SECONDS_PER_BYTE
-    program.launch(_cut_columns, ts.cdiv(source.shape[0], _PACK_DEPTH), source, panels, seconds=seconds)
+def cut_columns(program: Program, source: Buffer, panels: Buffer, coding: Coding | None) -> None:
+    """Adds a launch that copies `source`, [depth, width], into `panels`, [count, depth or words, width of each]."""
+    seconds, workers = (
+        panels.size * panels.dtype.itemsize * _PACK_SECONDS_PER_BYTE,
+        ts.cdiv(panels.shape[1], _PACK_DEPTH),
+    )
+    program.launch(_cut_columns, workers, source, panels, constants={"coding": coding}, seconds=seconds)
 
 
 @kernel(checked=False)
-def _cut_columns(source: ts.Tensor, panels: ts.Tensor) -> None:
-    depth, width = ts.span(ts.worker() * _PACK_DEPTH, _PACK_DEPTH), panels.static_size(2)
+def _cut_columns(source: ts.Tensor, panels: ts.Tensor, *, coding: Coding | None) -> None:
+    first, count, width = ts.worker() * _PACK_DEPTH, panels.shape[1], panels.static_size(2)
     for panel in ts.range(panels.shape[0]):
-        panels[panel, depth, :] = source[depth, ts.span(panel * width, width)]
+        columns = ts.span(panel * width, width)
+        tile = source[ts.span(first, _PACK_DEPTH), columns]
+        if coding:
+            tile = joined([tile, source[ts.span(first + count, _PACK_DEPTH), columns].filled(0)], coding.weights)
+        panels[panel, ts.span(first, _PACK_DEPTH), :] = tile
 
 
 def product_shape(rows: int, gates: int, hidden: int, units: int) -> ts.Shape:

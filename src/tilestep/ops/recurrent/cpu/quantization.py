@@ -70,13 +70,16 @@ def weight_factors(coding: Coding, largest: ts.Tile, relative_length: ts.Tile) -
     return most / ts.maximum(largest, _TINY)
 
 
-def encode_row(coding: Coding, source: ts.Tensor, depth: int, words: ts.Tensor, factors: ts.Tensor) -> None:
+def encode_row(
+    coding: Coding, source: ts.Tensor, depth: int, words: ts.Tensor, factors: ts.Tensor | None = None
+) -> None:
     """Codes one row of activations. Each is then `factors[0]` times its code, plus `factors[1]` for int8."""
     row, count = source[:depth], coding.words(depth)
     spans = [ts.span(first, count, depth - first) for first in range(0, depth, count)]
     if not coding.scaled:
         words[:count] = joined([source[span].filled(0) for span in spans], coding.activations)
         return
+    assert factors is not None
     if coding.weights == ts.int8:
         low, high = row.min(), row.max()
         # Zero is in the range and has a code of its own, since many activations are close to it.

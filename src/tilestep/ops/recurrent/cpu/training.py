@@ -44,6 +44,7 @@ from tilestep.runtime.program import Buffer, Program
 
 _SEGMENT_ROWS = 768  # at least, so that adding to the weight gradients is a small part of making them
 _PART_ROWS = 512  # the same, for each thread's own total of them
+_ROWS_WORTH_CODING = 32  # with fewer, coding the hidden weights takes longer than it saves
 _SEGMENT_BYTES = 1 << 20  # for each thread, so that their launches stay long
 
 
@@ -74,6 +75,8 @@ def add_checkpointed(program: Program, layer: Layer, prepared: Prepared[Buffer])
 def add_backward(program: Program, layer: Layer, wanted: Gradients, recompute: bool) -> None:
     """Each gradient is added up in the arithmetic type, or a bias's in float64, and rounded once."""
     parts, sums = _parts(program, layer), []
+    segments = _cut(layer, len(_checkpoints(layer)) if recompute else _segment_count(layer, program.threads, parts))
+    of_matrices = layer.x.dtype if parts == len(segments) == 1 else layer.arithmetic  # one launch makes each whole
 
     def total_of(gradient: Buffer | None, parts: int = 1, dtype: ts.DType = layer.arithmetic) -> Buffer | None:
         """With a leading axis of parts."""
@@ -84,15 +87,17 @@ def add_backward(program: Program, layer: Layer, wanted: Gradients, recompute: b
 
     weights = [
         Direction(
-            total_of(direction.w_ih, parts),
-            total_of(direction.w_hh, parts),
+            total_of(direction.w_ih, parts, of_matrices),
+            total_of(direction.w_hh, parts, of_matrices),
             total_of(direction.b_ih, parts, ts.float64),
             total_of(direction.b_hh, parts, ts.float64),
             {name: total_of(gradient) for name, gradient in direction.params.items()},
         )
         for direction in wanted.weights
     ]
-    _Backward(program, layer, wanted._replace(x=total_of(wanted.x), weights=weights), recompute, parts).add_segments()
+    _Backward(
+        program, layer, wanted._replace(x=total_of(wanted.x), weights=weights), recompute, segments
+    ).add_segments()
     for total, gradient in sums:
         add_sum(program, total, gradient)
 
@@ -113,13 +118,18 @@ def _segment_count(layer: Layer, threads: int, parts: int) -> int:
 
 
 class _Backward:
-    def __init__(self, program: Program, layer: Layer, totals: Gradients, recompute: bool, parts: int) -> None:
+    def __init__(
+        self, program: Program, layer: Layer, totals: Gradients, recompute: bool, segments: list[Layer]
+    ) -> None:
         self.program, self.layer, self.totals, self.recompute = program, layer, totals, recompute
         self.checkpoints = _checkpoints(layer) if recompute else []
-        self.segments = _cut(layer, len(self.checkpoints) or _segment_count(layer, program.threads, parts))
+        self.segments = segments
         self.iterations = ts.cdiv(layer.batch.steps, len(self.segments))
-        self.schedule = choose(problem_of(layer.over(0, self.iterations), backward=True), machine_of(program))
         self.coding = coding_for(program.target, None, layer.x.dtype, layer.cell.gates * layer.cell.hidden)
+        problem = problem_of(layer.over(0, self.iterations), backward=True)
+        if problem.steps * problem.batch >= _ROWS_WORTH_CODING:
+            problem = problem._replace(codings=(None, self.coding))
+        self.schedule = choose(problem, machine_of(program))
         self.rows = self.iterations * layer.batch.size
 
     def _by_row(self, width: int) -> Buffer:
@@ -190,11 +200,13 @@ class _Backward:
         if not sources:
             return None
         (depth, width), panel = sources[0].shape, self.schedule.tiling.tile_units
-        if len(sources) == 1 and self.layer.batch.steps <= 2 and width % panel == 0:
+        coding = self.schedule.tiling.codings[1]
+        if len(sources) == 1 and self.layer.batch.steps <= 2 and width % panel == 0 and not coding:
             return sources[0].split(1, width // panel, panel).transpose(1, 0, 2).view(None)
-        packed = self.program.temporary((len(sources), ts.cdiv(width, panel), depth, panel), sources[0].dtype)
+        depth, dtype = (coding.words(depth), ts.int32) if coding else (depth, sources[0].dtype)
+        packed = self.program.temporary((len(sources), ts.cdiv(width, panel), depth, panel), dtype)
         for d, source in enumerate(sources):
-            cut_columns(self.program, source, packed.view(d))
+            cut_columns(self.program, source, packed.view(d), coding)
         return packed
 
     def _add_weight_gradients(

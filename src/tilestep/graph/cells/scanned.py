@@ -47,7 +47,7 @@ class _Lengths(Operator):
 
 
 class ScannedCall(PlainCall):
-    meanings = MEANINGS
+    meanings, hoists = MEANINGS, True
 
     def live_rows(self) -> Array:
         signature = self.signature

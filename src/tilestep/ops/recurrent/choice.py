@@ -9,7 +9,7 @@ from tilestep.runtime.sizes import advice
 
 _ROWS_FOR_A_THREAD = 8  # with fewer, it waits for the weights, and had better take only a share of them
 _WORTH_SHARING = 1 << 16  # weights
-_MARGIN = 1.1  # a scan meets at more barriers, and keeps the input's gates for all steps
+_MARGIN = 1.1  # a scan meets at more barriers
 
 
 def runs_as_scan(signature: Signature, threads: int) -> bool:

@@ -24,6 +24,7 @@ class PlainCall:
     """
 
     meanings: Meanings
+    hoists = False  # its `scan` takes the input product out of the loop itself, a few steps at a time
 
     def __init__(self, signature: Signature, arrays: Mapping[str, Any], differentiated: bool) -> None:
         self.signature, self.call, self.cell = signature, signature.call, signature.cell
@@ -142,11 +143,14 @@ class PlainCall:
         shown = {"y": call.cell.output} | {f"gates.{name}": name for name in call.save}
         formula = cell.for_one_row(self.dtype)
 
+        def from_input(x: Any, taken: Any) -> Any:
+            return self.linear(only_where(self._used(taken), x, 0, self._where), w_ih, b_ih) if cell.gates else x
+
         def step(states: list[Any], at_step: list[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
             given = dict(zip(["x", *inputs], at_step, strict=True)) | fixed
             old, taken = after_reset(given.get("reset"), states, self._where), given.get("mask")
-            used = self._used(taken)
-            by_row = [*self.gates(given["x"], cell.gates)] if cell.gates else [given["x"]]
+            own_x, used = from_input(given["x"], taken) if self.hoists else given["x"], self._used(taken)
+            by_row = [*self.gates(own_x, cell.gates)] if cell.gates else [own_x]
             if cell.hidden_gates:
                 h = only_where(used, fed(old[0], keep), 0, self._where)
                 by_row += self.gates(self.linear(h, w_hh, b_hh), cell.hidden_gates)
@@ -155,8 +159,8 @@ class PlainCall:
             new, values = settled(cell, named, old, taken, shown.values(), self._where)
             return new, [values[name] for name in shown.values()]
 
-        if cell.gates:
-            x = self.linear(only_where(self._used(inputs.get("mask")), x, 0, self._where), w_ih, b_ih)
+        if not self.hoists:
+            x = from_input(x, inputs.get("mask"))
         if signature.steps == 0:
             last, ys = first, [self._zeros(0, rows, *cell.saved_shapes[name]) for name in shown.values()]
         else:

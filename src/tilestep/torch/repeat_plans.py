@@ -79,6 +79,8 @@ def _dense(program: Program, x: Buffer) -> Buffer:
 
 def _add_spread(program: Program, x: Buffer, axis: int, count: int, out: Buffer) -> None:
     """Fills the dense `out` with the bits of x, along a new axis that has `count` copies."""
+    # A stride that has become a symbol would make a gather of what is a broadcast, or a plain load.
+    x = x._replace(strides=tuple([0 if stride == 0 else 1 if stride == 1 else stride for stride in x.strides]))
     x = x.view(*[slice(None)] * axis, None)
     shape, bits = repeated_shape(x.shape, axis, count), np.dtype(f"u{x.dtype.itemsize}")
     add_copy(program, x._replace(shape=shape, dtype=bits), out.reshape(*shape, dtype=bits))

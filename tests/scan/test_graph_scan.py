@@ -7,6 +7,7 @@ import pytest
 import torch
 from graph_checks import assert_close, check, normal, plan_for, planner_for
 
+import tilestep as ts
 import tilestep.graph as g
 from tilestep.graph.scan import segments
 from tilestep.graph.scan.operator import Scan
@@ -112,6 +113,9 @@ def test_a_long_scan_goes_in_segments(rows, reverse, monkeypatch):
         forward = plan_for(planner_for(models[0]), *arrays[:5])
         workspaces.add(forward.workspace_bytes)
     assert len(workspaces) == 1
+    with ts.interpreted():
+        both, arrays, expected = with_gradients(*models, [normal(13, 3, 4), *ELMAN[1:]])
+        assert_close(plan_for(planner_for(both), *arrays)(*arrays), expected)
 
 
 def test_a_row_with_a_large_state_skips_its_padding():

@@ -80,7 +80,9 @@ class _Block(NamedTuple):
 
     def deep(self, first: int | ts.Tile, end: int | ts.Tile) -> list[ts.Span]:
         """One product's stretch of the shared axis, in as many parts as a word holds numbers."""
-        return [ts.span(first + start, _DEPTH, end - first - start) for start in range(0, self.depth, _DEPTH)]
+        parts = self.depth // _DEPTH
+        words = ts.cdiv(ts.minimum(end - first, self.depth), parts)  # so that a short stretch fills its words too
+        return [ts.span(first + n * words, _DEPTH, ts.minimum(words, end - first - n * words)) for n in range(parts)]
 
     def operand(self, parts: Sequence[ts.Tile]) -> ts.Tile:
         first, *others = parts

@@ -63,8 +63,8 @@ class Differentiable(Runner):
     def prepare(self, given: Mapping[str, Tensor], *details: Hashable, sizes: tuple[int, ...] = ()) -> Run:
         """A function for tensors like these. For other sizes it gives nothing."""
         if any(map(Tensor.is_neg, given.values())):
-            run = self.prepare(resolved(given), *details, sizes=sizes)
-            return lambda tensors: run([*map(Tensor.resolve_neg, tensors)])
+            inner = self.prepare(resolved(given), *details, sizes=sizes)
+            return lambda tensors: inner([*map(Tensor.resolve_neg, tensors)])
         names = tuple(given)
         wanted = tuple([name for name in names if given[name].requires_grad and torch.is_grad_enabled()])
         layouts = {name: layout_of(name, tensor) for name, tensor in given.items()}

@@ -77,7 +77,7 @@ def guard_of(tensors: Sequence[Tensor], any_sizes: bool = False) -> Callable[...
     if len(set(map(id, tensors))) < len(tensors):  # one guard refuses a tensor that comes twice
         guards = [guard_of([tensor], any_sizes) for tensor in tensors]
         return lambda *others: all(map(operator.call, guards, others))
-    free = [[None] * tensor.dim() for tensor in tensors] if any_sizes else None
+    free: Any = [[None] * tensor.dim() for tensor in tensors] if any_sizes else None
     return TensorGuards(*tensors, dynamic_dims_sizes=free, dynamic_dims_strides=free).check
 
 

@@ -34,7 +34,7 @@ def repeat_interleave(
         key = shortcut_key(repeats if is_uniform else type(repeats), dim, output_size is None)
         tensors = (input,) if is_uniform or repeats is None else (input, repeats)
         try:
-            if results := key and _again(key, tensors if output_size is None else (*tensors, sized(output_size))):
+            if results := _again(key, tensors if output_size is None else (*tensors, sized(output_size))):
                 return results[0]
         except (ValueError, RuntimeError):  # the checks say what is wrong
             pass
@@ -63,7 +63,8 @@ def _checked_call(input: Tensor, repeats: Any, dim: Any, output_size: Any, key: 
     if dim is not None and not -input.dim() <= dim < input.dim():
         raise IndexError(f"dim is {dim}; expected one of the {input.dim()} axes of input")
     axis, size = None if dim is None else operator.index(dim) % input.dim(), output_size
-    rows, count, counts = input.numel() if axis is None else input.shape[axis], None, given.get("repeats")
+    rows, counts = input.numel() if axis is None else input.shape[axis], given.get("repeats")
+    count: Any = None
     if counts is None:
         count = repeats if isinstance(repeats, (int, torch.SymInt)) else operator.index(repeats)
         size = count * rows

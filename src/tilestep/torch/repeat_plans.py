@@ -49,7 +49,7 @@ def _build(inputs: Mapping[str, Layout], threads: int, form: Form) -> Program:
         assert not isinstance(counts, int)
         add_total(program, counts, rows, program.output("total", (), ts.int64))
         return program
-    size = inputs["rows"].shape[0] if "rows" in inputs else rows * counts
+    size = inputs["rows"].shape[0] if "rows" in inputs else rows * (form.repeats or 0)
     if form.operation == "gradient":
         check_total(counts, size, rows)
         dx = program.output("dx", repeated_shape(first.shape, axis, size), first.dtype)

@@ -197,7 +197,8 @@ def sum_few_copies(grad: ts.Tensor, out: ts.Tensor) -> None:
     (first, last), wide = share_of(out.shape[0], 0), ts.arithmetic_type(out.dtype)
     for start in ts.range(first, last, _BLOCK):
         rows = ts.span(start, _BLOCK, last - start)
-        out[rows] = sum([grad[rows, copy].astype(wide) for copy in range(grad.static_size(1))]).astype(out.dtype)
+        one, *others = [grad[rows, copy].astype(wide) for copy in range(grad.static_size(1))]
+        out[rows] = sum(others, one).astype(out.dtype)
 
 
 @kernel(checked=False)

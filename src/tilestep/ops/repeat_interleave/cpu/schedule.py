@@ -44,8 +44,8 @@ def add_gradient(program: Program, grad: Buffer, counts: int | Buffer, rows: int
     if count is not None and width == 1 and 0 < count <= _FEW_COPIES and out.size:
         program.notes.append("schedule: sums with rows to a tile, because each has a few copies of one element")
         workers = workers_for(program, (grad.size + out.size) * out.dtype.itemsize)
-        args = grad.reshape(out.size, int(count)), out.reshape(out.size)
-        return program.launch(kernels.sum_few_copies, workers, *args, seconds=grad.size * 1e-10)
+        flat = grad.reshape(out.size, int(count)), out.reshape(out.size)
+        return program.launch(kernels.sum_few_copies, workers, *flat, seconds=grad.size * 1e-10)
     runs = Runs(count, offsets_of(program, counts, total) if count is None and isinstance(counts, Buffer) else None)
     lanes = program.target.lanes * (1 if width < 2 * program.target.lanes else 4)
     across, length = ("copies", "one element") if width == 1 else ("columns", "several")

@@ -1,6 +1,7 @@
 """The graph's functions against NumPy's and PyTorch's, and the number of kernels that each becomes."""
 
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ from torch.nn import functional
 
 import tilestep as ts
 import tilestep.graph as g
+from tilestep.recurrent import Recurrence
+from tilestep.runtime.program import Layout
 
 
 def in_torch(function, *arrays, **options):
@@ -313,3 +316,19 @@ def test_a_recurrent_layer(steps):
     check(
         lambda x, h: g.recurrence(ts.cells.lstm, x.T, weights, [h, None]), [x, h], [y.reshape(steps, 3, 2, 24), *finals]
     )
+
+
+@pytest.mark.parametrize("cell, widths", [(ts.cells.min_gru, (4, 6, 5)), (ts.cells.elman, (4, 6, 6))])
+def test_layers_are_joined_only_at_one_width_and_each_has_its_dropout_mask(cell, widths):
+    def layers(x, keep):
+        for inputs, hidden in itertools.pairwise(widths):
+            given = {"x": x, "weight_ih_l0": weights[: cell.gates * hidden, :inputs]}
+            given |= {"weight_hh_l0": weights[-hidden:], "keep": keep} if cell.hidden_gates else {}
+            x, _ = g.recurrent(Recurrence(cell, "stack"), given)
+        return {"y": x}
+
+    weights, arrays = normal(12, 6) / 2, {"x": normal(5, 2, 4), "keep": normal(1, 2, 6)}
+    with ts.interpreted():
+        layouts = {name: Layout.of(array) for name, array in arrays.items()}
+        (y,) = ts.Plan(g.build(lambda given: layers(**given), layouts, threads=2))(*arrays.values())
+    np.testing.assert_allclose(y, layers(**arrays)["y"].constant, atol=1e-5)

@@ -29,7 +29,7 @@ class _Stack(Operator):
         def for_all_layers(state: Buffer) -> Buffer:
             return program.temporary((self.count, *state.shape[1:]), state.dtype)
 
-        for name in [f"{state}0" for state in states if f"{state}0" in named]:
+        for name in _by_layer(layer):
             named[name] = for_all_layers(named[name])
             for number, own in enumerate(given):
                 add_copy(program, own[name].view(0), named[name].view(number))
@@ -61,6 +61,11 @@ def _inputs(node: Node) -> dict[str, Value]:
     return layer.named(node.inputs[: len(layer.names)])
 
 
+def _by_layer(layer: Gated) -> list[str]:
+    """The inputs whose first axis is that of the layers."""
+    return [name for name in ("keep", *[f"{state}0" for state in layer.call.cell.states]) if name in layer.names]
+
+
 def _can_pipeline(node: Node) -> bool:
     if not isinstance(layer := node.operator, Gated):
         return False
@@ -75,9 +80,12 @@ def _are_alike(lower: Node, upper: Node) -> bool:
     if _layer(lower) != layer or not (isinstance(lower.operator, _Stack) or _can_pipeline(lower)):
         return False
     below, above = _inputs(lower), _inputs(upper)
-    weights, states = layer.weight_names().keys(), {f"{state}0" for state in layer.call.cell.states}
-    have_same_sizes = all(below[name].shape == above[name].shape for name in weights - {"weight_ih_l0"})
-    return have_same_sizes and all(below[name] is above[name] for name in below.keys() - {"x", *weights, *states})
+    weights = layer.weight_names()
+    for name in weights:
+        axes = slice(1 if name == "weight_ih_l0" else None)  # the first layer's input may have any width
+        if below[name].shape[axes] != above[name].shape[axes]:
+            return False
+    return all(below[name] is above[name] for name in below.keys() - {"x", *weights, *_by_layer(layer)})
 
 
 def _join(block: Block, lower: Node, upper: Node) -> None:

@@ -161,7 +161,22 @@ def test_onnx_of_a_bare_module_with_any_cell(tmp_path):
         torch.testing.assert_close([*map(torch.from_numpy, found)], flat(module(x)))
 
 
-@pytest.mark.filterwarnings("ignore")
+def test_export_takes_a_batch_whose_size_depends_on_the_data():
+    class Chosen(nn.Module):
+        def __init__(self, rnn):
+            super().__init__()
+            self.rnn = rnn
+
+        def forward(self, x, wanted):
+            return self.rnn(x[wanted])[0]
+
+    theirs, ours = map(Chosen, twins("GRU", 4, 8, batch_first=True))
+    x, wanted = torch.randn(3, 5, 4), torch.tensor([True, False, True])
+    with torch.no_grad(), ts.interpreted():
+        torch.testing.assert_close(torch.export.export(ours, (x, wanted)).module()(x, ~wanted), theirs(x, ~wanted))
+
+
+@pytest.mark.filterwarnings("ignore", "error:Converting a tensor::tilestep.torch.calls")
 @pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this PyTorch cannot script")
 @pytest.mark.parametrize("kind", ["GRU", "LSTM", "LSTMCell"])
 def test_torchscript_gets_pytorchs_own_code(kind, launches):

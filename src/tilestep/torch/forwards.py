@@ -108,8 +108,9 @@ def _run(
     tensors = [x] if hx is None else [x, *hx] if isinstance(hx, (tuple, list)) else [x, hx]
     if more:
         settings, tensors = (settings, *more), [*tensors, *more.values()]
-    sizes = x.shape if batch_first is None else calls.fixed_sizes(x.shape, batch_first)
-    key = shortcut_key(settings, module.input_size, module.hidden_size, module.training, type(hx), sizes)
+    key = shortcut_key(settings, module.input_size, module.hidden_size, module.training, type(hx))
+    if key:  # without one, a tracer may be recording each look at a size
+        key = key, x.shape if batch_first is None else calls.fixed_sizes(x.shape, batch_first)
     packed = module._acceleration.packed_weights
     if packed and key and (frozen := packed.current(module)) and (found := frozen.shortcuts.run_again(key, tensors)):
         return found

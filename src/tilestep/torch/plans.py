@@ -20,7 +20,7 @@ from tilestep.runtime.planner import Axes, Planner
 from tilestep.runtime.program import Layout, Program
 from tilestep.runtime.threads import borrow_openmp, describe_host, get_num_threads
 from tilestep.torch import internals
-from tilestep.torch.internals import empty_strided
+from tilestep.torch.internals import count_dispatch_modes, empty_strided, is_tracing
 
 TORCH_TYPES = {dtype: getattr(torch, dtype.name) for dtype in DTYPES}
 OUR_TYPES = {theirs: ours for ours, theirs in TORCH_TYPES.items()}
@@ -174,7 +174,7 @@ def thread_count() -> int:
 
 def shortcut_key(*call: object) -> Hashable:
     """`call` must settle all that a guard on its tensors does not. Gives None if there can be no shortcut now."""
-    if is_dynamo_compiling() or internals.is_in_forward_mode() or internals.count_dispatch_modes():
+    if is_dynamo_compiling() or internals.is_in_forward_mode() or count_dispatch_modes() or is_tracing():
         return None
     return call, torch.is_grad_enabled(), torch.get_num_threads()
 

@@ -76,6 +76,17 @@ def test_read_only_empty_and_broadcast_arrays(backend):
         double(out, frozen)
 
 
+def test_tensors_whose_values_are_not_in_their_memory():
+    torch = pytest.importorskip("torch")
+    x, out = torch.randn(4, 21, requires_grad=True), numbers()
+    (zeros,) = torch.autograd.grad(x.sgn().sum(), x)
+    for lazy in (zeros[:3], zeros[1:], torch.randn(3, 21, dtype=torch.complex64).conj().imag):
+        double(lazy, out)
+        np.testing.assert_array_equal(out, 2 * lazy.clone().numpy())
+        with pytest.raises(ValueError, match="out is written to, but its values are not those in its memory"):
+            double(out, lazy)
+
+
 @pytest.mark.parametrize("name", ["float32", "bfloat16", "float16", "int64"])
 def test_dlpack_tensors_share_memory(name):
     torch = pytest.importorskip("torch")

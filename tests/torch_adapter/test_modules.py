@@ -243,6 +243,17 @@ def test_gradients_that_have_no_dense_memory():
     torch.testing.assert_close(found, torch.autograd.grad(theirs(x)[1].sum(), x))
 
 
+def test_arguments_that_have_no_dense_memory_go_to_pytorch():
+    (theirs, ours), x, h = twins("GRUCell", 4, 8), noise(3, 4), noise(3, 8)
+    no_x, no_h = torch.autograd.grad(x.sgn().sum() + h.sgn().sum(), (x, h))  # zeros at a null address
+    for arguments in [(x, h), (no_x, h), (x, no_h)]:
+        torch.testing.assert_close(ours(*arguments), theirs(*arguments))
+    assert torch.equal(tt.repeat_interleave(no_x, 2, 0), torch.zeros(6, 4))
+    for module in twins("GRU", 4, 8):
+        with pytest.raises(RuntimeError, match="sparse, dense"):
+            module(x[:, None], h[:1, None].to_sparse())
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_autocast(kind, launches):
     (theirs, ours), x = twins(kind, 4, 8), noise(5, 3, 4)[0 if "Cell" in kind else ...]

@@ -42,11 +42,18 @@ def view_of(value: Any, name: str) -> Array:
     check_storage(value, name)
     if getattr(value, "requires_grad", False):
         value = value.detach()
-    if hasattr(value, "resolve_neg"):  # PyTorch negates lazily, and DLPack has no word for that
-        value = value.resolve_neg()
+    if _is_lazy(value):
+        value = value.clone()
     if str(getattr(value, "dtype", "")).endswith("bfloat16"):
         return np.from_dlpack(_AsBits(value)).view(t.bfloat16)
     return np.from_dlpack(value)
+
+
+def _is_lazy(value: Any) -> bool:
+    """PyTorch negates lazily, and some of its gradients are zeros with no memory. DLPack has no word for either."""
+    if not hasattr(value, "is_neg") or value.is_sparse or not value.numel():
+        return False
+    return value.is_neg() or value.data_ptr() == value.storage_offset() * value.itemsize
 
 
 def check_storage(value: Any, name: str) -> None:
@@ -98,6 +105,8 @@ def as_target(value: Any, name: str) -> Array:
     if not isinstance(value, np.ndarray) and not hasattr(value, "__dlpack__"):
         raise TypeError(f"{name} is written to, so it must be an array, not a {type(value).__name__}")
     array = view_of(value, name)
+    if _is_lazy(value):
+        raise ValueError(f"{name} is written to, but its values are not those in its memory; pass {name}.clone()")
     if not array.flags.writeable:
         raise ValueError(f"{name} is written to, but it is read-only")
     return array

@@ -121,9 +121,7 @@ class _Passes:
 
     def backward(self, tensors: Sequence[Tensor], tape: Tensor, seeds: Sequence[Tensor | None]) -> dict[str, Tensor]:
         dense = [
-            torch.zeros(shape, dtype=dtype, device="cpu")
-            if seed is None
-            else in_memory(seed).resolve_neg().contiguous()
+            torch.zeros(shape, dtype=dtype, device="cpu") if seed is None else seed.resolve_neg().contiguous()
             for seed, (shape, dtype) in zip([seeds[n] for n in self.seeded], self.seeds.values(), strict=True)
         ]
         outputs = run_on(self.plan, self.names, (*tensors, _FLAGS[True], tape, *dense, *[_UNUSED] * len(self.results)))
@@ -158,8 +156,9 @@ class _Fused(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         passes, (*tensors, tape) = ctx.passes, ctx.saved_tensors
+        seeds = [None if seed is None else in_memory(seed) for seed in given]
         present = [seed for seed in seeds if seed is not None]
         if torch.is_grad_enabled() or route_of([tape, *present], backward=True) != DIRECT:
             return None, *pulled_back(passes.plain, tensors, seeds)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Literal, TypeVar
 
 import torch
@@ -19,6 +20,7 @@ FOREIGN: Route = "foreign"  # the same, as there is no back end, or whatever loo
 
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 PLAIN = frozenset([Tensor, torch.nn.Parameter])
+_layout = attrgetter("layout")
 
 
 def route_of(tensors: Sequence[Tensor], backward: bool = False) -> Route:
@@ -29,8 +31,10 @@ def route_of(tensors: Sequence[Tensor], backward: bool = False) -> Route:
         return TRANSFORMED
     if compiling or internals.count_dispatch_modes():
         return FOREIGN if torch.onnx.is_in_onnx_export() or (not compiling and internals.is_watched()) else OPERATOR
-    if internals.is_tracing() or first.layout is not torch.strided or not PLAIN.issuperset(map(type, tensors)):
+    if internals.is_tracing() or not PLAIN.issuperset(map(type, tensors)):
         return FOREIGN
+    if {*map(_layout, tensors)} != {torch.strided} or any(map(internals.stands_for_zeros, tensors)):
+        return FOREIGN  # its values do not lie at its address
     if any(map(internals.is_from_transform, tensors)) or (
         backward and any(map(internals.is_batched_gradient, tensors))
     ):

@@ -227,6 +227,7 @@ def indirect_reads(settings):
         "tied": (lambda: 0.5 if tied[0] is tied[1] else 0.25, lambda: tied.__setitem__(1, weight.clone())),
         "equal": (lambda: 0.5 if holder == usual else 0.25, lowered(holder)),
         "among": (lambda: 0.5 if holder in [usual] else 0.25, lowered(holder)),
+        "formatted": (lambda: len(f"{holder}") / 100, lowered(holder)),
         "arguments": (lambda: 0.5 if options == defaults else 0.25, lowered(options)),
         "sign": (lambda: math.copysign(0.5, zeros[0]), lambda: zeros.__setitem__(0, -0.0)),
     }
@@ -542,6 +543,24 @@ def test_export_keeps_the_scan_whole():
     assert_all_close(
         *[torch.autograd.grad(y.sum(), each.parameters()) for y, each in [(ours, loaded), (theirs, model)]]
     )
+
+
+def test_export_follows_the_step_into_the_modules_that_it_calls():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = nn.Linear(4, 4)
+
+        def forward(self, h, x):
+            return (self.inner(h) + x,) * 2
+
+    class Model(nn.ModuleList):
+        def forward(self, x, scan=tt.scan):
+            return scan(self[0], torch.zeros_like(x[0]), x)[1]
+
+    model, x = Model([Block()]), torch.randn(9, 2, 4)
+    exported = torch.export.export(model, (torch.randn(5, 3, 4),), dynamic_shapes=FREE)  # before any eager call
+    torch.testing.assert_close(exported.module()(x), model(x, loop))
 
 
 def test_a_stored_program_still_runs():

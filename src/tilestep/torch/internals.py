@@ -243,6 +243,7 @@ def global_hooks() -> tuple[Any, ...]:
     return *forward, module._global_backward_hooks, module._global_backward_pre_hooks
 
 
+MODULE_CALL = nn.Module._call_impl.__code__  # which runs the hooks and `forward`
 MODULE_TABLES = frozenset(vars(nn.Module())) - {"training"}
 tables_of = operator.itemgetter(
     "_parameters",

@@ -43,6 +43,8 @@ _REFLECTION |= {
 }
 _REFLECTION |= {"get_submodule", "get_parameter", "get_buffer", "state_dict", "asdict", "astuple"}
 _WHOLE_READS = {"repr", "str", "format", "eq", "ne", "contains", "index", "count", "remove", "__eq__", "__ne__"}
+_WHOLE_OPERATIONS = {"CONTAINS_OP", "FORMAT_VALUE", "FORMAT_SIMPLE", "CONVERT_VALUE"}
+_EQUALITIES = ("COMPARE_OP", "=="), ("COMPARE_OP", "!=")
 _CACHE = type(functools.cache(len))
 _USES_OF_GLOBALS = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"}
 
@@ -82,7 +84,7 @@ class Reach:
         self._names: set[str] = set()
         self._globals: dict[int, tuple[dict[str, Any], list[str]]] = {}
         self._is_reflective = False
-        self._compares = False  # objects, so that a namespace's attributes are read with no name given
+        self._reads_whole = False  # objects, to compare or format them, so that no attribute of a namespace is named
 
     def knows(self, frame: types.FrameType) -> bool:
         return (frame.f_code, id(frame.f_globals)) in self._seen
@@ -97,7 +99,7 @@ class Reach:
             instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
             matches_classes = any(each.opname == "MATCH_CLASS" for each in instructions)
             self._is_reflective |= matches_classes or not _REFLECTION.isdisjoint(code.co_names)
-            self._compares |= _may_compare(instructions) or not _WHOLE_READS.isdisjoint(code.co_names)
+            self._reads_whole |= _may_read_whole(instructions) or not _WHOLE_READS.isdisjoint(code.co_names)
             self._follow(frame.f_globals, [each.argval for each in instructions if each.opname in _USES_OF_GLOBALS])
             self._follow(sys.modules, _imported(instructions, frame.f_globals.get("__package__")))
         self._seen.add((code, id(frame.f_globals)))
@@ -195,7 +197,7 @@ class Reach:
 
     def _of_object(self, item: Any) -> Opened:
         own, parts = _contents(item)
-        is_whole = self._compares and isinstance(item, types.SimpleNamespace)
+        is_whole = self._reads_whole and isinstance(item, types.SimpleNamespace)
         attributes = dict(vars(item)) if is_whole else self._named(getattr(item, "__dict__", {}))
         if hasattr(type(item), "__slots__"):
             slots = [
@@ -235,10 +237,10 @@ def _own_bases(kind: type) -> list[type]:
     return [base for base in kind.__mro__ if base.__module__.partition(".")[0] not in ("builtins", "torch")]
 
 
-def _may_compare(instructions: list[dis.Instruction]) -> bool:
-    """Whether it has `==`, `!=` or `in` with something other than a literal."""
+def _may_read_whole(instructions: list[dis.Instruction]) -> bool:
+    """Whether it has `==`, `!=`, `in`, `%` or an f-string with something other than a literal."""
     return any(
-        (each.opname == "CONTAINS_OP" or (each.opname == "COMPARE_OP" and each.argval in ("==", "!=")))
+        (each.opname in _WHOLE_OPERATIONS or (each.opname, each.argval) in _EQUALITIES or each.argrepr == "%")
         and (each.is_jump_target or before.opname not in ("LOAD_CONST", "LOAD_SMALL_INT"))
         for before, each in itertools.pairwise(instructions)
     )

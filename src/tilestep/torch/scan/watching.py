@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.overrides import TorchFunctionMode
 
+from tilestep.torch import internals
 from tilestep.torch.scan.closure import Reach, author_of
 from tilestep.torch.scan.nests import flatten
 
@@ -91,9 +92,13 @@ class Watcher(TorchFunctionMode):
             self.refuse("it changes a Python object that outlives the step", may_pass=True)
 
     def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
+        code = frame.f_code
+        if self._ignored and code is internals.MODULE_CALL:  # an exporter has wrapped the step's call of a module
+            self._ignored, frame.f_trace_lines = False, False
+            return self._on_wrapped
         if self._ignored or self.obstacle:
             return None
-        code, author = frame.f_code, author_of(frame.f_code.co_filename)
+        author = author_of(code.co_filename)
         self.calls_functions |= code is _APPLY
         if author == "tools" or code.co_name == "__torch_dispatch__":
             self._ignored, frame.f_trace_lines = True, False
@@ -112,6 +117,10 @@ class Watcher(TorchFunctionMode):
     def _on_ignored(self, frame: FrameType, event: str, _: Any) -> Any:
         self._ignored = event != "return"
         return self._on_ignored
+
+    def _on_wrapped(self, frame: FrameType, event: str, _: Any) -> Any:
+        self._ignored = event == "return"
+        return self._on_wrapped
 
     def _on_line(self, frame: FrameType, event: str, _: Any) -> Any:
         if self.line not in self._checked:  # once for each line, to tell which it was; all is compared at the end

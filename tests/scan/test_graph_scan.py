@@ -118,6 +118,41 @@ def test_a_long_scan_goes_in_segments(rows, reverse, monkeypatch):
         assert_close(plan_for(planner_for(both), *arrays)(*arrays), expected)
 
 
+@pytest.mark.parametrize("batch", [3, 24])
+def test_lengths_that_change_settle_on_one_plan(batch, monkeypatch):
+    """The first may suit only multiples of its segment. The second has a remainder, or goes a step at a time."""
+    for name, limit in {"_FEWEST_ROWS": 4 * batch, "_SEGMENT_BYTES": 0, "_BYTES_IN_CACHE": 0}.items():
+        monkeypatch.setattr(segments, name, limit)
+    built = []
+
+    def model(*arrays):
+        built.append(arrays)
+        return elman(g, scanned)(*arrays)
+
+    planner = planner_for(model)
+    for steps in (20, 25, 21, 33, 45, 49):
+        arrays = [normal(steps, batch, 4), normal(batch, 6), *ELMAN[2:]]
+        expected = elman(torch, looped)(*map(torch.tensor, arrays))
+        assert_close(plan_for(planner, *arrays)(*arrays), [y.numpy() for y in expected])
+    assert len(built) == 2
+
+
+def test_prefetching_a_step_leaves_the_batch_free(threads):
+    threads(1)
+    built = []
+
+    def model(x, h, w):
+        built.append(x)
+        return scanned(
+            lambda carry, xs: ([g.tanh(g.matmul(carry[0], w)).sum(1, keepdims=True) * xs[0]], carry), [h], [x]
+        )
+
+    planner = planner_for(model)
+    for batch in range(9, 15):
+        plan_for(planner, normal(5, batch, 40), normal(batch, 40), normal(40, 40))
+    assert len(built) == 2
+
+
 def test_a_row_with_a_large_state_skips_its_padding():
     live = np.arange(3)[:, None] < np.array([3, 1])
 

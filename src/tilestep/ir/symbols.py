@@ -86,7 +86,8 @@ def _simplified(operation: str, a: _Sum, b: _Sum) -> _Sum | None:
 
 
 class Record:
-    def __init__(self, values: Sequence[int]) -> None:
+    def __init__(self, values: Sequence[int], changed: Iterable[int] = ()) -> None:
+        self.changed = set(changed)  # the roots that an earlier call had other values for
         self._values: list[Number] = [*values]  # a slot for each root, constant and step
         self._slots: dict[Hashable, int] = {}
         self._steps: list[Step] = []
@@ -275,6 +276,14 @@ def as_size(number: Any) -> int:
 def as_argument(number: Any) -> Any:
     """Only integers are replayed into a kernel's arguments, so any other symbol is pinned."""
     return number._pinned() if type(number) is Symbol and not number.record._sum_of(number) else number
+
+
+def has_changed(number: Any) -> bool:
+    """Whether it may have had another value in an earlier call. A size can be a symbol from the first."""
+    if type(number) is not Symbol:
+        return False
+    record = number.record
+    return number.slot in record.changed if number.slot < len(record.roots) else bool(record.changed)
 
 
 def recorded(number: Any) -> Any:

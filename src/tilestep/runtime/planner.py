@@ -145,11 +145,11 @@ class Planner:
         family = self._families.get(key := call.without(free)) or _Family(numbers, symbolic)
         yield from sorted(family.variants, key=lambda variant: variant.call.magnitudes != call.magnitudes)
         family.changed |= {position for position in free if numbers[position] != family.first[position]}
-        variant = self._new_variant(call, key, sorted(family.changed))
+        variant = self._new_variant(call, key, sorted(family.changed), family.first)
         self._keep(key, family, variant)
         yield variant
 
-    def _new_variant(self, call: _Call, family: Hashable, symbols: list[int]) -> _Variant:
+    def _new_variant(self, call: _Call, family: Hashable, symbols: list[int], first: list[int]) -> _Variant:
         values, build, details = [call.numbers[position] for position in symbols], self.build, call.details
         name = self.key and repr((self.key, call.without(symbols), self.hosted, _settings()))
 
@@ -158,7 +158,7 @@ class Planner:
 
         if name and (template := stored.load(name, values)):
             return variant(template, lambda inputs, _: build(inputs, *details))
-        record = Record(values)
+        record = Record(values, [root for root, position in enumerate(symbols) if values[root] != first[position]])
         program = build(call.layouts(dict(zip(symbols, record.roots, strict=True))), *details)
         template = encode(program, self.hosted, record)
         if name:

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from tilestep.ir.symbols import Symbol, advice, maximum, minimum, recorded
+from tilestep.ir.symbols import Symbol, advice, has_changed, maximum, minimum, recorded
 
-__all__ = ["advice", "is_same", "is_symbol", "is_zero", "maximum", "minimum", "recorded"]
+__all__ = ["advice", "has_changed", "is_same", "is_symbol", "is_zero", "maximum", "minimum", "recorded"]
 
 
 def is_symbol(size: Any) -> bool:

@@ -17,11 +17,12 @@ from tilestep.graph.views import unviewed
 from tilestep.ir.types import TileType
 from tilestep.language import cdiv, next_power_of_two
 from tilestep.runtime.program import Buffer, Program
-from tilestep.runtime.sizes import advice, is_symbol, recorded
+from tilestep.runtime.sizes import advice, has_changed, is_symbol, recorded
 
 _FEWEST_ROWS = 128  # of a segment's products
 _FEWEST_SEGMENTS = 3
 _SEGMENT_BYTES, _WEIGHT_BYTES_IN_CACHE, _BYTES_IN_CACHE = 256 << 10, 512 << 10, 2 << 20
+_NEARLY_ENOUGH_ROWS, _WEIGHT_BYTES_NEAR_CACHE = 20, 4 << 20  # with which single steps are about as fast as segments
 
 
 def hoisted(body: Body, inputs: Sequence[Array], length: int, reverse: bool, summed: int) -> list[Array]:
@@ -74,15 +75,25 @@ def _segment_size(whole: Division) -> int | None:
         )
     least = max(_FEWEST_SEGMENTS * size, cdiv(_BYTES_IN_CACHE, step_bytes))
     pays = advice(lambda length, rows: bool(length >= least and 4 * rows * size >= _FEWEST_ROWS), whole.length, rows)
-    return size if pays else None
+    if not pays:
+        return None
+    is_close = recorded(rows) >= _NEARLY_ENOUGH_ROWS and weight_bytes <= _WEIGHT_BYTES_NEAR_CACHE
+    return 1 if is_close and not _dividing(whole.length, size) else size
+
+
+def _dividing(length: int, size: int) -> int | None:
+    """A size near this one that leaves no remainder, whose kernels would take half as long again to compile."""
+    if has_changed(length):  # and will again, so one plan for all is better
+        return None
+    near = sorted(range(size * 2 // 3 + 1, size * 3 // 2 + 1), key=lambda each: abs(each - size))
+    return next((each for each in near if not recorded(length) % each), None)
 
 
 def _in_segments(
     body: Body, inputs: Sequence[Array], length: int, size: int, reverse: bool, summed: int
 ) -> list[Array]:
-    # A remainder has kernels of its own to compile, but with them the plan holds for any length.
-    near = sorted(range(size * 2 // 3 + 1, size * 3 // 2 + 1), key=lambda each: abs(each - size))
-    if (even := next((each for each in near if not recorded(length) % each), None)) and length % even == 0:
+    """A plan with a remainder holds for any length, and one without for the multiples of its segment."""
+    if (even := _dividing(length, size)) and length % even == 0:
         return _whole_segments(body, inputs, length // even, even, reverse, summed)
     count = (length - 2) // size  # one step alone would be another case to compile
     rest, carried, (first, xs, fixed) = length - count * size, body.carried, body.split(inputs)

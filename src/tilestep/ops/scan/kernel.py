@@ -16,6 +16,7 @@ from tilestep.runtime.sizes import is_symbol, minimum
 from tilestep.runtime.system import caches
 
 _LINE = 64
+_LONGEST_ROW = 4096  # elements that are prefetched of a row whose length may change
 _APART = 4096  # bytes between two workers' temporaries: a CPU fetches ahead as far as the end of a page
 
 
@@ -175,7 +176,7 @@ def fused(tensors: Sequence[ts.Tensor], numbers: Sequence[ts.Tile], *, outermost
         done = ts.var(False)
         for number in ts.range(given(item.counts[0]), until=done if item.stop else None):
             for stream in item.streams:
-                given(stream, [*indices, number + 1]).prefetch(...)
+                _prefetch(given(stream, [*indices, number + 1]))
             run_all(item.items, [*indices, number], meets)
             if item.stop:
                 done.set(given(item.stop, [*indices, number])[()])
@@ -199,6 +200,17 @@ def fused(tensors: Sequence[ts.Tensor], numbers: Sequence[ts.Tile], *, outermost
     for block in ts.range(ts.worker() * total // ts.workers(), (ts.worker() + 1) * total // ts.workers()):
         position = [block // math.prod(counts[axis + 1 :]) % count for axis, count in enumerate(counts)]
         run_all(outermost.items, [ts.worker(), *position], meets)
+
+
+def _prefetch(tensor: ts.Tensor) -> None:
+    """All of it. Sizes that may change stay run-time values, which an index of `...` would make static."""
+    if all(isinstance(size, int) for size in tensor.shape):
+        tensor.prefetch(...)
+    elif tensor.ndim == 1:
+        tensor.prefetch(ts.span(0, _LONGEST_ROW, tensor.shape[0]))
+    else:
+        for row in ts.range(tensor.shape[0]):
+            _prefetch(tensor.at(row))
 
 
 def _is_shared(item: _Item) -> bool:

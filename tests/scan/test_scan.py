@@ -371,6 +371,7 @@ def obstacles(log, total, counter):
         "sets a tensor's .data": lambda h: setattr(h, "data", h.data.clamp(max=0.5)) or h,
         "reads a tensor's .grad": lambda h: h if total.grad is None else -h,
         "reads a tensor's .is_leaf": lambda h: h if total.is_leaf else -h,
+        "calls is_contiguous": lambda h: h if total.is_contiguous() else -h,
         "calls id": lambda h: h * bool(id(total)),
         "uses numpy.random": lambda h: h * np.random.rand(),
         "itertools.count": lambda h: h + next(counter),

@@ -21,6 +21,7 @@ _PURE_MODULES = {"builtins", "torch", "math", "cmath", "numpy", "itertools", "co
 _PURE_MODULES |= {"_operator", "_functools", "_collections", "_abc", "_sre", "_thread", "_weakref", "_bisect", "_heapq"}
 _EFFECTS = {"print", "input", "open", "breakpoint", "globals", "eval", "exec", "id", "cache_info"}
 _READS = {"tolist", "numpy", "data_ptr", "untyped_storage", "storage", "__array__", "__dlpack__", "__repr__", "apply_"}
+_READS |= {"stride", "is_contiguous", "storage_offset", "dim_order"}  # a later call may be laid out otherwise
 _AUTOGRAD = {"register_hook", "retain_grad", "backward", "grad", "manual_seed"}
 _CONVERSIONS = {"tolist", "numpy", "__float__", "__int__", "__index__", "__bool__"}
 _HISTORY = {"grad_fn", "is_leaf", "_base", "_version"}

@@ -527,6 +527,7 @@ def test_distributed_data_parallel():
         for _ in range(2):
             parallel(tt.scan, x).sum().backward()
             model(loop, x).sum().backward()
+        del parallel  # as the group's last owner it would wait, holding the GIL, for a thread that may need that
     finally:
         torch.distributed.destroy_process_group()
     assert_all_close(*[[weight.grad for weight in each.parameters()] for each in (twin, model)])

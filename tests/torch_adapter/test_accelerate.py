@@ -93,6 +93,7 @@ for x in batches:
     wrapped(x.chunk(2, 1)[rank].contiguous())[0].square().mean().backward()
     optimiser.step()
 torch.save(model.state_dict(), f"{folder}/{rank}.pt")
+del wrapped  # or the group may deadlock as it ends
 torch.distributed.destroy_process_group()
 """
 

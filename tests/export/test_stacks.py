@@ -1,6 +1,7 @@
 """Exported stacks, called from C and judged by PyTorch in float64."""
 
 import copy
+import itertools
 import platform
 import shutil
 import subprocess
@@ -215,3 +216,15 @@ def test_a_cell_with_a_matrix_state_and_tokens(link):
             s = 0.9 * s + np.einsum("bh,bk->bhk", row, key)
             y.append(np.tanh(np.einsum("bhk,bk->bh", s, key)))
         check(run, [x, first, tokens], [np.stack(y), s[None]], steps, tolerance=1e-5)
+
+
+@ts.cell(gates=0, shapes={"x": ("N", "K"), "h": ("N", "K")}, params={"decay": ("N", "K")})
+def averaging(x, u, h, *, decay):
+    return decay * h + x
+
+
+def test_a_cell_whose_input_has_two_axes(link):
+    decay, x = normal(3, 5) / 4, normal(7, 2, 3, 5)
+    run = link(to_c(ts.Stack(averaging, {"decay_l0": decay}), "model", batch=2))
+    y = np.stack([*itertools.accumulate(x.astype(np.float64), lambda h, row: decay * h + row)])
+    check(run, [x, None], [y, y[-1:]], len(x))

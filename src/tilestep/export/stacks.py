@@ -23,9 +23,7 @@ def stack_inputs(stack: Stack, batch: int | None, steps: int | None, inputs: Seq
     leading = (batch, length) if stack.batch_first else (length, batch)
     depth = stack.num_layers * (1 + stack.bidirectional)
     own = {name: sizes.of(shape) for name, shape in cell.shapes.items()}
-    shapes: dict[str, tuple[int | str, ...]] = {
-        "x": (*leading, *([stack.input_size] if stack.input_size else own["x"]))
-    }
+    shapes: dict[str, tuple[int | str, ...]] = {"x": (*leading, *([stack.input_size] if cell.gates else own["x"]))}
     shapes |= {f"{name}0": (depth, batch, *own[name]) for name in cell.states}
     optional = {"lengths": (batch,), "mask": leading, "reset": leading, "keep": (depth, batch, sizes.output)}
     shapes |= {name: optional[name] for name in OPTIONAL_INPUTS if name in inputs}

@@ -63,7 +63,7 @@ def _inputs(node: Node) -> dict[str, Value]:
 
 def _by_layer(layer: Gated) -> list[str]:
     """The inputs whose first axis is that of the layers."""
-    return [name for name in ("keep", *[f"{state}0" for state in layer.call.cell.states]) if name in layer.names]
+    return [name for name in layer.call.cell.layer_inputs if name in layer.names]
 
 
 def _can_pipeline(node: Node) -> bool:

@@ -34,7 +34,7 @@ class CellRunner(Runner):
         super().__init__(partial(_build, frozen), lambda inputs, _, call, *rest: call.varying_axes(inputs, frozen))
         self.cell, self.name = cell, name
         self.scanned = Differentiable(_as_scans, _as_loops, lambda inputs, _, wanted, call: call.varying_axes(inputs))
-        """Trains a cell that is not gated. Both passes are one program, so that the forward one runs only once."""
+        """Trains a cell that runs as a scan. Both passes are one program, so the forward one runs only once."""
 
 
 def _as_scans(arrays: Mapping[str, Array], recurrence: Recurrence) -> list[Array]:

@@ -34,7 +34,7 @@ def layer_by_layer(run: RunLayer, stack: Recurrence, given: Mapping[str, Tensor]
     parts = [(part, d) for d in range(directions) for part in (*TORCH_NAMES, *cell.params)]
     weights = [torch_name(part, number, d) for number in range(stack.layers) for part, d in parts]
     shared = {name: tensor for name, tensor in given.items() if name not in weights}
-    stacked = [name for name in ("keep", *[f"{state}0" for state in cell.states]) if name in given]
+    stacked = [name for name in cell.layer_inputs if name in given]
     pieces = {name: given[name].split(directions) for name in stacked}
     x, others = given["x"], []
     for number in range(stack.layers):

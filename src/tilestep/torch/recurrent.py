@@ -88,8 +88,11 @@ class Recurrent(nn.Module):
     def _directions(self) -> int:
         return 2 if self.bidirectional else 1
 
+    def _usual_sizes(self) -> dict[Any, int]:
+        return {"H": self.hidden_size, "P": self.proj_size or self.hidden_size}
+
     def _sizes(self) -> Sizes:
-        cell, known = self.cell, {"H": self.hidden_size, "P": self.proj_size or self.hidden_size}
+        cell, known = self.cell, self._usual_sizes()
         names = {n for shape in (cell.params | cell.shapes).values() for n in shape if isinstance(n, str)} - {*known}
         if unknown := [name for name in self.sizes if name not in names]:
             raise ValueError(f"sizes has {unknown[0]!r}; expected some of {sorted(names)}")
@@ -205,7 +208,7 @@ class Recurrent(nn.Module):
 
     def _check_states(self, given: Mapping[str, Tensor], input: Any) -> None:
         """Each layer sees only its own slice, so would miss one too many."""
-        usual: dict[Any, int] = {"H": self.hidden_size, "P": self.proj_size or self.hidden_size}
+        usual = self._usual_sizes()
         for name in self.cell.states:
             if (found := given.get(f"{name}0")) is not None:
                 leading, own = self._by_layer(input, found), [usual.get(n, n) for n in self.cell.shapes[name]]

@@ -88,6 +88,11 @@ class CellDefinition:
         return 1 if self.gates else len(self.shapes["x"])
 
     @property
+    def layer_inputs(self) -> list[str]:
+        """The inputs that a stack takes one of for each layer and direction."""
+        return ["keep", *[f"{name}0" for name in self.states]]
+
+    @property
     def has_weights(self) -> bool:
         return bool(self.gates or self.hidden_gates or self.params)
 

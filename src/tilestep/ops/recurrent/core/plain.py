@@ -131,7 +131,7 @@ class PlainCall:
         w_ih, w_hh, b_ih, b_hh, params = ts.rebuilt(weights, widened)
         own = {
             name: self._converted(signature.by_layer(self.arrays[name])[layer * call.directions + d], self.dtype)
-            for name in ("keep", *[f"{state}0" for state in cell.states])
+            for name in call.cell.layer_inputs
             if name in self.arrays
         }
         fixed = params | {

@@ -86,7 +86,7 @@ class Description(NamedTuple):
         signature, cell = self.check(inputs, frozen), self.cell
         names = ["x", "mask", "reset", *cell.step_inputs, "dy", *(f"dgates.{name}" for name in self.save)]
         if signature.cell.has_product or not signature.cell.is_gated:
-            states = ["keep", *[f"{name}0" for name in cell.states], *[f"d{name}" for name in cell.states]]
+            states = [*cell.layer_inputs, *[f"d{name}" for name in cell.states]]
             batch = dict.fromkeys(states, int(self.form == "stack")) | dict.fromkeys(cell.sequence_inputs, 0)
             by_step = dict.fromkeys(names, range(len(signature.leading)))
             return by_step | dict.fromkeys(INDICES, 0) | (batch if signature.is_batched else {})

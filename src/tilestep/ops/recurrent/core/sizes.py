@@ -25,7 +25,7 @@ class Sizes(NamedTuple):
     """0 stands for a size that the cell does not have, or that is not yet known."""
 
     hidden: int
-    output: int  # the width of the first state, which is also the output
+    output: int  # the size "P": the width of the first state, unless the cell declares its shape
     others: tuple[tuple[str, int], ...] = ()
 
     @staticmethod

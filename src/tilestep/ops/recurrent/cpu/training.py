@@ -39,7 +39,7 @@ from tilestep.ops.recurrent.cpu.layer import (
 from tilestep.ops.recurrent.cpu.matrices import cut_columns
 from tilestep.ops.recurrent.cpu.quantization import coding_for
 from tilestep.ops.recurrent.cpu.schedule import choose
-from tilestep.ops.recurrent.cpu.worker import PADDING, Common
+from tilestep.ops.recurrent.cpu.worker import Common, padded_width
 from tilestep.runtime.program import Buffer, Program
 
 _SEGMENT_ROWS = 768  # at least, so that adding to the weight gradients is a small part of making them
@@ -134,7 +134,7 @@ class _Backward:
 
     def _by_row(self, width: int) -> Buffer:
         """[1, rows, directions, width], for a segment. Different threads write the directions, so they lie apart."""
-        shape = self.layer.directions, 1, self.rows, (ts.cdiv(width, PADDING) | 1) * PADDING
+        shape = self.layer.directions, 1, self.rows, padded_width(width)
         padded = self.program.temporary(shape, self.layer.arithmetic)
         return padded.view(ALL, ALL, ALL, slice(width)).transpose(1, 2, 0, 3)
 

@@ -176,8 +176,12 @@ class Worker(Step):
             yield units
 
 
+def padded_width(width: int) -> int:
+    return (ts.cdiv(width, PADDING) | 1) * PADDING
+
+
 def padded_scratch(rows: int, width: int, dtype: ts.DType) -> ts.Tensor:
-    return ts.scratch((rows, (ts.cdiv(width, PADDING) | 1) * PADDING), dtype)
+    return ts.scratch((rows, padded_width(width)), dtype)
 
 
 def whole(width: int) -> ts.Span:

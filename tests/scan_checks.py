@@ -1,11 +1,36 @@
-"""Compares a module that takes a scan function, run with ours, against the same with a plain loop in float64."""
+"""Small steps, and checks of a module that takes a scan function against the same with a plain loop in float64."""
 
 import copy
 
 import torch
+from torch import nn
 
 import tilestep.torch as tt
 from tilestep.bench.scans_torch import loop
+
+SCALE = 0.5
+
+
+class Elman(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm = nn.Linear(4 + 6, 6), nn.Identity()
+
+    def step(self, h, x):
+        h = self.norm(torch.tanh(self.linear(torch.cat([x, h], 1))))
+        return h, h
+
+    def forward(self, scan, x):
+        return scan(self.step, x.new_zeros(x.shape[1], 6), x)[1]
+
+
+def decay(h, x):
+    h = SCALE * h + x
+    return h, h
+
+
+def assert_same(step, carry, xs, **options):
+    torch.testing.assert_close(tt.scan(step, carry, xs, **options), loop(step, carry, xs, **options))
 
 
 def outputs_and_gradients(module, scan, inputs):

@@ -89,7 +89,7 @@ class CellDefinition:
 
     @property
     def layer_inputs(self) -> list[str]:
-        """The inputs that a stack takes one of for each layer and direction."""
+        # A stack takes one of each for every layer and direction.
         return ["keep", *[f"{name}0" for name in self.states]]
 
     @property
